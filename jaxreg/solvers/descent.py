@@ -1,0 +1,166 @@
+"""The textbook methods, as pure JAX functions: gradient descent and the normal equation."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreg.families import Family, Likelihood, resolve
+from jaxreg.objective import Arrays, as_arrays, check_theta, matmul, objective, theta_shape
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Descent(NamedTuple):
+    """What `gradient_descent` returns. An array of λ adds a leading axis to every field.
+
+    Attributes:
+        theta: θ after the last step.
+        costs: J after each step.
+        grad_norm: The 2-norm of ∇J at `theta`. Near zero once descent has arrived.
+    """
+
+    theta: Array
+    costs: Array
+    grad_norm: Array
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Cost against step."""
+        from jaxreg import plots
+
+        return plots.descent(self, ax)
+
+
+def refuse_negative(**arguments: ArrayLike | None) -> None:
+    """Raise for a negative or non-finite value, where no trace hides it."""
+    for name, value in arguments.items():
+        if value is None or any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(value)):
+            continue
+        if not np.all(np.isfinite(value) & (np.asarray(value) >= 0)):
+            raise ValueError(f"{name} must be finite and at least 0, but is {value}.")
+
+
+def gradient_descent(
+    X: ArrayLike,
+    y: ArrayLike,
+    lam: ArrayLike,
+    *,
+    family: str | Family = "linear",
+    learning_rate: ArrayLike | None = None,
+    steps: int = 1000,
+    optimizer: optax.GradientTransformation | None = None,
+    theta: ArrayLike | None = None,
+    penalty_factor: ArrayLike | None = None,
+) -> Descent:
+    """Take exactly `steps` steps of θ ← θ − α·∇J, or of an optax `optimizer`, from `theta`.
+
+    The learning rate α defaults to one over a bound on J's curvature, so that no step raises the
+    cost. Poisson and custom families have no such bound, and need a `learning_rate`. An array of
+    `lam` is vmapped. This is for teaching: `fit` is much faster, and checks its answer.
+
+    >>> import jaxreg
+    >>> jaxreg.gradient_descent([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2).theta.round(3)
+    Array([1.5, 1. ], dtype=float32)
+    """
+    likelihood = resolve(family)
+    data = as_arrays(X, y, penalty_factor=penalty_factor)
+    refuse_negative(lam=lam, penalty_factor=penalty_factor, learning_rate=learning_rate)
+    if operator.index(steps) < 0:
+        raise ValueError(f"steps must be at least 0, but is {steps}.")
+    if optimizer is not None and learning_rate is not None:
+        raise ValueError("Give learning_rate or optimizer, not both: an optimizer has its own.")
+    if optimizer is None and learning_rate is None and likelihood.max_curvature is None:
+        raise ValueError(
+            f"The curvature of the {likelihood.name} family has no bound, so no step is always "
+            "safe. Give a learning_rate or an optimizer."
+        )
+    if theta is None:
+        theta = jnp.zeros(theta_shape(likelihood, data.X, y))
+    theta = jnp.asarray(theta, data.X.dtype)
+    check_theta(likelihood, theta, data)
+    lam = jnp.asarray(lam, data.X.dtype)
+    return _descend(likelihood, optimizer, steps, theta, data, lam, learning_rate)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _descend(
+    likelihood: Likelihood,
+    optimizer: optax.GradientTransformation | None,
+    steps: int,
+    theta: Array,
+    data: Arrays,
+    lam: Array,
+    rate: ArrayLike | None,
+) -> Descent:
+    if lam.ndim:
+        return jax.vmap(lambda lam: _descend(likelihood, optimizer, steps, theta, data, lam, rate))(
+            lam
+        )
+
+    def J(theta: Array) -> Array:
+        return objective(likelihood, theta, data, lam)
+
+    if optimizer is None:
+        rate = _safe_rate(likelihood, data, lam) if rate is None else rate
+        optimizer = optax.sgd(jnp.asarray(rate, theta.dtype))
+    rule = optax.with_extra_args_support(optimizer)
+
+    def step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Array]:
+        theta, state, value, grad = carry
+        update, state = rule.update(grad, state, theta, value=value, grad=grad, value_fn=J)
+        theta = optax.apply_updates(theta, update)
+        value, grad = jax.value_and_grad(J)(theta)
+        return (theta, state, value, grad), value
+
+    start = (theta, rule.init(theta), *jax.value_and_grad(J)(theta))
+    (theta, _, _, grad), costs = jax.lax.scan(step, start, length=steps)
+    return Descent(theta, costs, jnp.sqrt((grad**2).sum()))
+
+
+def _safe_rate(likelihood: Likelihood, data: Arrays, lam: Array) -> Array:
+    A = jnp.pad(data.X, ((0, 0), (1, 0)), constant_values=1)
+    gram = matmul(A.T, A) if len(A) > A.shape[1] else matmul(A, A.T)
+    # The Frobenius norm bounds the largest eigenvalue and, unlike `eigh`, is smooth.
+    bound = likelihood.max_curvature * jnp.linalg.norm(gram) + lam * data.factor.max(initial=0)
+    return len(A) / bound
+
+
+def normal_equation(
+    X: ArrayLike, y: ArrayLike, lam: ArrayLike, *, penalty_factor: ArrayLike | None = None
+) -> Array:
+    """θ = (AᵀA + λL)⁻¹Aᵀy, with A = [1 X] and L = diag(0, f₁, …, fₙ).
+
+    Solvable for every λ > 0, even with more features than rows. At λ = 0 the columns must be
+    independent. An array of `lam` is vmapped. This is for teaching: `fit` checks its answer.
+
+    >>> import jaxreg
+    >>> jaxreg.normal_equation([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2).round(3)
+    Array([1.5, 1. ], dtype=float32)
+    """
+    data = as_arrays(X, y, penalty_factor=penalty_factor)
+    refuse_negative(lam=lam, penalty_factor=penalty_factor)
+    return _normal_equation(data, jnp.asarray(lam, data.X.dtype))
+
+
+@jax.jit
+def _normal_equation(data: Arrays, lam: Array) -> Array:
+    if lam.ndim:
+        return jax.vmap(partial(_normal_equation, data))(lam)
+    # The first equation gives θ₀ from the means. The others are those of least squares on the
+    # centred X stacked on √(λL), which QR solves without squaring the condition number.
+    x_mean, y_mean = data.X.mean(axis=0), data.y.mean(axis=0)
+    ridge = lam * data.factor
+    # √0 has no derivative, so free columns stay out of the root.
+    root = jnp.where(ridge > 0, jnp.sqrt(jnp.where(ridge > 0, ridge, 1)), 0)
+    q, r = jnp.linalg.qr(jnp.concatenate([jnp.diag(root), data.X - x_mean]))
+    slopes = jax.scipy.linalg.solve_triangular(r, matmul(q[len(root) :].T, data.y - y_mean))
+    return jnp.concatenate([(y_mean - matmul(x_mean, slopes))[None], slopes])
