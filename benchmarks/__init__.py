@@ -1,0 +1,1 @@
+"""Times jaxreg beside its peers. Start with ``python -m benchmarks --help``."""
