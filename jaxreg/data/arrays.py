@@ -1,0 +1,72 @@
+"""Array plumbing: buffers that JAX takes without a copy, padded sizes and symmetric products."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import DTypeLike, NDArray
+
+from jaxreg.objective import matmul
+
+Host = NDArray[Any]
+EPS = float(np.finfo(np.float64).eps)
+
+product = jax.jit(matmul)
+
+
+def tile_size() -> int:
+    """How many numbers a temporary should hold: about a CPU's cache, or enough to fill a GPU."""
+    return 1 << 21 if jax.default_backend() == "cpu" else 1 << 25
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Host:
+    """An empty array on a 64-byte boundary, which JAX's CPU backend uses in place."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def padded(array: Host, size: int) -> Host:
+    """`array` in float64, with rows of zeros added up to `size`."""
+    out = aligned((size, *array.shape[1:]))
+    out[: len(array)], out[len(array) :] = array, 0
+    return out
+
+
+def bucket(size: int) -> int:
+    """Round up by a little, so that similar sizes share one compiled program."""
+    step = max(32, 1 << max(size.bit_length() - 5, 0))
+    return -(-size // step) * step
+
+
+def even(count: int, most: float) -> int:
+    """The size of the fewest equal parts of `count` that have at most `most` items, or one."""
+    parts = -(-count // max(int(most), 1))
+    return max(-(-count // max(parts, 1)), 1)
+
+
+def slices(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def noise(*shape: int) -> Host:
+    """Fixed standard normal numbers, for probing errors. Results do not vary between runs."""
+    return np.random.default_rng(0).standard_normal(shape)
+
+
+def outer_gram(a: Array) -> Array:
+    """a·aᵀ. XLA does not use the symmetry, so large products are taken strip by strip."""
+    strips = min(len(a) // 96, 4)
+    if strips < 2:
+        return matmul(a, a.T)
+    lower = jnp.concatenate(
+        [
+            jnp.pad(matmul(a[part], a[: part.stop].T), ((0, 0), (0, len(a) - part.stop)))
+            for part in slices(len(a), 16 * math.ceil(len(a) / strips / 16))
+        ]
+    )
+    return jnp.where(jnp.tri(len(a), dtype=bool), lower, lower.T)

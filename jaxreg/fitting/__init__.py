@@ -1,0 +1,1 @@
+"""Fitting: check the input once, plan the memory, call a solver and build the result."""

@@ -1,0 +1,75 @@
+"""`fit` and `sweep`."""
+
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+
+from jaxreg.data.arrays import Host
+from jaxreg.data.folds import all_rows
+from jaxreg.fitting.assembly import SweepBuilder
+from jaxreg.fitting.grid import default_grid
+from jaxreg.fitting.inputs import as_lams
+from jaxreg.fitting.lanes import solve_lanes, warn_deficient, warn_unconverged
+from jaxreg.fitting.options import Options, fitting_function
+from jaxreg.fitting.problem import Problem, prepare
+from jaxreg.fitting.results import Fit, Sweep, plain
+
+
+@fitting_function
+def fit(X: Any, y: Any, lam: Any = 1.0, **options: Unpack[Options]) -> Fit:
+    """Minimise J at one λ, or at one λ per target.
+
+    λ is Ridge's `alpha` and LogisticRegression's `1/C`, and may be 0.
+
+    <options>
+
+    >>> import jaxreg
+    >>> model = jaxreg.fit([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2)
+    >>> model.coef.round(6), model.predict([[4]]).round(6)
+    (array([1.]), array([5.5]))
+    """
+    return fit_problem(prepare(X, y, options), lam)
+
+
+def fit_problem(problem: Problem, lam: Any) -> Fit:
+    lam = as_lams("lam", lam)
+    if lam.ndim and len(lam) != problem.targets:
+        raise ValueError(
+            f"lam has {len(lam)} values but y has {problem.targets} target(s). Give one λ, or one "
+            "per target. To try several, use jaxreg.sweep or jaxreg.cross_validate."
+        )
+    builder = on_all_rows(problem, lam.reshape(1, -1), scored=False)
+    lam = lam if problem.response.many else lam.reshape(())
+    return replace(builder.build(np.zeros(1), np.zeros(1, int))[0], lam=plain(lam))
+
+
+@fitting_function
+def sweep(X: Any, y: Any, lams: Any = None, **options: Unpack[Options]) -> Sweep:
+    """Minimise J at every λ in `lams`, all at once. By default the grid comes from the data.
+
+    <options>
+
+    >>> import jaxreg
+    >>> jaxreg.sweep([[0], [1], [2], [3]], [1, 3, 2, 6], lams=[0, 2, 9]).coef.round(6)
+    array([[1.4],
+           [1. ],
+           [0.5]])
+    """
+    problem = prepare(X, y, options)
+    lams = default_grid(problem) if lams is None else np.atleast_1d(as_lams("lams", lams))
+    grid, order = np.unique(lams, return_inverse=True)
+    return on_all_rows(problem, grid[:, None]).build(lams, order)
+
+
+def on_all_rows(
+    problem: Problem, lams: Host, scored: bool = True, quiet: bool = False
+) -> SweepBuilder:
+    builder = SweepBuilder(problem, len(lams), scored)
+    for piece in solve_lanes(problem, all_rows(problem.rows), lams, scored):
+        builder.add(piece)
+    if not quiet:
+        if builder.deficient:
+            warn_deficient()
+        warn_unconverged(problem, lams, builder.converged, builder.n_iter.max() >= problem.max_iter)
+    return builder

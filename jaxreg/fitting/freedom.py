@@ -1,0 +1,82 @@
+"""Effective degrees of freedom: how many parameters a penalised fit really spends."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.data.arrays import Host
+from jaxreg.fitting.curvature import Curvature
+from jaxreg.fitting.linear import Spectra
+from jaxreg.fitting.problem import Problem, prepare
+from jaxreg.fitting.results import Fit, Sweep
+
+
+def problem_of(model: Fit | Sweep, X: Any, y: Any, sample_weight: Any, offset: Any) -> Problem:
+    """The problem that `model` solved, given its data again."""
+    if not isinstance(model, Fit | Sweep):
+        raise TypeError(
+            f"Expected a Fit or a Sweep, not {type(model).__name__}. A CrossValidation has them "
+            "as .best and .sweep."
+        )
+    setup = model._setup
+    problem = prepare(
+        model._matrix(X),
+        y,
+        {
+            "family": setup.family,
+            "sample_weight": sample_weight,
+            "class_weight": setup.class_weight,
+            "offset": offset,
+            "penalty_factor": setup.penalty_factor,
+            "standardize": setup.standardize,
+            "fit_intercept": setup.fit_intercept,
+        },
+    )
+    outputs = np.shape(model.intercept)[model._leading :]
+    if problem.targets * problem.columns != np.prod(outputs) or not np.array_equal(
+        problem.response.classes, setup.classes
+    ):  # type: ignore[arg-type]
+        raise ValueError(
+            "y has other targets or classes than the fit. Pass the data that was fitted."
+        )
+    return problem
+
+
+def degrees_of_freedom(
+    model: Fit | Sweep, X: Any, y: Any, *, sample_weight: Any = None, offset: Any = None
+) -> Any:
+    """tr(H⁻¹·H₀), where H is J's Hessian at the fit and H₀ is that of the loss alone.
+
+    It counts the intercept, and falls from the number of parameters at λ = 0 to the number of
+    unpenalised ones. Pass the data that was fitted. The shape is that of `model.converged`.
+
+    >>> import jaxreg
+    >>> X, y = [[0], [1], [2], [3]], [1, 3, 2, 6]
+    >>> jaxreg.degrees_of_freedom(jaxreg.sweep(X, y, [0, 5, 1e9]), X, y).round(6)
+    array([2. , 1.5, 1. ])
+    """
+    with jax.enable_x64(True):
+        problem = problem_of(model, X, y, sample_weight, offset)
+        lams = model.lams[:, None] if isinstance(model, Sweep) else np.reshape(model.lam, (1, -1))
+        if problem.likelihood.name == "linear":
+            axes = Spectra(problem, lams, 1e-6).of_all_rows(problem.weight)
+            fit, penalty = np.asarray(axes.fit), np.asarray(axes.penalty)
+            counts = np.array([(fit / (fit + row[:, None] * penalty)).sum(axis=1) for row in lams])
+        else:
+            fits = model if isinstance(model, Sweep) else [model]
+            counts = _by_hessians(
+                problem, lams, (fit.decision_function(problem.X, offset=offset) for fit in fits)
+            )
+    counts = np.broadcast_to(counts, (len(lams), problem.targets))
+    return counts.reshape(np.shape(model.converged)).copy()[()]
+
+
+def _by_hessians(problem: Problem, lams: Host, predictors: Any) -> Host:
+    curvature = Curvature(problem, lams)
+    counts = np.zeros((len(lams), problem.targets))
+    for i, eta in enumerate(predictors):
+        eta = eta.reshape(problem.rows, problem.targets, problem.columns)
+        for t, lam in enumerate(np.broadcast_to(lams[i], problem.targets)):
+            counts[i, t] = curvature.degrees_of_freedom(eta[:, t].T, t, lam)
+    return counts

@@ -1,0 +1,208 @@
+"""Turn lists, arrays, tensors and data frames into NumPy arrays, or say what is wrong and where."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+from narwhals.dependencies import is_into_dataframe, is_into_series
+
+from jaxreg.data.arrays import Host
+from jaxreg.data.design import describe_non_finite
+from jaxreg.fitting.feedback import listed
+
+Names = list[Any] | None
+
+
+def column_names(value: Any) -> Names:
+    if not is_into_dataframe(value):
+        return None
+    return list(nw.from_native(value, eager_only=True).columns)
+
+
+def as_array(name: str, value: Any) -> Host:
+    """Any values, numbers or labels. Arrays are not copied."""
+    if value is None:
+        raise TypeError(f"{name} is None. Pass an array, a list or a data frame.")
+    if is_into_series(value):
+        return _column(name, nw.from_native(value, series_only=True), "")
+    if is_into_dataframe(value):
+        columns = nw.from_native(value, eager_only=True).iter_columns()
+        arrays = [_column(name, column, f", column {column.name!r}") for column in columns]
+        return np.stack(arrays).T if arrays else np.zeros((len(value), 0))
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        row = np.argwhere(value.mask)[0][0]
+        raise ValueError(f"{name} has a masked value at row {row}. Impute it, or drop the row.")
+    if hasattr(value, "detach"):  # a torch tensor, whose bfloat16 NumPy lacks
+        value = value.detach().float() if "bfloat16" in str(value.dtype) else value.detach()
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not rectangular: its rows differ in length.") from error
+
+
+def _column(name: str, column: nw.Series[Any], place: str) -> Host:
+    if column.null_count():
+        row = column.is_null().to_numpy().argmax()
+        raise ValueError(describe_non_finite(name, np.nan, f"row {row}{place}"))
+    return column.to_numpy()
+
+
+def as_numbers(name: str, value: Any) -> Host:
+    """Real numbers, in the type that they came in where that is numeric."""
+    if is_into_dataframe(value):
+        for column, dtype in nw.from_native(value, eager_only=True).schema.items():
+            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object)):
+                raise TypeError(
+                    f"{name}'s column {column!r} holds {dtype.base_type().__name__} values, not "
+                    "numbers. Convert it, one-hot encode it (pandas.get_dummies, polars' "
+                    "to_dummies) or drop it."
+                )
+    array = as_array(name, value)
+    if array.dtype.kind in "biuf" and array.itemsize <= 8:
+        return array
+    if array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
+    if array.dtype.kind not in "fOUS":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}. Convert it first.")
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError):
+        index = next(i for i in np.ndindex(array.shape) if not is_number(array[i]))
+        raise TypeError(
+            f"{name} must hold numbers, but has {listed([array[index]])} at "
+            f"{place(index, column_names(value))}. Encode text as numbers, or drop it."
+        ) from None
+
+
+def is_number(value: Any) -> bool:
+    try:
+        return np.ndim(np.float64(value)) == 0
+    except (TypeError, ValueError):
+        return False
+
+
+def place(index: Any, names: Names = None, unit: str = "row") -> str:
+    if len(index) < 2:
+        return f"{unit} {index[0] if len(index) else 0}"
+    return f"{unit} {index[0]}, column {index[1] if names is None else repr(names[index[1]])}"
+
+
+def finite(
+    name: str, value: Any, unit: str = "row", signed: bool = True, names: Names = None
+) -> Host:
+    """Numbers that are all finite, and not negative unless `signed`."""
+    array, names = as_numbers(name, value), names or column_names(value)
+    low, high = (array.min(), array.max()) if array.size else (0, 0)
+    if not np.isfinite([low, high]).all():
+        index = tuple(np.argwhere(~np.isfinite(array))[0])
+        where = place(index, names, unit)
+        if unit == "row":
+            raise ValueError(describe_non_finite(name, array[index], where))
+        raise ValueError(f"{name} must be finite, but is {array[index]} at {where}.")
+    if low < 0 and not signed:
+        index = tuple(np.argwhere(array < 0)[0])
+        where = f" at {place(index, names, unit)}" if index else ""
+        raise ValueError(f"{name} must not be negative, but is {array[index]}{where}.")
+    return array
+
+
+def check_rows(name: str, array: Host, m: int, axes: int = 1) -> Host:
+    """One entry per row of X. Where a vector is wanted, a single column will do."""
+    if axes == 1 and array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if not 1 <= array.ndim <= axes or 0 in array.shape[1:]:
+        wanted = f"({m},)" + (f" or ({m}, columns)" if axes > 1 else "")
+        raise ValueError(f"{name} must have shape {wanted}, but has shape {array.shape}.")
+    if len(array) != m:
+        raise ValueError(f"{name} has {len(array)} rows but X has {m}. They must match.")
+    return array
+
+
+def as_labels(name: str, value: Any, m: int) -> tuple[Host, Host]:
+    """The distinct labels in sort order, and each row's place among them."""
+    array = check_rows(name, as_array(name, value), m)
+    if array.dtype.kind == "f":
+        finite(name, array)
+    # NumPy turns a list's NaN into the text "nan" when the other labels are text.
+    items = value if isinstance(value, list | tuple) else array if array.dtype == object else ()
+    for row, item in enumerate(items):
+        if item is None or (isinstance(item, float) and np.isnan(item)):
+            raise ValueError(f"{name} has a missing label at row {row}. Fill it, or drop the row.")
+    try:
+        labels, codes = np.unique(array, return_inverse=True)
+    except TypeError:
+        raise TypeError(f"{name} mixes labels that cannot be sorted. Use one type.") from None
+    return (np.array(labels.tolist()) if labels.dtype == object else labels), codes
+
+
+def as_matrix(X: Any) -> tuple[Any, Names]:
+    """X and its column names. Its values are checked when they are first read."""
+    matrix = as_numbers("X", X)
+    if matrix.ndim != 2:
+        hint = " Use X.reshape(-1, 1) for one feature, or X.reshape(1, -1) for one row."
+        raise ValueError(
+            f"X must be (rows, features), but has shape {matrix.shape}." + hint * (matrix.ndim == 1)
+        )
+    if 0 in matrix.shape:
+        raise ValueError(
+            f"X has no {'rows' if not matrix.shape[0] else 'columns'}: its shape is {matrix.shape}."
+        )
+    return matrix, column_names(X)
+
+
+def as_weights(sample_weight: Any, m: int) -> Host:
+    if sample_weight is None:
+        return np.ones(m)
+    weight = check_rows("sample_weight", finite("sample_weight", sample_weight, signed=False), m)
+    if not weight.any():
+        raise ValueError("sample_weight is zero for every row. At least one must be positive.")
+    return weight.astype(np.float64)
+
+
+def as_offset(offset: Any, m: int, outputs: int) -> Host | None:
+    """(rows, 1) or (rows, outputs)."""
+    if offset is None:
+        return None
+    array = finite("offset", offset)
+    array = check_rows("offset", np.full(m, array) if array.ndim == 0 else array, m, 2).reshape(
+        m, -1
+    )
+    if array.shape[1] not in (1, outputs):
+        raise ValueError(
+            f"offset has {array.shape[1]} columns, but the model has {outputs} outputs."
+        )
+    return array
+
+
+def by_column(name: str, value: Any, n: int, names: Names, default: Any) -> Any:
+    """One value per feature, from a sequence, or from a dict or Series keyed by column."""
+    if is_into_series(value) and names is not None and hasattr(value, "keys"):
+        keys = list(value.keys())
+        value = value if keys == list(range(len(keys))) and keys != names else value.to_dict()
+    if not isinstance(value, Mapping):
+        return value
+    columns = range(n) if names is None else names
+    if unknown := value.keys() - set(columns):
+        raise ValueError(f"{name} names {listed(unknown)}, but X's columns are {listed(columns)}.")
+    return [value.get(column, default) for column in columns]
+
+
+def as_factors(penalty_factor: Any, n: int, names: Names) -> Host:
+    if penalty_factor is None:
+        return np.ones(n)
+    values = by_column("penalty_factor", penalty_factor, n, names, 1.0)
+    factor = finite("penalty_factor", values, "position", signed=False)
+    if factor.shape != (n,):
+        raise ValueError(
+            f"penalty_factor has shape {factor.shape}, but X has {n} features. Give one factor for "
+            "each, and none for the intercept."
+        )
+    return factor.astype(np.float64)
+
+
+def as_lams(name: str, value: Any) -> Host:
+    lams = finite(name, value, "position", signed=False).astype(np.float64)
+    if lams.ndim > 1 or not lams.size:
+        raise ValueError(f"{name} must be one or more numbers, but has shape {lams.shape}.")
+    return lams

@@ -1,0 +1,113 @@
+"""The options that every fitting function takes."""
+
+import difflib
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypedDict, TypeVar
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from jaxreg.families import Family
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Options(TypedDict, total=False):
+    family: str | Family
+    sample_weight: ArrayLike | None
+    class_weight: str | Mapping[Any, float] | None
+    offset: ArrayLike | None
+    penalty_factor: ArrayLike | Mapping[Any, float] | None
+    standardize: bool
+    fit_intercept: bool
+    dtype: DTypeLike | None
+    tol: float | None
+    max_iter: int
+    progress: bool | None
+    memory: float | None
+    devices: Sequence[Any] | None
+
+
+DEFAULTS: dict[str, Any] = dict.fromkeys(Options.__annotations__) | {
+    "family": "linear",
+    "standardize": False,
+    "fit_intercept": True,
+    "max_iter": 500,
+}
+
+HELP = """
+    Options, all by keyword:
+        family: "linear", "logistic", "softmax", "poisson", or a `Family` of your own.
+        sample_weight: One weight per row. A weight of 2 is the row written twice.
+        class_weight: "balanced", or a dict from label to weight. Multiplies `sample_weight`.
+        offset: Added to each row's linear predictor, such as the log of an exposure.
+        penalty_factor: Multiplies λ for each feature; 0 leaves it free. A dict gives it by column.
+        standardize: Penalise the coefficients of z-scored features. Results keep X's units.
+        fit_intercept: The intercept is never penalised.
+        dtype: float32 or float64. By default float32 only for X in float32 or half precision.
+        tol: The relative error allowed in the coefficients: 1e-6, or 1e-3 in float32.
+        max_iter: The most passes over the data for one λ, fold and target.
+        progress: Whether to show a bar. By default it appears after two seconds, except in logs.
+        memory: The bytes allowed for everything but your data and the results.
+        devices: JAX devices over which to spread the rows.
+"""
+
+# What users of other libraries are likely to type.
+FOREIGN = {"alpha": "lam", "alphas": "lams", "C": "lam", "Cs": "lams", "lambda_": "lam"}
+FOREIGN |= {"weights": "sample_weight", "scoring": "metric", "random_state": "seed", "nfolds": "cv"}
+
+
+def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
+    """Show the options in the signature, refuse unknown ones, and allow float64 for the call."""
+    signature = inspect.signature(function)
+    named = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, default in DEFAULTS.items()
+    ]
+    known = [p.name for p in named + options]
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in kwargs.keys() - known:
+            close = difflib.get_close_matches(FOREIGN.get(name, name), known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+            raise TypeError(f"{function.__name__}() has no option {name!r}. {hint}")
+        if any(isinstance(a, jax.core.Tracer) for a in (*args, *kwargs.values())):
+            raise TypeError(
+                f"{function.__name__}() returns NumPy arrays and cannot run under jit, grad or "
+                "vmap. Use jaxreg.solve there."
+            )
+        with jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    call.__signature__ = signature.replace(parameters=named + options)  # type: ignore[attr-defined]
+    call.__doc__ = (function.__doc__ or "").replace("\n    <options>\n", HELP)
+    return call
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1:
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, but is {value}.")
+    return int(value)  # type: ignore[call-overload]
+
+
+def positive_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 < float(value) < float("inf"):
+        raise ValueError(f"{name} must be positive and finite, but is {value}.")
+    return float(value)

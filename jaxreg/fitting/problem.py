@@ -1,0 +1,184 @@
+"""Everything that defines a fit but λ and the folds, checked once."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxreg.data.arrays import Host
+from jaxreg.data.design import Design
+from jaxreg.data.folds import Folds
+from jaxreg.families import Likelihood, resolve
+from jaxreg.fitting import inputs
+from jaxreg.fitting.feedback import listed
+from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
+from jaxreg.fitting.response import Response, class_totals, class_weights, encode
+from jaxreg.fitting.results import Setup
+
+SCRATCH = 1 << 29
+
+
+@dataclass
+class Problem:
+    likelihood: Likelihood
+    X: Any
+    setup: Setup
+    response: Response
+    weight: Host  # (rows,), with the class weights of a single target
+    class_weight: Host | None  # (targets, 2), for several logistic targets
+    offset: Host | None  # (rows, 1 or outputs)
+    dtype: np.dtype
+    tol: float
+    max_iter: int
+    progress: bool | None
+    scratch: float  # the bytes that a batch of lanes may use
+    tick: Callable[[], object] = lambda: None  # called between passes over the data
+
+    @cached_property
+    def design(self) -> Design:
+        """Reads X for the first time, so the cheap checks come before it."""
+        return Design(self.X, self.weight, self.setup.fit_intercept, self.setup.feature_names)
+
+    @property
+    def rows(self) -> int:
+        return len(self.weight)
+
+    @property
+    def targets(self) -> int:
+        return self.response.values.shape[1]
+
+    @property
+    def columns(self) -> int:
+        """The columns of θ that one target has."""
+        classes = self.response.classes
+        return len(classes) if self.likelihood.joint and classes is not None else 1
+
+    @property
+    def wide(self) -> bool:
+        return self.design.shape[1] > self.rows
+
+    def only(self, targets: slice) -> "Problem":
+        """The same problem for some of its targets."""
+        part = copy.copy(self)
+        part.response = self.response._replace(values=self.response.values[:, targets])
+        if self.offset is not None and self.offset.shape[1] > self.columns:
+            part.offset = self.offset[:, targets]
+        if self.class_weight is not None and len(self.class_weight) > 1:
+            part.class_weight = self.class_weight[targets]
+        return part
+
+    def y(self, targets: Any, rows: Any = slice(None)) -> Host:
+        """(targets, rows)."""
+        return _pick(self.response.values, rows, targets).T
+
+    def weights(self, multiplicity: Host, targets: Any, rows: Any = slice(None)) -> Host:
+        """(targets or 1, rows), for a fold that counts each row so many times."""
+        weight = (self.weight[rows] * multiplicity[rows])[None]
+        if self.class_weight is None:
+            return weight
+        by_class = np.broadcast_to(self.class_weight, (self.targets, 2))[targets]
+        return weight * np.where(self.y(targets, rows), by_class[:, 1:], by_class[:, :1])
+
+    def offsets(self, targets: Any, rows: Any = slice(None)) -> Host | None:
+        """(classes or 1, targets or 1, rows)."""
+        if self.offset is None:
+            return None
+        if self.likelihood.joint or self.offset.shape[1] == 1:
+            return self.offset[rows].T[:, None]
+        return _pick(self.offset, rows, targets).T[None]
+
+    def factor(self, weight: Host, variance: Host | None = None) -> Host:
+        """The penalty on each column of the design, for a fold with these training weights.
+
+        Standardising is only a change of penalty: that of a z-score is variance · coefficient².
+        """
+        design, factor = self.design, self.setup.penalty_factor / self.design.scale**2
+        if self.setup.standardize:
+            if variance is None:
+                whole = np.array_equal(weight, self.weight)
+                variance = design.variance if whole else design.moments(weight)[1]
+            factor = factor * np.where(variance > 0, variance, 1)
+        return design.widen(factor)
+
+    def check_folds(self, folds: Folds) -> None:
+        """Every fold must train on something, and on every class."""
+        for k in range(folds.size):
+            train, test = (self.weight * part for part in folds.pair(k))
+            for name, weight in (("training", train), ("held-out", test)):
+                if not weight.any():
+                    raise ValueError(f"cv: fold {k} has no {name} rows with a positive weight.")
+            self.check_classes(
+                train,
+                f"the training rows of fold {k}",
+                "Use fewer or stratified folds, or merge or drop the class.",
+            )
+
+    def check_classes(self, weight: Host, where: str, remedy: str) -> None:
+        classes = self.response.classes
+        if classes is not None and not self.response.many:
+            absent = classes[class_totals(self.response.values[:, 0], weight, len(classes)) == 0]
+            if len(absent):
+                raise ValueError(f"Class {listed(absent)} of y is absent from {where}. {remedy}")
+
+
+def _pick(array: Host, rows: Any, columns: Any) -> Host:
+    if isinstance(columns, slice) or isinstance(rows, slice):
+        return array[rows, columns]
+    return array[np.ix_(rows, columns)]
+
+
+def prepare(X: Any, y: Any, options: Options) -> Problem:
+    given = DEFAULTS | options
+    likelihood = resolve(given["family"])
+    X, names = inputs.as_matrix(X)
+    m, n = X.shape
+    response = encode(likelihood, y, m)
+    weight = inputs.as_weights(given["sample_weight"], m)
+    by_class = class_weights(given["class_weight"], response, weight)
+    if by_class is not None and not response.many:
+        weight, by_class = weight * by_class[0, response.values[:, 0]], None
+    outputs = len(response.classes) if likelihood.joint else response.values.shape[1]  # type: ignore[arg-type]
+    dtype = _precision(given["dtype"], X.dtype)
+    tol = given["tol"]
+    tol = (1e-6 if dtype == np.float64 else 1e-3) if tol is None else positive_number("tol", tol)
+    setup = Setup(
+        given["family"],
+        response.classes,
+        names,
+        response.names,
+        response.many,
+        given["offset"] is not None,
+        flag("fit_intercept", given["fit_intercept"]),
+        flag("standardize", given["standardize"]),
+        inputs.as_factors(given["penalty_factor"], n, names),
+        copy.copy(given["class_weight"]),
+    )
+    problem = Problem(
+        likelihood,
+        X,
+        setup,
+        response,
+        weight,
+        by_class,
+        inputs.as_offset(given["offset"], m, outputs),
+        dtype,
+        # Error estimates are first-order, and cannot be trusted with a looser tolerance.
+        min(tol, 1e-3),
+        whole_number("max_iter", given["max_iter"], 1),
+        None if given["progress"] is None else flag("progress", given["progress"]),
+        SCRATCH,
+    )
+    problem.check_classes(weight, "the rows with a positive weight", "Give it weight, or drop it.")
+    return problem
+
+
+def _precision(dtype: Any, of_X: np.dtype) -> np.dtype:
+    if dtype is None:
+        return np.dtype(np.float32 if of_X.kind == "f" and of_X.itemsize <= 4 else np.float64)
+    for allowed in map(np.dtype, (np.float32, np.float64)):
+        if allowed == dtype:
+            return allowed
+    raise ValueError(f"dtype must be float32 or float64, not {dtype!r}.")

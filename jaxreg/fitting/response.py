@@ -1,0 +1,93 @@
+"""y as the solvers take it: checked for its family, with labels turned into numbers."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.data.arrays import Host
+from jaxreg.families import Likelihood
+from jaxreg.fitting import inputs
+from jaxreg.fitting.feedback import listed
+
+
+class Response(NamedTuple):
+    values: Host  # (rows, targets), in the caller's type
+    many: bool  # whether y has an axis of targets
+    classes: Host | None
+    names: inputs.Names = None
+
+
+def encode(likelihood: Likelihood, y: Any, m: int, classes: Host | None = None) -> Response:
+    """Check y. `classes` are those of an existing fit; otherwise they are found in y."""
+    array, names = inputs.as_array("y", y), inputs.column_names(y)
+    if not likelihood.classifies:
+        if array.dtype.kind in "USO" and not inputs.is_number(next(array.flat, 0)):
+            raise TypeError(
+                f"y must hold numbers for the {likelihood.name} family, but has "
+                f"{listed(array.flat[:1])}. For labels, use family='logistic' or 'softmax'."
+            )
+        name = "y (Poisson counts)" if likelihood.name == "poisson" else "y"
+        values = inputs.finite(name, y, signed=likelihood.name != "poisson")
+        return Response(
+            inputs.check_rows("y", values, m, 2).reshape(m, -1), values.ndim == 2, None, names
+        )
+
+    if array.ndim == 2 and not likelihood.joint:
+        binary = array.dtype.kind in "biuf" and ((array == 0) | (array == 1)).all()
+        if binary or array.shape[1] != 1:
+            values = inputs.check_rows("y", inputs.finite("y", y), m, 2)
+            for index in np.argwhere((values != 0) & (values != 1))[:1]:
+                raise ValueError(
+                    "Several logistic targets must be 0 or 1, but y has "
+                    f"{values[tuple(index)]} at {inputs.place(index, names)}."
+                )
+            return Response(values, True, np.arange(2), names)
+
+    labels, codes = inputs.as_labels("y", y, m)
+    if classes is not None:
+        position = {label: i for i, label in enumerate(classes.tolist())}
+        if unknown := set(labels.tolist()) - position.keys():
+            raise ValueError(f"y has labels that the fit has not seen: {listed(unknown)}.")
+        return Response(
+            np.array([position[k] for k in labels.tolist()])[codes, None], False, classes
+        )
+    if len(labels) < 2:
+        raise ValueError(f"y has only one class, {listed(labels)}. A classifier needs two.")
+    if len(labels) > 2 and labels.dtype.kind == "f" and np.any(labels % 1):
+        raise ValueError(
+            f"y is continuous ({listed(labels, 3)}), but the {likelihood.name} family needs class "
+            "labels. For numbers, use family='linear'."
+        )
+    if len(labels) > 2 and not likelihood.joint:
+        raise ValueError(
+            f"y has {len(labels)} classes ({listed(labels)}), but the logistic family takes two. "
+            "Use family='softmax'."
+        )
+    return Response(codes[:, None], False, labels)
+
+
+def class_weights(class_weight: Any, response: Response, weight: Host) -> Host | None:
+    """(targets, classes), where "balanced" gives every class the same total weight."""
+    if class_weight is None:
+        return None
+    if response.classes is None:
+        raise ValueError(
+            "class_weight is for the logistic and softmax families. Use sample_weight."
+        )
+    labels = response.classes.tolist()
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        totals = np.stack([class_totals(y, weight, len(labels)) for y in response.values.T])
+        return weight.sum() / len(labels) / np.where(totals > 0, totals, 1)
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(f"class_weight must be 'balanced' or a dict, not {class_weight!r}.")
+    if unknown := class_weight.keys() - set(labels):
+        raise ValueError(
+            f"class_weight names {listed(unknown)}, but y's classes are {listed(labels)}."
+        )
+    values = [class_weight.get(label, 1.0) for label in labels]
+    return inputs.finite("class_weight", values, "class", signed=False).astype(np.float64)[None]
+
+
+def class_totals(codes: Host, weight: Host, count: int) -> Host:
+    return np.bincount(codes.astype(np.intp), weight, count)

@@ -1,0 +1,252 @@
+"""Fitted models: `Fit` for one λ, and `Sweep` for many."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import narwhals as nw
+import numpy as np
+
+from jaxreg.data.arrays import Host, slices
+from jaxreg.families import Family, resolve
+from jaxreg.fitting import inputs
+from jaxreg.fitting.feedback import listed
+from jaxreg.fitting.response import encode
+from jaxreg.fitting.shown import Shown
+from jaxreg.metrics import Scored, scorer
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Setup(NamedTuple):
+    """What a result remembers of the call that made it."""
+
+    family: str | Family
+    classes: Host | None
+    feature_names: list[Any] | None
+    target_names: list[Any] | None
+    many: bool  # whether there is an axis of targets
+    has_offset: bool
+    fit_intercept: bool
+    standardize: bool
+    penalty_factor: Host  # (features,)
+    class_weight: str | dict[Any, float] | None
+
+
+class Factored(NamedTuple):
+    """The coefficients of a linear sweep, in the space of one fit however many λ it has."""
+
+    basis: Host  # (features, axes)
+    coords: Host  # (axes, targets)
+    fit: Host  # (axes,)
+    penalty: Host  # (axes,)
+
+    def at(self, lam: Any, dtype: np.dtype) -> Host:
+        """(features, targets), for one λ or one per target."""
+        shrunk = self.coords / (self.fit[:, None] + self.penalty[:, None] * lam)
+        return (self.basis @ shrunk).astype(dtype, copy=False)
+
+
+class Model(Shown):
+    """What `Fit` and `Sweep` share. Every array of a `Sweep` has a leading λ axis."""
+
+    _setup: Setup
+    _leading: int  # the number of λ axes
+    coef: Any
+    intercept: Any
+
+    @property
+    def family(self) -> str | Family:
+        return self._setup.family
+
+    @property
+    def classes(self) -> Host | None:
+        """The labels in sort order, for the logistic and softmax families."""
+        return self._setup.classes
+
+    @property
+    def feature_names(self) -> list[Any] | None:
+        """X's column names, if it was a data frame."""
+        return self._setup.feature_names
+
+    def _matrix(self, X: Any) -> Any:
+        """X with the fit's columns, matched by name where both have names."""
+        names, given = self.feature_names, inputs.column_names(X)
+        if names is not None and given is not None and given != names:
+            present = set(given)
+            if missing := [name for name in names if name not in present]:
+                raise ValueError(
+                    f"X lacks the column {listed(missing)}, which the fit used. Add it."
+                )
+            X = nw.from_native(X, eager_only=True)[
+                :, [given.index(name) for name in names]
+            ].to_native()
+        matrix, _ = inputs.as_matrix(X)
+        if matrix.shape[1] != len(self._setup.penalty_factor):
+            raise ValueError(
+                f"X has {matrix.shape[1]} features, but the fit has {len(self._setup.penalty_factor)}."
+            )
+        inputs.finite("X", matrix, names=names)
+        return matrix
+
+    def decision_function(self, X: Any, *, offset: Any = None) -> Host:
+        """The linear predictor η: (rows,), or (rows, outputs) for classes or targets."""
+        X, intercept = self._matrix(X), np.asarray(self.intercept)
+        if self._setup.has_offset and offset is None:
+            raise ValueError(
+                "This model was fitted with an offset, so pass offset= for these rows."
+            )
+        m, outputs = X.shape[0], intercept.shape[self._leading :]
+        offset = inputs.as_offset(offset, m, int(np.prod(outputs)))
+        coef = np.moveaxis(self.coef, self._leading, 0)
+        coef = np.ascontiguousarray(coef.reshape(len(coef), -1), np.float64)
+        eta = np.empty((m, *intercept.shape), intercept.dtype)
+        for rows in slices(m, max((1 << 22) // sum(coef.shape), 256)):
+            eta[rows] = (X[rows] @ coef).reshape(-1, *intercept.shape) + intercept
+        eta = np.moveaxis(eta, 0, self._leading)
+        if offset is not None:
+            eta += offset if outputs else offset[:, 0]
+        return eta
+
+    def _mean(self, eta: Host) -> Host:
+        likelihood = resolve(self.family)
+        axis = -1 if likelihood.joint else 0
+        with jax.enable_x64(True):
+            return np.moveaxis(np.array(likelihood.family.mean(np.moveaxis(eta, axis, 0))), 0, axis)
+
+    def predict(self, X: Any, *, offset: Any = None) -> Host:
+        """Labels for the logistic and softmax families, and the mean for the others."""
+        eta = self.decision_function(X, offset=offset)
+        if self.classes is None:
+            return self._mean(eta)
+        return self.classes[
+            eta.argmax(axis=-1) if self.family == "softmax" else (eta > 0).astype(int)
+        ]
+
+    def predict_proba(self, X: Any, *, offset: Any = None) -> Host:
+        """(rows, classes). With several logistic targets, (rows, targets, 2)."""
+        if self.classes is None:
+            raise ValueError("predict_proba is for the logistic and softmax families. Use predict.")
+        eta = self.decision_function(X, offset=offset)
+        return self._mean(eta if self.family == "softmax" else np.stack([-eta, eta], axis=-1))
+
+    def score(
+        self, X: Any, y: Any, metric: Any = None, *, sample_weight: Any = None, offset: Any = None
+    ) -> Any:
+        """A metric as in `cross_validate`, one value per target. By default accuracy or R²."""
+        likelihood, many = resolve(self.family), self._setup.many
+        if metric is None:
+            metric = "accuracy" if likelihood.classifies else "r2"
+        score = scorer(metric, likelihood, self.classes, sample_weight is not None)
+        eta = self.decision_function(X, offset=offset).astype(np.float64)
+        m = eta.shape[self._leading]
+        eta = eta.reshape(len(eta) if self._leading else 1, m, -1)
+        eta = (
+            eta.transpose(2, 0, 1)[:, :, None] if likelihood.joint else eta.transpose(0, 2, 1)[None]
+        )
+        response = encode(likelihood, y, m, self.classes)
+        truth, names = response.values.T.astype(np.float64), self._setup.target_names
+        if len(truth) != eta.shape[2]:
+            raise ValueError(f"y has {len(truth)} targets, but the fit has {eta.shape[2]}.")
+        if names and response.names and set(names) == set(response.names):
+            truth = truth[[response.names.index(name) for name in names]]
+        with jax.enable_x64(True):
+            scores = np.array(
+                score(Scored(eta, truth, inputs.as_weights(sample_weight, m)[None])), float
+            )
+        scores = scores if many else scores[:, 0]
+        return scores if self._leading else scores[0]
+
+
+@dataclass(eq=False, repr=False)
+class Fit(Model):
+    """A model at one λ, or at one λ per target.
+
+    Attributes:
+        coef: (features,), or (features, outputs) for classes or targets, in X's own units.
+        intercept: A number, or (outputs,).
+        lam: λ, as it was given.
+        converged: Whether the coefficients were verified to `tol`, per target.
+        n_iter: The passes over the data, per target.
+    """
+
+    coef: Host
+    intercept: Any
+    lam: Any
+    converged: Any
+    n_iter: Any
+    _setup: Setup
+    _leading = 0
+
+
+@dataclass(eq=False, repr=False)
+class Sweep(Model):
+    """A model at every λ. `sweep[i]` is the `Fit` at `lams[i]`.
+
+    Attributes:
+        lams: In the order given.
+        coef, intercept, converged, n_iter: A `Fit`'s, with a leading λ axis.
+        train_loss: The mean loss on the training rows, on the scale of the held-out loss.
+    """
+
+    lams: Host
+    _coef: Host | Factored
+    intercept: Host
+    converged: Host
+    n_iter: Host
+    train_loss: Host
+    _setup: Setup
+    _leading = 1
+
+    @cached_property
+    def coef(self) -> Host:  # type: ignore[override]
+        if not isinstance(self._coef, Factored):
+            return self._coef
+        coef = np.empty(
+            (len(self), len(self._coef.basis), *self.intercept.shape[1:]), self.intercept.dtype
+        )
+        for i in range(len(self)):
+            coef[i] = self[i].coef
+        return coef
+
+    def __len__(self) -> int:
+        return len(self.lams)
+
+    def __iter__(self) -> Iterator[Fit]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, i: int) -> Fit:
+        return self._select(np.arange(len(self))[operator.index(i)])
+
+    def _select(self, index: Any) -> Fit:
+        """The fit at one place in `lams`, or at one place per target."""
+
+        def pick(array: Host) -> Any:
+            if np.ndim(index):
+                return np.take_along_axis(array, index.reshape(*[1] * (array.ndim - 1), -1), 0)[0]
+            return array[index].copy()
+
+        lam, intercept = self.lams[index], pick(self.intercept)
+        if isinstance(self._coef, Factored):
+            coef = self._coef.at(lam, intercept.dtype).reshape(-1, *intercept.shape)
+        else:
+            coef = pick(self._coef)
+        status = (plain(x) for x in (lam, pick(self.converged), pick(self.n_iter)))
+        return Fit(coef, intercept, *status, self._setup)  # type: ignore[call-arg]
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The coefficient paths."""
+        from jaxreg import plots
+
+        return plots.paths(self, ax)
+
+
+def plain(value: Any) -> Any:
+    """A Python number in place of a NumPy scalar."""
+    return value.item() if np.ndim(value) == 0 else value

@@ -1,0 +1,1 @@
+"""Choosing λ: folds, leave-one-out, cross-validation, tuning and resampling."""

@@ -1,0 +1,199 @@
+"""`cross_validate` and its result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from jaxreg.data.arrays import Host
+from jaxreg.fitting.api import on_all_rows
+from jaxreg.fitting.assembly import SweepBuilder
+from jaxreg.fitting.feedback import warn
+from jaxreg.fitting.grid import default_grid
+from jaxreg.fitting.inputs import as_lams
+from jaxreg.fitting.lanes import warn_deficient, warn_unconverged
+from jaxreg.fitting.options import Options, fitting_function, flag
+from jaxreg.fitting.problem import Problem, prepare
+from jaxreg.fitting.results import Fit, Setup, Sweep, plain
+from jaxreg.fitting.shown import Shown
+from jaxreg.metrics import scorer
+from jaxreg.selection.choice import Choice, choose, extension
+from jaxreg.selection.validation import Validation
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_EXTENSIONS = 8
+
+
+@dataclass(eq=False, repr=False)
+class CrossValidation(Shown):
+    """The held-out loss along λ, and the model that it picks.
+
+    Attributes:
+        lams: In the order given, or rising if the grid came from the data.
+        loss: (folds, lams[, targets]): each fold's mean held-out loss. None for "loo" and "alo".
+        mean_loss: (lams[, targets]): the folds pooled by their held-out weight.
+        std_error: Of `mean_loss`: over the folds or, with only one, over the held-out rows.
+        score, mean_score: The same for `metric`, where higher is better. None without one.
+        metric: The metric's name.
+        best_lam: The λ of least loss or highest score. Ties go to the larger λ.
+        lam_1se: The largest λ within one standard error of that.
+        converged: Like `loss`; for "loo" and "alo", like `mean_loss`.
+        predictions: With `keep_predictions`, each row's out-of-fold mean at `best_lam`. That is
+            the probability of `classes[1]` for logistic, and of each class for softmax.
+        best, sweep: The `Fit` at `best_lam` and the `Sweep`, on all rows. None without `refit`.
+    """
+
+    lams: Host
+    loss: Any
+    mean_loss: Host
+    std_error: Host
+    score: Any
+    mean_score: Any
+    metric: str | None
+    best_lam: Any
+    lam_1se: Any
+    converged: Host
+    predictions: Any
+    best: Fit | None
+    sweep: Sweep | None
+    _setup: Setup
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The validation curve, with its error band, the training loss and both chosen λ."""
+        from jaxreg import plots
+
+        return plots.validation_curve(self, ax)
+
+
+@fitting_function
+def cross_validate(
+    X: Any,
+    y: Any,
+    lams: Any = None,
+    *,
+    cv: Any = 5,
+    groups: Any = None,
+    seed: int = 0,
+    metric: Any = None,
+    per_target: bool = True,
+    refit: bool = True,
+    keep_predictions: bool = False,
+    **options: Unpack[Options],
+) -> CrossValidation:
+    """Choose λ by its held-out loss, training every λ, fold and target at once.
+
+    Args:
+        lams: By default a grid from the data, extended until the best λ is inside it.
+        cv: A number of folds (shuffled by `seed`, stratified for classes, with whole `groups`),
+            one fold label per row (−1 only trains), a scikit-learn splitter, a list of
+            (train, test) index pairs, "loo" (exact leave-one-out) or "alo" (its approximation).
+        metric: Picks λ in place of the loss: a name such as "accuracy", "roc_auc", "r2" or
+            "pearson", or a function of (y_true, y_pred) for which higher is better.
+        per_target: Whether each of several targets gets its own λ.
+        refit: Whether to fit on all rows too.
+        keep_predictions: Whether to keep the out-of-fold predictions at the best λ.
+
+    <options>
+
+    >>> import jaxreg
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> result = jaxreg.cross_validate(X, y, family="logistic", standardize=True)
+    >>> bool(result.best.score(X, y) > 0.98)
+    True
+    """
+    problem = prepare(X, y, options)
+    per_target, refit = flag("per_target", per_target), flag("refit", refit)
+    keep_predictions = flag("keep_predictions", keep_predictions)
+    own = None if lams is None else np.atleast_1d(as_lams("lams", lams))
+    weighted = options.get("sample_weight") is not None or options.get("class_weight") is not None
+    score = (
+        None
+        if metric is None
+        else scorer(metric, problem.likelihood, problem.response.classes, weighted)
+    )
+    validation = Validation(problem, cv, groups, seed, score)
+
+    grid = default_grid(problem) if own is None else np.unique(own)
+    builder = SweepBuilder(problem, len(grid)) if refit else None
+    curves = validation.curves(grid, builder)
+    choice = choose(validation, curves, per_target)
+    for _ in range(MOST_EXTENSIONS if own is None else 0):
+        more = extension(grid, choice, curves.converged)
+        if not len(more):
+            break
+        grid, order = np.unique(np.concatenate([grid, more]), return_index=True)
+        curves, builder = curves.join(validation.curves(more), order), None
+        choice = choose(validation, curves, per_target)
+    if refit and builder is None:
+        builder = on_all_rows(problem, grid[:, None], quiet=True)
+
+    converged = (
+        np.concatenate([curves.converged, builder.converged[None]]) if builder else curves.converged
+    )
+    if curves.deficient.any() or (builder and builder.deficient):
+        warn_deficient()
+    warn_unconverged(problem, grid[:, None], converged, curves.n_iter.max() >= problem.max_iter)
+    if score and np.isnan(curves.score).any():
+        warn(
+            "The metric is undefined in some folds, as ROC AUC is where the held-out rows have "
+            "one class. Those folds are left out of mean_score."
+        )
+    if own is not None:
+        _warn_edge(problem, grid, choice)
+
+    lams = grid if own is None else own
+    order, many = np.searchsorted(grid, lams), problem.response.many
+
+    def shaped(values: Host) -> Host:
+        return values[..., order, :] if many else values[..., order, 0]
+
+    def chosen(places: Host) -> Any:
+        return places if many and per_target else places[0]
+
+    sweep = builder and builder.build(lams, order)
+    first = np.unique(order, return_index=True)[1]
+    predictions = None
+    if keep_predictions:
+        predictions = validation.predictions(grid[choice.best])
+        predictions = predictions.reshape(problem.rows, *[-1] * (many or problem.likelihood.joint))
+    by_fold = not validation.by_rows
+    return CrossValidation(
+        lams=lams,
+        loss=shaped(curves.loss) if by_fold else None,
+        mean_loss=shaped(
+            (validation.weight * curves.loss).sum(axis=0) / validation.weight.sum(axis=0)
+        ),
+        std_error=shaped(validation.std_error(curves.loss, curves.squared_loss)),
+        score=shaped(curves.score) if score and by_fold else None,
+        mean_score=shaped(validation.pooled(curves.score)) if score else None,
+        metric=metric
+        if metric is None or isinstance(metric, str)
+        else getattr(metric, "__name__", "score"),
+        best_lam=plain(grid[chosen(choice.best)]),
+        lam_1se=plain(grid[chosen(choice.one_se)]),
+        converged=shaped(curves.converged if by_fold else curves.converged[0]),
+        predictions=predictions,
+        best=sweep and sweep._select(first[chosen(choice.best)]),
+        sweep=sweep,
+        _setup=problem.setup,
+    )
+
+
+def _warn_edge(problem: Problem, grid: Host, choice: Choice) -> None:
+    low, high = choice.on_edge()
+    # Nothing lies below λ = 0.
+    for on_edge, word, lam in (
+        (low & (grid[0] > 0), "smallest", grid[0]),
+        (high, "largest", grid[-1]),
+    ):
+        if on_edge.any():
+            who = f" for {on_edge.sum()} of {len(on_edge)} targets" if len(on_edge) > 1 else ""
+            warn(
+                f"The best λ{who} is on the edge of the grid, at its {word} value {lam:.3g}, so a "
+                "better one may lie beyond. Widen lams, or leave it out for a grid that extends itself."
+            )

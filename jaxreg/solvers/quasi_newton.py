@@ -1,0 +1,218 @@
+"""One step of preconditioned L-BFGS for a batch of lanes. With no history it is Newton's method.
+
+θ is (λ, problems, classes, width), where a problem is one fold of one target. Every lane has its
+own step length and its own verdict, and no sum crosses lanes, so none can spoil another.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg.families import Likelihood
+
+# A lane gives up after this many passes in which neither its cost nor its error fell.
+STALL = 6
+
+
+class Rows(NamedTuple):
+    """What a block's rows carry. An axis of problems may have length 1."""
+
+    y: Array  # (problems, rows)
+    weight: Array  # (problems, rows)
+    offset: Array | None  # (classes, problems, rows)
+
+
+class Preconditioner(Protocol):
+    """An approximate inverse of each lane's Hessian."""
+
+    @property
+    def scales(self) -> "Scales": ...
+
+    def apply(self, grad: Array, lams: Array) -> Array: ...
+
+    def doubt(self) -> Any:
+        """How far rounding may have moved the minimum, where that is known."""
+
+
+class Scales(NamedTuple):
+    """Sums over the rows that say what is mere rounding. Each is (λ, problems, ...)."""
+
+    loss: Array  # Σ |loss|
+    slope: Array  # Σ of the slopes' sizes
+    curvature: Array  # Σ curvature, for each class
+
+
+class Goal(NamedTuple):
+    """The penalty and the stopping rule of each lane."""
+
+    lams: Any  # (λ, problems)
+    factor: Any  # (problems, width)
+    units: Any  # (norms, width)
+    tol: Any  # (λ, problems)
+    passes: Any  # (λ, problems): how many are allowed
+    eps: Any  # of the arithmetic over the rows
+
+    @property
+    def ridge(self) -> Array:
+        return self.lams[:, :, None, None] * self.factor[:, None]
+
+
+class State(NamedTuple):
+    theta: Any  # the best point so far
+    value: Any
+    grad: Any
+    direction: Any  # the estimated way from theta to the minimum
+    length: Any  # trial = theta + length · direction
+    trial: Any
+    error: Any
+    stalled: Any
+    passes: Any
+    active: Any
+    moves: Any  # (history, *θ): recent steps, in a ring
+    changes: Any  # (history, *θ): what each did to the gradient
+    gains: Any  # (history, λ, problems): 1 / (move · change), or 0 for an empty place
+    clock: Any
+
+    def solution(self, converged: Any) -> Any:
+        """A converged lane takes its last step too, which needs no further pass."""
+        xp = self.theta.__array_namespace__()
+        return self.theta + xp.where(converged[..., None, None], self.direction, 0)
+
+
+def begin(safe: Any, guess: Any, active: Any, history: int) -> State:
+    """Try `guess` first, and fall back towards `safe` while the cost is not finite."""
+    xp = jnp if isinstance(guess, jax.Array) else np
+    lanes, dtype = active.shape, guess.dtype
+    infinite, count = xp.full(lanes, xp.inf, dtype), xp.zeros(lanes, "int32")
+    ring = xp.zeros((history, *guess.shape), dtype)
+    return State(
+        *(safe, infinite, xp.zeros_like(guess), guess - safe, xp.ones(lanes, dtype), guess),
+        *(infinite, count, count, active),
+        *(ring, ring, xp.zeros((history, *lanes), dtype), xp.zeros((), "int32")),
+    )
+
+
+def predictors(block: Any, rows: Rows, theta: Array) -> Array:
+    """η for a block, as (classes, λ, problems, rows)."""
+    eta = block.predict(jnp.moveaxis(theta, 2, 0))
+    return eta if rows.offset is None else eta + rows.offset[:, None]
+
+
+def loss_and_gradient(
+    likelihood: Likelihood, block: Any, rows: Rows, theta: Array
+) -> tuple[Array, Array]:
+    """A block's share, for all lanes, by two matrix products."""
+    eta = predictors(block, rows, theta)
+    loss = likelihood.weighted_loss(eta, rows.y, rows.weight)
+    slope = likelihood.slope(eta, rows.y, rows.weight)
+    return loss.sum(axis=-1), jnp.moveaxis(block.combine(slope), 0, 2)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return (a * b).sum(axis=(-2, -1))
+
+
+def _each(lane_values: Array) -> Array:
+    return lane_values[..., None, None]
+
+
+def norms(theta: Any, units: Any) -> Any:
+    """(λ, problems, norms)."""
+    return ((theta**2).sum(axis=-2)[..., None, :] * units**2).sum(axis=-1) ** 0.5
+
+
+def rounding_floor(scales: Scales, goal: Goal) -> Any:
+    """How far rounding moves each coefficient of a well-conditioned problem."""
+    curvature = scales.curvature.max(axis=-1)
+    return 16 * goal.eps * _each(scales.slope) / (_each(curvature) + goal.ridge)
+
+
+def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, goal: Goal) -> State:
+    """Judge the trial point by its loss and gradient, and choose the next."""
+    pull = goal.ridge * state.trial
+    value, grad = value + _dot(pull, state.trial) / 2, grad + pull
+    before, after = _dot(state.grad, state.direction), _dot(grad, state.direction)
+    slack = 64 * goal.eps * (inverse.scales.loss + jnp.abs(value))
+    finite = jnp.isfinite(value) & jnp.isfinite(after)
+    # Near the minimum the cost changes by less than its rounding, and only the slope can tell.
+    lower = value <= state.value + 1e-4 * state.length * before - slack
+    flatter = (value <= state.value + slack) & (after <= -0.9 * before)
+    accept = state.active & finite & (lower | flatter | (after <= 0))
+
+    if len(state.gains):
+        move = jnp.where(_each(accept), state.trial - state.theta, 0)
+        change = jnp.where(_each(accept), grad - state.grad, 0)
+        bend = _dot(move, change)
+        place = state.clock % len(state.gains)
+        state = state._replace(
+            moves=state.moves.at[place].set(move),
+            changes=state.changes.at[place].set(change),
+            gains=state.gains.at[place].set(
+                jnp.where((bend > 0) & jnp.isfinite(state.value), 1 / bend, 0)
+            ),
+        )
+    direction = -_two_loop(state, grad, inverse, goal.lams)
+    if direction.shape[2] > 1:
+        direction -= direction.mean(axis=2, keepdims=True)
+
+    moved = norms(jnp.abs(direction) + inverse.doubt(), goal.units)
+    size = (
+        norms(state.trial, goal.units)
+        + norms(rounding_floor(inverse.scales, goal), goal.units) / goal.tol[..., None]
+    )
+    error = jnp.where(moved == 0, 0, moved / size).max(axis=-1)
+    progress = accept & ((value < state.value - slack) | (error < 0.9 * state.error))
+    stalled = jnp.where(progress, 0, state.stalled + (finite & (value <= state.value + slack)))
+
+    shrink = jnp.where(finite, jnp.clip(before / (before - after), 0.1, 0.5), 0.03)
+    length = jnp.where(
+        accept,
+        1,
+        state.length
+        * jnp.where(
+            value > state.value + 10 * (jnp.abs(state.value) + inverse.scales.loss), 0.1, shrink
+        ),
+    )
+    theta = jnp.where(_each(accept), state.trial, state.theta)
+    direction = jnp.where(_each(accept), direction, state.direction)
+    error = jnp.where(accept, error, state.error)
+    passes = state.passes + state.active
+    hopeless = jnp.isnan(error) | (stalled >= STALL) | (length < 1e-30) | (passes >= goal.passes)
+    active = state.active & ~(error <= goal.tol) & ~hopeless
+    return state._replace(
+        theta=theta,
+        value=jnp.where(accept, value, state.value),
+        grad=jnp.where(_each(accept), grad, state.grad),
+        direction=direction,
+        length=length,
+        trial=theta + jnp.where(_each(active), _each(length) * direction, 0),
+        error=error,
+        stalled=stalled,
+        passes=passes,
+        active=active,
+        clock=state.clock + 1,
+    )
+
+
+def _two_loop(state: State, grad: Array, inverse: Preconditioner, lams: Array) -> Array:
+    """The L-BFGS estimate of H⁻¹·grad, built on the preconditioner."""
+    if not len(state.gains):
+        return inverse.apply(grad, lams)
+    newest_first = (state.clock - jnp.arange(len(state.gains))) % len(state.gains)
+
+    def strip(vector: Array, i: Array) -> tuple[Array, Array]:
+        amount = state.gains[i] * _dot(state.moves[i], vector)
+        return vector - _each(amount) * state.changes[i], amount
+
+    def restore(vector: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        i, amount = pair
+        amount -= state.gains[i] * _dot(state.changes[i], vector)
+        return vector + _each(amount) * state.moves[i], None
+
+    vector, amounts = jax.lax.scan(strip, grad, newest_first)
+    return jax.lax.scan(
+        restore, inverse.apply(vector, lams), (newest_first, amounts), reverse=True
+    )[0]

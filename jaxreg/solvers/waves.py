@@ -1,0 +1,232 @@
+"""Solve a batch of problems along a grid of λ, a wave of a few λ at a time.
+
+The first wave, the anchors, starts cold and provides the preconditioners. Each later wave starts
+from an interpolation of the earlier ones, so most lanes need only the pass that verifies them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.data.arrays import Host, noise, slices
+from jaxreg.data.blocks import Blocks
+from jaxreg.families import Likelihood
+from jaxreg.solvers import interpolation
+from jaxreg.solvers.quasi_newton import (
+    Goal,
+    Rows,
+    advance,
+    begin,
+    loss_and_gradient,
+    norms,
+    rounding_floor,
+)
+
+HISTORY = 8
+# A borrowed Hessian underestimates the error somewhat, so its lanes aim this far below `tol`.
+MARGIN = 4.0
+
+
+class Method(NamedTuple):
+    kind: Any  # a class of `preconditioners`
+    newton: bool  # whether it is rebuilt at every step of every lane
+    patience: int  # passes after which a lane is left to the next method
+
+
+@dataclass
+class Lanes:
+    """Problems × λ, and what is known of their solutions. The solver fills in the last three."""
+
+    lams: Host  # (λ, problems), rising along the first axis
+    y: Host  # (problems or 1, rows)
+    weight: Host  # (problems, rows)
+    offset: Host | None  # (classes, problems or 1, rows)
+    factor: Host  # (problems, width)
+    wanted: Host  # (λ, problems)
+    theta: Host  # (λ, problems, classes, width)
+    converged: Host  # (λ, problems)
+    passes: Host  # (λ, problems)
+
+
+_advance = jax.jit(advance)
+_builder = partial(jax.jit, static_argnums=0)(lambda kind, *args: kind.build(*args))
+_stack = jax.jit(lambda parts: jax.tree.map(lambda *leaves: jax.numpy.concatenate(leaves), *parts))
+
+
+class Waves:
+    """One method's attempt at the lanes that have not converged."""
+
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        data: Blocks,
+        lanes: Lanes,
+        method: Method,
+        tol: float,
+        max_iter: int,
+        tick: Callable[[], object],
+    ) -> None:
+        self.likelihood, self.data, self.lanes, self.method = likelihood, data, lanes, method
+        self.tol, self.max_iter, self.tick = tol, max_iter, tick
+        offset = None if lanes.offset is None else data.put(lanes.offset)
+        self.rows = Rows(data.put(lanes.y), data.put(lanes.weight), offset)
+        self.factor, self.units, self.rounding = jax.device_put(
+            (lanes.factor, data.frame.units, data.frame.rounding)
+        )
+        self.share = (lanes.wanted.any(axis=0) / lanes.weight.sum(axis=1)).astype(data.dtype)
+        self.x = interpolation.positions(lanes.lams[:, 0])
+        # For each anchor: its preconditioner, and the θ at which that was built.
+        self.built: dict[int, tuple[Any, Host]] = {}
+
+    def solve(self, wave: int) -> None:
+        lanes = self.lanes
+        todo = np.flatnonzero((lanes.wanted & ~lanes.converged).any(axis=1))
+        order, useful = interpolation.schedule(self.x[todo], min(wave, len(todo)))
+        order = todo[order]
+        self.nodes = order[:useful]
+        # Short waves are filled with repeats, so that one compiled program serves them all.
+        anchors, *later = (np.resize(order[part], wave) for part in slices(len(order), wave))
+        # A node's error spreads to every start that is interpolated from it.
+        strict = 0.1 if len(order) > useful else 1.0
+
+        if self.method.newton:
+            for index in (anchors, *later):
+                self._settle(index, np.full(lanes.lams[index].shape, self.tol), None)
+            return
+        aim = np.full(lanes.lams[anchors].shape, self.tol / MARGIN)
+        self._settle(anchors, aim * strict, None)
+        aim = self._calibrate(anchors, aim)
+        spots, first = np.unique(anchors, return_index=True)
+        for index in later:
+            above = np.searchsorted(spots, index).clip(0, len(spots) - 1)
+            below = (above - 1).clip(0)
+            nearest = spots[np.abs(self.x[index, None] - self.x[spots]).argmin(axis=1)]
+            tol = np.minimum(aim[first[below]], aim[first[above]])
+            tol *= np.where(np.isin(index, self.nodes), strict, 1)[:, None]
+            self._settle(index, tol, self._borrow(nearest))
+
+    def _settle(self, index: Host, tol: Host, inverse: Any) -> None:
+        """Minimise the lanes at these λ that are still open and have a positive `tol`."""
+        lanes = self.lanes
+        active = lanes.wanted[index] & ~lanes.converged[index] & (tol > 0)
+        active &= lanes.passes[index] < self.max_iter
+        if active.any():
+            theta, converged, passes = self._minimise(
+                index, *self._start(index), active, tol, inverse
+            )
+            lanes.theta[index] = np.where(active[..., None, None], theta, lanes.theta[index])
+            lanes.converged[index] |= converged
+            lanes.passes[index] += passes
+
+    def _start(self, index: Host) -> tuple[Host, Host]:
+        """A safe start and a good guess: the nearest solved λ, and the interpolation."""
+        lanes = self.lanes
+        safe, guess = lanes.theta[index], lanes.theta[index]
+        solved = lanes.converged[self.nodes] & (lanes.lams[self.nodes] > 0)
+        patterns, which = np.unique(solved.T, axis=0, return_inverse=True)
+        for number, pattern in enumerate(patterns):
+            nodes, problems = self.nodes[pattern], np.flatnonzero(which == number)
+            if len(nodes):
+                known = lanes.theta[np.ix_(nodes, problems)]
+                weights = interpolation.weights(self.x[index], self.x[nodes])
+                safe[:, problems] = known[
+                    np.abs(self.x[index, None] - self.x[nodes]).argmin(axis=1)
+                ]
+                guess[:, problems] = np.einsum("ln,n...->l...", weights, known)
+        tried = (lanes.passes[index] > 0)[..., None, None]
+        return np.where(tried, lanes.theta[index], safe), np.where(tried, lanes.theta[index], guess)
+
+    def _goal(self, index: Host, tol: Host) -> Goal:
+        passes = np.minimum(self.method.patience, self.max_iter - self.lanes.passes[index])
+        eps = np.float64(np.finfo(self.data.dtype).eps)
+        return Goal(self.lanes.lams[index], self.factor, self.units, tol, passes, eps)
+
+    def _minimise(
+        self, index: Host, safe: Host, guess: Host, active: Host, tol: Host, inverse: Any
+    ) -> tuple[Host, Host, Host]:
+        """θ, whether it converged, and the passes. Without `inverse`, the wave builds its own."""
+        goal, own, newton = (
+            jax.device_put(self._goal(index, tol)),
+            inverse is None,
+            self.method.newton,
+        )
+        state = begin(safe, guess, active, 0 if newton else HISTORY)
+        clock, review = 0, 0
+        while active.any():
+            if newton:
+                inverse = self._build(state.trial, goal)
+            elif own and clock == review:
+                stale = self._refresh(index, np.asarray(state.theta if clock else safe), tol)
+                inverse, review = self._borrow(index), 2 * clock + 3
+                state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
+            sums = self.data.total(loss_and_gradient, self.likelihood, self.rows, state.trial)
+            state = _advance(state, *sums, inverse, goal)
+            active, clock = np.asarray(state.active), clock + 1
+            self.tick()
+        state = state._replace(theta=np.asarray(state.theta), direction=np.asarray(state.direction))
+        converged = np.asarray(state.error) <= tol
+        return state.solution(converged), converged, np.asarray(state.passes)
+
+    def _build(self, theta: Any, goal: Goal) -> Any:
+        kind = self.method.kind
+        sums = self.data.total(kind.measure, self.likelihood, self.rows, theta, self.share)
+        return _builder(kind, sums, goal, self.rounding)
+
+    def _refresh(self, anchors: Host, theta: Host, tol: Host) -> Host:
+        """Rebuild the preconditioner of each anchor that has moved, and say which did."""
+        stale = np.zeros(len(anchors), bool)
+        for i, anchor in enumerate(anchors):
+            if anchor in self.built:
+                moved = norms(theta[i] - self.built[anchor][1], self.data.frame.units[-1:])
+                if moved.max() < 0.25:
+                    continue
+            goal = self._goal(anchors[i : i + 1], tol[i : i + 1])
+            self.built[anchor], stale[i] = (self._build(theta[i : i + 1], goal), theta[i]), True
+        return stale
+
+    def _borrow(self, anchors: Host) -> Any:
+        return _stack([self.built[anchor][0] for anchor in anchors])
+
+    def _calibrate(self, anchors: Host, aim: Host) -> Host:
+        """The estimated error that each anchor must reach for its true error to be within `tol`.
+
+        A borrowed Hessian can be far too large in some direction, such as a rare feature that only
+        the held-out rows have, and then it hides the error there. So each anchor is pushed away at
+        random and must find its way back. If it does not, it aims lower, and in the end at 0,
+        which leaves it and its neighbours to the next method.
+        """
+        lanes, units = self.lanes, self.data.frame.units
+        if not self.built:
+            return 0 * aim
+        inverse = self._borrow(anchors)
+        goal = self._goal(anchors, aim)._replace(factor=lanes.factor)
+        with np.errstate(all="ignore"):
+            floor = norms(rounding_floor(jax.device_get(inverse.scales), goal), units)
+            doubtful = lanes.converged[anchors]
+            aim = aim * doubtful
+            for attempt in range(3):
+                theta = lanes.theta[anchors]
+                allowed = self.tol * norms(theta, units) + 2 * MARGIN * floor
+                reach = np.where(units > 0, allowed[..., None] / units, np.inf).min(axis=2)
+                push = noise(attempt + 1, *theta.shape[2:])[-1]
+                push -= push.mean(axis=0) * (len(push) > 1)
+                push = push * reach[:, :, None] * min(10, 0.3 / self.tol / np.sqrt(push.size))
+                push = np.nan_to_num(push, posinf=0, neginf=0)
+                again, arrived, _ = self._minimise(
+                    anchors, theta, theta + push, doubtful, aim, inverse
+                )
+                doubtful = doubtful & ~(
+                    arrived & (norms(again - theta, units) <= allowed).all(axis=-1)
+                )
+                lanes.converged[anchors] &= ~doubtful
+                aim = np.where(doubtful, aim / 30 * arrived * (attempt < 2), aim)
+                if not (doubtful & (aim > 0)).any():
+                    break
+                self._settle(anchors, aim * doubtful, inverse)
+                aim = aim * lanes.converged[anchors]
+                doubtful &= aim > 0
+        return aim

@@ -1,0 +1,133 @@
+"""An independent solver: hand-derived derivatives and Newton's method, in NumPy."""
+
+import numpy as np
+from scipy.special import expit, logsumexp, softmax, xlogy
+
+WIDE = np.longdouble
+
+
+def loss(family, eta, y):
+    """Per row, for η of shape (rows, classes or 1)."""
+    if family == "softmax":
+        return logsumexp(eta, axis=1) - eta[np.arange(len(y)), y]
+    eta = eta[:, 0]
+    if family == "linear":
+        return (eta - y) ** 2 / 2
+    if family == "logistic":
+        return np.logaddexp(0, (1 - 2 * y) * eta)
+    return np.exp(eta) - y * eta
+
+
+def held_out_loss(family, eta, y):
+    value = loss(family, eta.reshape(len(y), -1), y)
+    if family == "poisson":
+        return 2 * (value - y + xlogy(y, y))
+    return 2 * value if family == "linear" else value
+
+
+def derivatives(family, eta, y):
+    """The slope (rows, classes) and curvature (rows, classes, classes) of the loss in η."""
+    if family == "softmax":
+        p, eye = softmax(eta, axis=1), np.eye(eta.shape[1])
+        rest = p @ (1 - eye)
+        curvature = np.where(eye, (p * rest)[:, None], -p[:, :, None] * p[:, None])
+        return np.where(eye[y], -rest, p), curvature
+    y = y[:, None]
+    if family == "linear":
+        return eta - y, np.ones_like(eta)[..., None]
+    if family == "logistic":
+        return np.where(y, -expit(-eta), expit(eta)), (expit(eta) * expit(-eta))[..., None]
+    return np.exp(eta) - y, np.exp(eta)[..., None]
+
+
+def solve(
+    X,
+    y,
+    lam,
+    family="linear",
+    sample_weight=None,
+    offset=None,
+    penalty_factor=None,
+    standardize=False,
+    fit_intercept=True,
+):
+    """(coef, intercept), or None where Newton's method does not settle to 1e-9.
+
+    Gradients are taken in extended precision, so that the answer is more exact than float64 allows
+    the solver under test to be.
+    """
+    X, y = np.asarray(X, WIDE), np.asarray(y)
+    m, n = X.shape
+    classes = y.max() + 1 if family == "softmax" else 1
+    w = np.ones(m) if sample_weight is None else np.asarray(sample_weight, float)
+    offset = np.zeros((m, 1)) if offset is None else np.reshape(offset, (m, -1))
+    X, y, offset, w = X[w > 0], y[w > 0], offset[w > 0], w[w > 0].astype(WIDE)
+    constant = np.ptp(X, axis=0) == 0
+    mean = np.where(constant, X[0], w @ X / w.sum())
+    sd = np.where(constant, 1, np.sqrt(w @ (X - mean) ** 2 / w.sum()))
+    factor = np.ones(n) if penalty_factor is None else np.asarray(penalty_factor, float)
+    ridge = lam * factor / (1 if standardize else sd**2)
+    A = (X - mean * fit_intercept) / sd
+    if fit_intercept:
+        A, ridge = np.c_[np.ones(len(A)), A], np.r_[0, ridge]
+    d, plain = A.shape[1], A.astype(float)
+
+    def cost(theta):
+        with np.errstate(over="ignore"):
+            return w @ loss(family, A @ theta + offset, y) + ridge @ (theta**2).sum(axis=1) / 2
+
+    theta = np.zeros((d, classes), WIDE)
+    for _ in range(300):
+        slope, curvature = derivatives(family, A @ theta + offset, y)
+        grad = A.T @ (w[:, None] * slope) + ridge[:, None] * theta
+        weighted = (w[:, None, None] * curvature).astype(float)
+        H = np.einsum("ij,iab,ik->jakb", plain, weighted, plain, optimize=True)
+        H = H.reshape(d * classes, -1) + np.diag(np.repeat(ridge.astype(float), classes))
+        if classes > 1:
+            H += np.kron(
+                np.diag(np.diag(H).reshape(d, -1).min(axis=1)), np.ones((classes, classes))
+            )
+        root = np.sqrt(np.diag(H))
+        if not root.all() or np.linalg.cond(H / root / root[:, None]) > 1e15:
+            return None
+        step = np.linalg.solve(H / root / root[:, None], grad.ravel().astype(float) / root) / root
+        step, length, before = step.reshape(d, classes), 1.0, cost(theta)
+        while not cost(theta - length * step) <= before + 1e-15 * abs(before) and length > 1e-20:
+            length /= 2
+        theta = theta - length * step
+        slopes = np.s_[int(fit_intercept) :]
+        if abs(step).max() <= 1e-9 * abs(theta).max() + 1e-16 and all(
+            np.linalg.norm(step[slopes] / unit) <= 1e-9 * np.linalg.norm(theta[slopes] / unit)
+            for unit in (1, sd[:, None])
+        ):
+            coef = theta[slopes] / sd[:, None]
+            intercept = (theta[0] - mean @ coef) * fit_intercept
+            coef, intercept = coef.astype(float), intercept.astype(float)
+            return (coef, intercept) if classes > 1 else (coef[:, 0], intercept[0])
+    return None
+
+
+def relative_error(found, expected, sd=1.0):
+    """The larger of the 2-norm errors of the coefficients as they are and times `sd`."""
+    found, expected = (np.reshape(x, (len(x), -1)) for x in (found, expected))
+    units = (1, np.reshape(sd, (-1, 1)))
+    return max(np.linalg.norm((found - expected) * u) / np.linalg.norm(expected * u) for u in units)
+
+
+def make_data(family, m, n, seed=0, targets=None, classes=3):
+    """Correlated columns with a moderate signal."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((m, n)) + 0.5 * rng.standard_normal((m, 1)) + rng.standard_normal(n)
+    outputs = classes if family == "softmax" else targets or 1
+    eta = (X - X.mean(axis=0)) @ rng.standard_normal((n, outputs)) / np.sqrt(n)
+    if family == "softmax":
+        y = (1.5 * eta + rng.gumbel(size=eta.shape)).argmax(axis=1)
+        y[: 3 * classes] = np.repeat(np.arange(classes), 3)
+        return X, y
+    if family == "linear":
+        y = 2 + eta + rng.standard_normal(eta.shape)
+    elif family == "logistic":
+        y = (2 * eta + rng.logistic(size=eta.shape) > 0).astype(int)
+    else:
+        y = rng.poisson(np.exp(0.5 + 0.6 * eta))
+    return X, y if targets else y[:, 0]
