@@ -59,14 +59,16 @@ def noise(*shape: int) -> Host:
 
 
 def outer_gram(a: Array) -> Array:
-    """a·aᵀ. XLA does not use the symmetry, so large products are taken strip by strip."""
-    strips = min(len(a) // 96, 4)
-    if strips < 2:
+    """a·aᵀ. XLA does not use the symmetry, so large products are taken tile by tile.
+
+    Mirroring a triangle with `where` would be simpler, but takes XLA's CPU backend many seconds to
+    compile, and can overflow its stack.
+    """
+    count = min(len(a) // 96, 4)
+    if count < 2:
         return matmul(a, a.T)
-    lower = jnp.concatenate(
-        [
-            jnp.pad(matmul(a[part], a[: part.stop].T), ((0, 0), (0, len(a) - part.stop)))
-            for part in slices(len(a), 16 * math.ceil(len(a) / strips / 16))
-        ]
+    strips = [a[part] for part in slices(len(a), 16 * math.ceil(len(a) / count / 16))]
+    lower = [[matmul(row, other.T) for other in strips[: i + 1]] for i, row in enumerate(strips)]
+    return jnp.block(
+        [[*row, *(below[i].T for below in lower[i + 1 :])] for i, row in enumerate(lower)]
     )
-    return jnp.where(jnp.tri(len(a), dtype=bool), lower, lower.T)
