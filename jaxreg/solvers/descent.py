@@ -27,11 +27,30 @@ class Descent(NamedTuple):
         theta: θ after the last step.
         costs: J after each step.
         grad_norm: The 2-norm of ∇J at `theta`. Near zero once descent has arrived.
+        lam: λ, as it was given.
     """
 
     theta: Array
     costs: Array
     grad_norm: Array
+    lam: Array
+
+    # As in `Shown`, which a named tuple cannot inherit.
+    def __repr__(self) -> str:
+        from jaxreg import display
+
+        return display.text(self)
+
+    def _repr_html_(self) -> str:
+        from jaxreg import display
+
+        return display.html(self)
+
+    def to_frame(self, backend: str = "pandas") -> Any:
+        """The costs as a tidy table: a "pandas" or "polars" data frame."""
+        from jaxreg import tables
+
+        return tables.tidy(self, backend)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Cost against step."""
@@ -123,7 +142,7 @@ def _descend(
 
     start = (theta, rule.init(theta), *jax.value_and_grad(J)(theta))
     (theta, _, _, grad), costs = jax.lax.scan(step, start, length=steps)
-    return Descent(theta, costs, jnp.sqrt((grad**2).sum()))
+    return Descent(theta, costs, jnp.sqrt((grad**2).sum()), lam)
 
 
 def _safe_rate(likelihood: Likelihood, data: Arrays, lam: Array) -> Array:
