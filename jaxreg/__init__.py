@@ -1,5 +1,9 @@
 """L2-regularized linear models on JAX: every λ, fold and target at once."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from jaxreg.families import Family
 from jaxreg.fitting.api import fit, sweep
 from jaxreg.fitting.feedback import ConvergenceWarning
@@ -8,6 +12,10 @@ from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.objective import cost
 from jaxreg.selection.cross_validation import CrossValidation, cross_validate
 from jaxreg.solvers.descent import gradient_descent, normal_equation
+
+if TYPE_CHECKING:
+    from jaxreg import estimators as estimators
+    from jaxreg import plots as plots
 
 __all__ = [
     "ConvergenceWarning",
@@ -23,3 +31,10 @@ __all__ = [
     "normal_equation",
     "sweep",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`estimators` and `plots` load on first use, because they import sklearn and matplotlib."""
+    if name in ("estimators", "plots"):
+        return importlib.import_module(f"jaxreg.{name}")
+    raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")

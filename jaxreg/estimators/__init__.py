@@ -1,0 +1,13 @@
+"""scikit-learn estimators: thin wrappers around `jaxreg.fit` and `jaxreg.cross_validate`."""
+
+from jaxreg.estimators.classifiers import LogisticRegression, LogisticRegressionCV
+from jaxreg.estimators.regressors import PoissonRegression, PoissonRegressionCV, Ridge, RidgeCV
+
+__all__ = [
+    "LogisticRegression",
+    "LogisticRegressionCV",
+    "PoissonRegression",
+    "PoissonRegressionCV",
+    "Ridge",
+    "RidgeCV",
+]

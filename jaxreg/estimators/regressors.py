@@ -1,0 +1,111 @@
+"""The linear and Poisson estimators, for one target or many."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.metrics import d2_tweedie_score, r2_score
+from sklearn.utils import Tags
+
+from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
+from jaxreg.fitting import inputs
+
+
+class Regressor(RegressorMixin, Estimator):
+    _family: ClassVar[str]
+
+    def _response(self, y: Any, rows: int) -> tuple[Any, str]:
+        return y, self._family
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        tags.target_tags.positive_only = self._family == "poisson"
+        return tags
+
+
+class Linear(Regressor):
+    _family = "linear"
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """R², averaged over the targets."""
+        return r2_score(y, self.predict(X, offset=offset), sample_weight=sample_weight)
+
+
+class Poisson(Regressor):
+    _family = "poisson"
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """D², the share of the deviance about y's mean that is explained, averaged over targets."""
+        means = self.predict(X, offset=offset)
+        counts = inputs.check_rows("y", inputs.finite("y", y), len(means), axes=2)
+        counts, means = (array.reshape(len(array), -1).T for array in (counts, means))
+        if len(counts) != len(means):
+            raise ValueError(f"y has {len(counts)} targets, but the fit has {len(means)}.")
+        scores = [
+            d2_tweedie_score(count, mean, sample_weight=sample_weight, power=1)
+            for count, mean in zip(counts, means, strict=True)
+        ]
+        return float(np.mean(scores))
+
+
+class Ridge(Linear, OneLambda):
+    """Least squares with an L2 penalty. `lam` is scikit-learn's `alpha`, or one per target.
+
+    The other parameters are the options of `jaxreg.fit`.
+
+    Attributes:
+        coef_: (features,), or (targets, features).
+        intercept_, lam_, converged_, n_iter_: A number, or one per target.
+        result_: The `jaxreg.Fit`.
+
+    >>> from jaxreg.estimators import Ridge
+    >>> Ridge(lam=2).fit([[0], [1], [2], [3]], [1, 3, 2, 6]).coef_.round(6)
+    array([1.])
+    """
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class RidgeCV(Linear, ChosenLambda):
+    """`Ridge` with λ chosen by cross-validation, for each target unless `per_target=False`.
+
+    The parameters are those of `jaxreg.cross_validate`, so `cv` is 5 folds by default. Pass
+    `cv="loo"` for the leave-one-out of scikit-learn's `RidgeCV`.
+
+    Attributes:
+        coef_, intercept_, converged_, n_iter_: As in `Ridge`, at the best λ.
+        lam_, lam_1se_: The best λ, and the largest within one standard error of it.
+        lams_: The grid.
+        result_: The `jaxreg.CrossValidation`.
+
+    >>> from jaxreg.estimators import RidgeCV
+    >>> RidgeCV([0.1, 10, 1000], cv="loo").fit([[0], [1], [2], [3]], [1, 3, 2, 6]).lam_
+    10.0
+    """
+
+    per_target: bool = True
+
+
+class PoissonRegression(Poisson, OneLambda):
+    """Poisson regression with a log link and an L2 penalty, for counts or rates.
+
+    `lam` is the `alpha` of scikit-learn's `PoissonRegressor` times the total weight of the rows.
+    The other parameters are the options of `jaxreg.fit`, and the attributes are `Ridge`'s.
+
+    >>> import numpy as np
+    >>> from jaxreg.estimators import PoissonRegression
+    >>> X, y, exposure = [[0], [1], [2], [3]], [1, 3, 2, 6], [1, 2, 1, 2]
+    >>> PoissonRegression(lam=2).fit(X, y, offset=np.log(exposure)).coef_.round(4)
+    array([0.3096])
+    """
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PoissonRegressionCV(Poisson, ChosenLambda):
+    """`PoissonRegression` with λ chosen by the held-out deviance, or by `metric`.
+
+    The parameters are those of `jaxreg.cross_validate`, and the attributes are `RidgeCV`'s.
+    """
+
+    per_target: bool = True
