@@ -12,6 +12,7 @@ from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.objective import cost
 from jaxreg.selection.cross_validation import CrossValidation, cross_validate
 from jaxreg.solvers.descent import gradient_descent, normal_equation
+from jaxreg.storage.files import load, save
 
 if TYPE_CHECKING:
     from jaxreg import estimators as estimators
@@ -28,7 +29,9 @@ __all__ = [
     "degrees_of_freedom",
     "fit",
     "gradient_descent",
+    "load",
     "normal_equation",
+    "save",
     "sweep",
 ]
 

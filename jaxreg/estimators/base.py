@@ -5,6 +5,7 @@ Every parameter has the name and the meaning of an argument of the function that
 """
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
@@ -22,7 +23,7 @@ from jaxreg.selection.cross_validation import cross_validate
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Estimator(BaseEstimator):
+class Estimator(BaseEstimator, ABC):
     penalty_factor: Any = None
     standardize: bool = False
     fit_intercept: bool = True
@@ -33,9 +34,9 @@ class Estimator(BaseEstimator):
     memory: float | None = None
     devices: Sequence[Any] | None = None
 
+    @abstractmethod
     def _response(self, y: Any, rows: int) -> tuple[Any, str]:
         """y as the fitting functions take it, and the family for it."""
-        raise NotImplementedError
 
     def _checked(self, X: Any, least_rows: int = 1) -> Any:
         """Lists and plain arrays get the errors that scikit-learn's users and checks expect.

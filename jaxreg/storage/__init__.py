@@ -1,0 +1,1 @@
+"""Results on disk. docs/saving.md defines the format."""

@@ -1,0 +1,182 @@
+"""`save` and `load`: one zip file, with a JSON manifest and a .npy member for each array."""
+
+import json
+import os
+import shutil
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxreg.data.arrays import Host
+from jaxreg.families import Family
+from jaxreg.fitting.feedback import warn
+from jaxreg.storage.records import RESULTS, VERSION
+from jaxreg.storage.values import decode, encode, fingerprint
+
+MANIFEST = "jaxreg.json"
+ZIP_MAGIC = b"PK\x03\x04"
+RESULT_TYPES = tuple(record.cls for record in RESULTS.values())
+# What zipfile, json, NumPy and the constructors raise for bytes that are not what they should be.
+DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
+    *(ValueError, TypeError, LookupError, ArithmeticError),
+)
+
+
+def save(result: Any, path: str | os.PathLike[str]) -> None:
+    """Write any result to one file, which every later version of jaxreg can load.
+
+    The file is NumPy's .npz with a JSON manifest, and holds no pickle. `path` is used as it is
+    given. A file that is already there is replaced only once the new one is complete.
+
+    >>> import pathlib, tempfile, jaxreg
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "model.npz")
+    ...     jaxreg.save(jaxreg.fit([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2), path)
+    ...     jaxreg.load(path).predict([[4]]).round(6)
+    array([5.5])
+    """
+    if type(result) not in RESULT_TYPES:
+        raise TypeError(
+            f"save(result, path) takes a {', '.join(cls.__name__ for cls in RESULT_TYPES)} as "
+            f"result, not a {type(result).__name__}."
+            + " Save the estimator's result_, or pickle it." * hasattr(result, "get_params")
+        )
+    arrays: dict[str, Host] = {}
+    manifest = {"format": "jaxreg", "version": VERSION, "result": encode(result, "", arrays)}
+    with _replacing(_as_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
+        # A ZipInfo has a fixed date, so equal results give equal bytes.
+        archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps(manifest), zipfile.ZIP_DEFLATED)
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def load(path: str | os.PathLike[str], family: Family | str | None = None) -> Any:
+    """Read a result that `save` wrote. No code in the file is run.
+
+    Args:
+        family: The `Family` of your own, if the result was fitted with one: it is never stored.
+
+    Raises:
+        ValueError: If the file is truncated, damaged, not jaxreg's, or from a newer version.
+    """
+    path = _as_path(path)
+    if not isinstance(family, Family | str | None):
+        raise TypeError(f"family must be the jaxreg.Family that was fitted, not {family!r}.")
+    fingerprints = []
+
+    def given(saved: list[float]) -> Any:
+        fingerprints.append(saved)
+        return family
+
+    with path.open("rb") as file:
+        archive, tree = _open(file, path)
+        with _intact(path):
+            result = decode(tree, partial(_read, archive), given)
+            if type(result) not in RESULT_TYPES:
+                raise ValueError("it holds no result")
+    if fingerprints:
+        _check_family(family, fingerprints[0], path)
+    elif family is not None and hasattr(result, "_setup") and family != result._setup.family:
+        raise ValueError(
+            f"{path} was fitted with family={result._setup.family!r}, which it remembers. "
+            "Leave family out."
+        )
+    return result
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a pathlib.Path, not a {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` if all goes well and vanishes otherwise."""
+    target = path.resolve()  # A link keeps pointing to the file.
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: there is no folder {target.parent}.")
+    if existed := target.exists():
+        if not target.is_file():
+            raise ValueError(f"path must name a file, but {path} is a folder or a device.")
+        target.open("ab").close()  # Renaming alone would replace a read-only file.
+    partial_file = target.with_name(f".jaxreg-{uuid.uuid4().hex}.partial")
+    try:
+        with partial_file.open("xb") as file:
+            if existed:
+                shutil.copymode(target, partial_file)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial_file.replace(target)
+    finally:
+        partial_file.unlink(missing_ok=True)
+
+
+@contextmanager
+def _intact(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DAMAGE as error:
+        raise ValueError(
+            f"{path} is truncated or damaged ({type(error).__name__}: {error}). "
+            "Copy or save it again."
+        ) from error
+
+
+def _open(file: BinaryIO, path: Path) -> tuple[zipfile.ZipFile, Any]:
+    """The archive and its result's JSON, once it is known to be ours, whole and not too new."""
+    foreign = ValueError(f"{path} is not a jaxreg file. load reads only what jaxreg.save wrote.")
+    start = file.read(len(ZIP_MAGIC))
+    if not start:
+        raise ValueError(f"{path} is empty: it is truncated, or not a jaxreg file.")
+    if not ZIP_MAGIC.startswith(start):
+        raise foreign
+    with _intact(path):
+        archive = zipfile.ZipFile(file)
+    if MANIFEST not in archive.namelist():
+        raise foreign
+    with _intact(path):
+        manifest = json.loads(archive.read(MANIFEST))
+    if not isinstance(manifest, dict) or manifest.get("format") != "jaxreg":
+        raise foreign
+    version = manifest.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"{path} was saved by a newer jaxreg, in format version {version}. This one reads "
+            f"versions up to {VERSION}. Upgrade jaxreg."
+        )
+    with _intact(path):
+        if version not in range(1, VERSION + 1):
+            raise ValueError(f"its format version is {version!r}")
+        # Before any array is read, since a damaged header could ask for any amount of memory.
+        if name := archive.testzip():
+            raise ValueError(f"{name} fails its checksum")
+        return archive, manifest["result"]
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> Host:
+    with archive.open(name) as member:
+        return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def _check_family(family: Any, saved: list[float], path: Path) -> None:
+    if not isinstance(family, Family):
+        raise ValueError(
+            f"{path} was fitted with a Family of your own, which is never stored. Pass it again: "
+            "load(path, family=...)."
+        )
+    if not np.allclose(fingerprint(family), saved, rtol=1e-4, equal_nan=True):
+        warn(
+            f"family has another loss or mean than the one that {path} was fitted with, so "
+            "predictions and scores may be wrong. Pass the same Family."
+        )

@@ -1,0 +1,53 @@
+"""The names under which results are stored.
+
+Every name on the left is a promise to the files that users already have. Classes and attributes
+on the right may be renamed and moved. A new or changed field needs a new `VERSION`, a reader
+for the old one, and files of the new one in tests/saved.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
+from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.solvers.descent import Descent
+
+VERSION = 1
+
+
+class Record(NamedTuple):
+    cls: type
+    fields: Mapping[str, str]  # the name in the file → the attribute
+
+
+def _record(cls: type, same: str, **renamed: str) -> Record:
+    """`same` lists the fields whose attributes have the names that the file uses."""
+    return Record(cls, {name: name for name in same.split()} | renamed)
+
+
+RESULTS = {
+    "fit": _record(Fit, "coef intercept lam converged n_iter", setup="_setup"),
+    "sweep": _record(
+        Sweep, "lams intercept converged n_iter train_loss", coef="_coef", setup="_setup"
+    ),
+    "cross_validation": _record(
+        CrossValidation,
+        "lams loss mean_loss std_error score mean_score metric best_lam lam_1se converged "
+        "predictions best sweep",
+        setup="_setup",
+    ),
+    "descent": _record(Descent, "theta costs grad_norm lam"),
+}
+
+# What results hold, but is not saved on its own.
+PARTS = {
+    "setup": _record(
+        Setup,
+        "family classes feature_names target_names has_offset fit_intercept standardize "
+        "penalty_factor class_weight",
+        has_target_axis="many",
+    ),
+    "factored": _record(Factored, "basis coords fit penalty"),
+}
+
+RECORDS = RESULTS | PARTS
