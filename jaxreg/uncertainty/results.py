@@ -1,0 +1,147 @@
+"""What `bootstrap`, `standard_errors` and `permutation_test` return."""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from jaxreg.data.arrays import Host
+from jaxreg.fitting.feedback import ConvergenceWarning, warn
+from jaxreg.fitting.options import positive_number
+from jaxreg.fitting.results import Fit, Setup
+from jaxreg.fitting.shown import Shown
+from jaxreg.uncertainty.units import resample
+
+
+@dataclass(eq=False, repr=False)
+class Bootstrap(Shown):
+    """The same model, fitted to many resamples of the data.
+
+    Attributes:
+        coef: (draws, features[, outputs]). NaN where a draw did not converge.
+        intercept: (draws[, outputs]), likewise.
+        converged: (draws[, targets]). False too where a draw lacks a class and so has no minimum.
+        fit: The `Fit` on the data as it was given.
+        seed: The seed of the draws.
+    """
+
+    coef: Host
+    intercept: Host
+    converged: Host
+    fit: Fit
+    seed: int
+    _units: Host
+
+    def interval(self, level: float = 0.95) -> Host:
+        """(2, features[, outputs]): the low and high percentiles of the draws that converged."""
+        return self._percentiles(self.coef, level)
+
+    def intercept_interval(self, level: float = 0.95) -> Host:
+        """(2[, outputs]): the same for the intercept."""
+        return self._percentiles(self.intercept, level)
+
+    def counts(self, draw: int) -> Host:
+        """(rows,): how often each row is in this draw."""
+        draws = len(self.coef)
+        if not -draws <= operator.index(draw) < draws:
+            raise IndexError(f"draw must be from 0 to {draws - 1}, but is {draw}.")
+        return resample(self._units, self.seed, draw % draws)
+
+    def _percentiles(self, values: Host, level: float) -> Host:
+        tail, draws = _tail(level), len(values)
+        kept = self.converged.reshape(draws, -1)
+        fewest, needed = kept.sum(axis=0).min(), math.ceil(1 / tail - 1 - 1e-9)
+        if fewest < draws:
+            warn(
+                f"The interval leaves out {draws - fewest} of {draws} draws, which did not "
+                "converge. Those tend to be the extreme ones, so it may be too narrow.",
+                ConvergenceWarning,
+            )
+        if 0 < fewest < needed:
+            warn(
+                f"{fewest} draws are too few for level={level}: even their whole range covers "
+                f"less. Use at least {needed}, and {25 * (needed + 1)} for steady ends."
+            )
+        by_target = values.reshape(draws, -1, kept.shape[1])
+        ends = np.full((2, *by_target.shape[1:]), np.nan, values.dtype)
+        for t in np.flatnonzero(kept.any(axis=0)):
+            ends[..., t] = np.quantile(by_target[kept[:, t], :, t], [tail, 1 - tail], axis=0)
+        return ends.reshape(2, *values.shape[1:])
+
+
+@dataclass(eq=False, repr=False)
+class StandardErrors(Shown):
+    """How much a fit would vary from one sample to the next. Its bias is not included.
+
+    Attributes:
+        coef, intercept: The standard errors of the fit's, in their shapes and units.
+        covariance: With `keep_covariance`, that of θ = [intercept, *coef]: (1 + features,
+            1 + features[, targets]), or (1 + features, classes, 1 + features, classes).
+        kind: "sandwich" or "model".
+        degrees_of_freedom: The fit's effective number of parameters, per target.
+        dispersion: For the linear family's model-based errors, the variance of the noise, per
+            target. Otherwise None.
+        residual_freedom: The degrees of freedom of `dispersion`, or None.
+        fit: The `Fit` that they describe.
+    """
+
+    coef: Host
+    intercept: Any
+    covariance: Host | None
+    kind: str
+    degrees_of_freedom: Any
+    dispersion: Any
+    residual_freedom: Any
+    fit: Fit
+
+    def interval(self, level: float = 0.95) -> Host:
+        """(2, features[, outputs]): the coefficients, less and plus a multiple of their errors.
+
+        The multiple is the normal distribution's, or Student's where a dispersion was estimated.
+        """
+        return self._around(self.fit.coef, self.coef, level)
+
+    def intercept_interval(self, level: float = 0.95) -> Host:
+        """(2[, outputs]): the same for the intercept."""
+        return self._around(self.fit.intercept, self.intercept, level)
+
+    def _around(self, estimate: Any, error: Any, level: float) -> Host:
+        tail, freedom = _tail(level), self.residual_freedom
+        reach = -error * (ndtri(tail) if freedom is None else stdtrit(freedom, tail))
+        return np.array([estimate - reach, estimate + reach], self.coef.dtype)
+
+
+@dataclass(eq=False, repr=False)
+class PermutationTest(Shown):
+    """The cross-validated score, beside those of data in which X says nothing about y.
+
+    Attributes:
+        p_value: (1 + the permutations that score at least as well) / (1 + permutations), per target.
+        score: The best mean score along `lams`, per target. Without a metric, minus the loss.
+        null_scores: (permutations[, targets]): the same for each permutation.
+        best_lam, null_lams: The λ that gave `score`, and those that gave `null_scores`.
+        lams: The grid, rising.
+        metric: The metric's name, or None for the held-out loss.
+        converged, null_converged: Whether every λ and fold converged. Shaped like the scores.
+    """
+
+    p_value: Any
+    score: Any
+    null_scores: Host
+    best_lam: Any
+    null_lams: Host
+    lams: Host
+    metric: str | None
+    converged: Any
+    null_converged: Host
+    _setup: Setup
+
+
+def _tail(level: float) -> float:
+    """The probability beyond each end of an interval."""
+    if positive_number("level", level) >= 1:
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
+    return (1 - float(level)) / 2

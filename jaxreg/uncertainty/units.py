@@ -1,0 +1,35 @@
+"""The units that were sampled independently: rows, or groups of rows."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreg.data.arrays import Host
+from jaxreg.fitting.inputs import as_labels
+
+
+def as_units(groups: Any, weight: Host) -> Host:
+    """Each row's unit, counted from 0. A row without weight is not part of the sample: it has −1."""
+    m, present = len(weight), weight > 0
+    labels = np.arange(m) if groups is None else as_labels("groups", groups, m)[1]
+    units = np.full(m, -1)
+    units[present] = np.unique(labels[present], return_inverse=True)[1]
+    if units.max() < 1:
+        name, unit = ("X", "row") if groups is None else ("groups", "group")
+        raise ValueError(
+            f"{name} has only one {unit} with a positive weight, which shows nothing of how "
+            f"{unit}s vary. At least two are needed."
+        )
+    return units
+
+
+def generator(seed: int, number: int) -> np.random.Generator:
+    """Each draw or permutation has its own stream, so it is the same in any batch or order."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(number,)))
+
+
+def resample(units: Host, seed: int, draw: int) -> Host:
+    """How often each row occurs when as many units as there are are drawn with replacement."""
+    count = units.max() + 1
+    # The spare last place, never drawn, is that of unit −1.
+    return np.bincount(generator(seed, draw).integers(count, size=count), minlength=count + 1)[units]
