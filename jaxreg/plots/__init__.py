@@ -1,0 +1,15 @@
+"""Pictures of results. Each function draws on `ax`, or on a new figure, and returns the Axes."""
+
+from importlib.util import find_spec
+
+if find_spec("matplotlib") is None:
+    raise ModuleNotFoundError(
+        "jaxreg's plots need matplotlib. Run `pip install matplotlib`.", name="matplotlib"
+    )
+
+from jaxreg.plots.coefficients import paths
+from jaxreg.plots.predictions import fitted
+from jaxreg.plots.training import descent, learning_curve
+from jaxreg.plots.validation import validation_curve
+
+__all__ = ["descent", "fitted", "learning_curve", "paths", "validation_curve"]

@@ -1,0 +1,118 @@
+"""The coefficient paths."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxreg import naming
+from jaxreg.data.arrays import Host
+from jaxreg.fitting.results import Factored, Sweep
+from jaxreg.plots import canvas
+
+MOST_NAMED = 8
+MOST_LINES = 150
+# The multiplications that a picture may spend on expanding a factored sweep.
+MOST_WORK = 2e10
+
+
+def paths(sweep: Sweep, ax: Axes | None = None, *, features: Any = None, output: Any = None) -> Axes:
+    """Each coefficient against λ. The largest are named and the rest are grey.
+
+    Args:
+        features: The features to name instead, by column name or position.
+        output: The class or target to draw. Otherwise, where there are several, each feature's
+            line is the root mean square of its coefficients.
+
+    >>> import jaxreg
+    >>> from jaxreg import plots
+    >>> from matplotlib.figure import Figure
+    >>> sweep = jaxreg.sweep([[0], [1], [2], [3]], [1, 3, 2, 6], lams=[0, 2, 9])
+    >>> plots.paths(sweep, Figure().subplots()).lines[0].get_ydata().round(6)
+    array([1.4, 1. , 0.5])
+    """
+    canvas.expect("sweep", sweep, (Sweep,), "A CrossValidation has one as .sweep, if it refitted.")
+    canvas.check_axes(ax)
+    setup, order = sweep._setup, canvas.rising(sweep.lams)
+    named = None if features is None else _places(sweep, features)
+    lams, converged = sweep.lams[order], sweep.converged.reshape(len(sweep), -1)[order]
+    chosen, title = _outputs(sweep, output)
+    if setup.many:
+        converged = converged[:, chosen]
+    values = canvas.drawable(_values(sweep, order, chosen))
+
+    # A fit that did not converge can be huge, and must decide neither the names nor the view.
+    sound = converged.all(axis=1)
+    trusted = values[sound] if sound.any() else values
+    if named is None:
+        named = np.argsort(-np.fmax.reduce(np.abs(trusted), axis=0), kind="stable")[:MOST_NAMED]
+
+    ax = canvas.axes(ax)
+    for j in named:
+        label = canvas.literal(naming.feature(setup, j))
+        ax.plot(lams, values[:, j], label=label, zorder=3, **canvas.dots(len(lams)))
+    _background(ax, lams, np.delete(values, named, axis=1))
+    ax.axhline(0, color="black", linewidth=0.6)
+    canvas.mark_unconverged(ax, lams, converged)
+    canvas.lam_axis(ax, lams)
+    if not sound.all():
+        canvas.fit_view(ax, np.append(trusted, 0))
+    # Every path ends near zero, which leaves the far corner on the right free.
+    return canvas.finish(ax, "λ", title, "upper right" if sum(ax.get_ylim()) > 0 else "lower right")
+
+
+def _places(sweep: Sweep, features: Any) -> Host:
+    setup = sweep._setup
+    count = len(setup.penalty_factor)
+    labels = setup.feature_names or [naming.feature(setup, j) for j in range(count)]
+    wanted = [features] if np.isscalar(features) else features
+    return np.array([canvas.find("features", name, labels) for name in wanted], int)
+
+
+def _outputs(sweep: Sweep, output: Any) -> tuple[Host, str]:
+    """The classes or targets that the lines stand for, and the words for that."""
+    kind, count = naming.output_kind(sweep._setup), sweep.intercept[0].size
+    if output is not None:
+        if kind is None:
+            raise ValueError("output picks a softmax class or a target, but this sweep has neither.")
+        labels = naming.outputs(sweep._setup, count)
+        place = canvas.find("output", output, labels, by_position=kind == "target")
+        return np.array([place]), f"coefficient for {kind} {canvas.literal(labels[place])}"
+    if kind is None or count == 1:
+        return np.zeros(1, int), "coefficient"
+    most = count
+    if isinstance(sweep._coef, Factored):
+        most = max(int(MOST_WORK / max(len(sweep) * sweep._coef.basis.size, 1)), 16)
+    share = f"{most:,} of " * (most < count) + naming.counted(count, kind)
+    return canvas.spaced(count, most), f"RMS coefficient over {share}"
+
+
+def _values(sweep: Sweep, order: Host, chosen: Host) -> Host:
+    """(λ, features), formed one λ at a time: all of a factored sweep may not fit in memory."""
+    stored, rows = sweep._coef, []
+    if isinstance(stored, Factored):
+        stored = stored._replace(coords=stored.coords[:, chosen])
+    for i in order:
+        if isinstance(stored, Factored):
+            coef = stored.at(sweep.lams[i], sweep.intercept.dtype)
+        else:
+            coef = stored[i].reshape(stored.shape[1], -1)[:, chosen]
+        coef = coef.astype(float, copy=False)
+        rows.append(coef[:, 0] if len(chosen) == 1 else np.sqrt((coef**2).mean(axis=1)))
+    return np.array(rows)
+
+
+def _background(ax: Axes, lams: Host, rest: Host) -> None:
+    """The unnamed features: as one broken line if they are few, or else as two bands."""
+    count = rest.shape[1]
+    label = naming.counted(count, "other")
+    if count > MOST_LINES and len(lams) > 1:
+        least, low, high, most = np.quantile(rest, [0, 0.05, 0.95, 1], axis=1)
+        style: dict[str, Any] = {"color": canvas.GREY, "linewidth": 0}
+        ax.fill_between(lams, least, most, alpha=0.3, label=f"all {label}", **style)
+        ax.fill_between(lams, low, high, alpha=0.8, label="their middle 90%", **style)
+    elif count:
+        x = np.tile(np.append(lams, np.nan), count)
+        y = np.pad(rest, ((0, 1), (0, 0)), constant_values=np.nan).T.ravel()
+        marker = "." if len(lams) == 1 else ""
+        ax.plot(x, y, color=canvas.GREY, linewidth=0.6, alpha=0.7, marker=marker, label=label)

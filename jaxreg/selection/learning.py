@@ -1,0 +1,93 @@
+"""Training and held-out loss as the training rows grow in number."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.data.arrays import Host
+from jaxreg.data.folds import Folds
+from jaxreg.fitting import inputs
+from jaxreg.fitting.lanes import solve_lanes, warn_deficient, warn_unconverged
+from jaxreg.fitting.options import whole_number
+from jaxreg.fitting.problem import Problem
+from jaxreg.fitting.scoring import tally
+from jaxreg.selection.splits import make_folds
+
+
+class Learning(NamedTuple):
+    rows: Host  # (sizes,): the training rows, on average over the folds
+    weight: Host  # (folds,): the held-out weight
+    # Each of the others is (sizes, folds, targets).
+    train: Host
+    held_out: Host
+    converged: Host
+
+
+def learning_losses(
+    problem: Problem, lam: Any, sizes: Any, cv: Any, groups: Any, seed: int
+) -> Learning:
+    """Each size of each fold is one more fold, which trains on the first rows of one shuffle."""
+    lams = inputs.as_lams("lam", lam).reshape(1, -1)
+    if np.ndim(lam) and lams.size != problem.targets:
+        raise ValueError(
+            f"lam has {lams.size} values but y has {problem.targets} target(s). Give one λ, or one "
+            "per target. To compare several, draw each on the same ax."
+        )
+    if isinstance(cv, str):
+        raise ValueError(f"A learning curve needs folds, such as cv=5, and cannot use cv={cv!r}.")
+    shares, folds = _shares(sizes), make_folds(problem, cv, groups, seed)
+    fewest = 1 if problem.response.classes is None else len(problem.response.classes)
+
+    def pair(lane: int) -> tuple[Host, Host]:
+        size, k = divmod(lane, folds.size)
+        train, test = folds.pair(k)
+        queue = _queue(problem, np.flatnonzero(train * problem.weight), seed)
+        kept = np.zeros(problem.rows, bool)
+        kept[queue[: max(round(shares[size] * len(queue)), fewest)]] = True
+        return train * kept, test
+
+    count = len(shares) * folds.size
+    train, held_out = np.zeros((2, count, problem.targets))
+    converged, rows = np.zeros(train.shape, bool), np.zeros(count)
+    deficient = exhausted = False
+    for piece in solve_lanes(problem, Folds(count, pair), lams):
+        trained, tested = (part * (problem.weight > 0) for part in pair(piece.fold))
+        where = piece.fold, piece.targets
+        train[where] = tally(problem, piece, trained).loss[0]
+        held_out[where] = tally(problem, piece, tested).loss[0]
+        converged[where], rows[piece.fold] = piece.converged[0], trained.sum()
+        deficient |= piece.deficient
+        exhausted |= piece.n_iter.max() >= problem.max_iter
+    if deficient:
+        warn_deficient()
+    warn_unconverged(problem, lams, converged[:, None], exhausted)
+    return Learning(
+        rows.reshape(len(shares), -1).mean(axis=1),
+        np.array([problem.weight @ folds.pair(k)[1] for k in range(folds.size)]),
+        *(x.reshape(len(shares), folds.size, -1) for x in (train, held_out, converged)),
+    )
+
+
+def _shares(sizes: Any) -> Host:
+    if np.ndim(sizes) == 0:
+        return np.geomspace(1, 0.1, whole_number("sizes", sizes, 1))[::-1]
+    shares = np.unique(inputs.finite("sizes", sizes, "position"))
+    if not shares.size or shares[0] <= 0 or shares[-1] > 1:
+        raise ValueError(
+            "sizes must be a count, or shares of the training rows above 0 and at most 1, "
+            f"not {sizes!r}."
+        )
+    return shares
+
+
+def _queue(problem: Problem, rows: Host, seed: int) -> Host:
+    """These rows shuffled, such that every start of the queue has the classes in proportion."""
+    rows = np.random.default_rng(seed).permutation(rows)
+    if problem.response.classes is None or problem.response.many:
+        return rows
+    codes = problem.response.values[rows, 0]
+    progress = np.zeros(len(rows))
+    for code in np.unique(codes):
+        members = codes == code
+        progress[members] = np.linspace(0, 1, members.sum(), endpoint=False)
+    return rows[progress.argsort(kind="stable")]
