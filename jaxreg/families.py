@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -68,15 +69,18 @@ class Likelihood:
     def held_out_loss(self, eta: Array, y: Array) -> Array:
         return self.report(self.loss(eta, y), y)
 
+    @partial(jax.jit, static_argnums=0)
     def weighted_loss(self, eta: Array, y: Array, weight: Array) -> Array:
         # η is masked too: a row without weight may overflow, and 0 · inf is NaN.
         counts = weight > 0
         return jnp.where(counts, weight * self.loss(jnp.where(counts, eta, 0), y), 0)
 
+    @partial(jax.jit, static_argnums=0)
     def slope(self, eta: Array, y: Array, weight: Array) -> Array:
         """The derivative of each row's weighted loss in its own η."""
         return jax.grad(lambda eta: self.weighted_loss(eta, y, weight).sum())(eta)
 
+    @partial(jax.jit, static_argnums=0)
     def curvature(self, eta: Array, y: Array, weight: Array, along: Any = 1.0) -> Array:
         """Each row's weighted second derivative, times `along`."""
         tangent = jnp.broadcast_to(jnp.asarray(along, eta.dtype), eta.shape)

@@ -1,52 +1,20 @@
-"""A design held on the device in equal blocks of rows, for solvers that pass over it many times."""
+"""Passes over a design in equal blocks of rows, for solvers that make many of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh, PartitionSpec
 from numpy.typing import DTypeLike
 
-from jaxreg.data.arrays import Host, aligned, even, outer_gram, slices, tile_size
+from jaxreg.data.arrays import Host, aligned, tile_size
+from jaxreg.data.dense import DenseBlock
 from jaxreg.data.design import Frame
-from jaxreg.objective import matmul
-
-
-class DenseBlock(NamedTuple):
-    """Some rows of A, and the products that the solvers take with them."""
-
-    matrix: Array  # (rows, width)
-
-    def predict(self, theta: Array) -> Array:
-        """θ (..., width) → η (..., rows)."""
-        flat = theta.reshape(-1, theta.shape[-1]).astype(self.matrix.dtype)
-        return matmul(flat, self.matrix.T).reshape(*theta.shape[:-1], -1)
-
-    def combine(self, amounts: Array) -> Array:
-        """(..., rows) → (..., width): the transpose of `predict`."""
-        flat = amounts.reshape(-1, amounts.shape[-1])
-        return matmul(flat, self.matrix).reshape(*amounts.shape[:-1], -1)
-
-    def rough_gram(self, weight: Array) -> Array:
-        """Aᵀ·diag(weight)·A in float32, for weights that are not negative."""
-        return outer_gram((self.matrix * jnp.sqrt(weight)[:, None]).astype(jnp.float32).T)
-
-    def grams(self, weights: Array) -> Array:
-        """Aᵀ·diag(w)·A for every w in (..., rows), with a bounded temporary."""
-        rows, width = self.matrix.shape
-        flat = weights.reshape(-1, rows)
-        most = max(tile_size() // 4 // self.matrix.size, 1)
-        batch = max(size for size in range(1, min(most, len(flat)) + 1) if len(flat) % size == 0)
-        columns = self.matrix.T
-
-        def some(weights: Array) -> Array:
-            return matmul((weights[:, None] * columns).reshape(-1, rows), self.matrix)
-
-        grams = jax.lax.map(some, flat.reshape(-1, batch, rows))
-        return grams.reshape(*weights.shape[:-1], width, width)
+from jaxreg.data.layout import ROWS, along
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -74,34 +42,119 @@ def _scan_rows(term: Callable[..., Any], static: Any, blocks: Any, rows: Any, *a
     return jax.lax.map(lambda part: term(static, *part, *args), (blocks, rows))
 
 
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _sharded_sum(
+    mesh: Mesh, term: Callable[..., Any], static: Any, blocks: Any, rows: Any, *args: Any
+) -> Any:
+    """Each device scans its own rows, and only the totals travel."""
+    whole = PartitionSpec()
+    return jax.shard_map(
+        lambda blocks, rows, args: jax.lax.psum(scan_sum(term, static, blocks, rows, *args), ROWS),
+        mesh=mesh,
+        in_specs=(along(1), jax.tree.map(lambda x: along(x.ndim - 1), rows), whole),
+        out_specs=whole,
+        check_vma=False,
+    )(blocks, rows, args)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _store(stack: Array, place: int, matrix: Array) -> Array:
+    return stack.at[place].set(matrix)
+
+
+_stack_of_one = jax.jit(lambda block: jax.tree.map(lambda x: x[None], block))
+_add = jax.jit(lambda a, b: jax.tree.map(jnp.add, a, b))
+
+
+def block_rows(classes: int) -> int:
+    """So many rows keep a wave's rows × lanes temporaries in the cache."""
+    return tile_size() // 1024 // min(classes, 4)
+
+
 class Blocks:
-    """The one copy of X that the iterative solvers make."""
+    """A frame's rows: the one copy of X if the budget holds it, or else read anew on each pass."""
 
-    def __init__(self, frame: Frame, dtype: DTypeLike) -> None:
-        self.frame, self.dtype = frame, np.dtype(dtype)
+    def __init__(self, frame: Frame, dtype: DTypeLike, classes: int = 1, keep: bool = True) -> None:
+        self.frame, self.layout, self.dtype = frame, frame.layout, np.dtype(dtype)
         m, width = frame.shape
-        self.size = -(-even(m, tile_size() // 1024) // 16) * 16
-        parts = slices(m, self.size)
-        matrix = aligned((len(parts), self.size, width), dtype)
-        for block, part in zip(matrix, parts, strict=True):
-            block[:] = frame.take(np.arange(part.start, part.stop), self.size)
-        self.count, self.blocks = len(parts), DenseBlock(jax.device_put(matrix))
+        self.size = self.layout.size(m, width, block_rows(classes))
+        self.parts = self.layout.parts(np.arange(m), self.size)
+        self.stack = self._load_all() if keep and self.layout.resident else None
 
-    def put(self, values: Host) -> Array:
+    def _load_all(self) -> Any:
+        blocks = (self.frame.load(part.rows, self.dtype) for part in self.parts)
+        if len(self.parts) == 1:
+            return _stack_of_one(next(blocks))
+        shape = len(self.parts), self.size, self.frame.shape[1]
+        stack = jnp.empty(shape, self.dtype, device=self.layout.sharding(1))
+        for place, block in enumerate(blocks):
+            stack = _store(stack.block_until_ready(), place, block.matrix)
+        return DenseBlock(stack)
+
+    def put(self, values: Host) -> Any:
         """Lay out (..., rows) as (blocks, ..., rows of a block), with zeros for the padding."""
-        out = aligned((self.count, *values.shape[:-1], self.size), self.dtype)
-        out[-1] = 0
-        for block, part in zip(out, slices(values.shape[-1], self.size), strict=True):
-            block[..., : part.stop - part.start] = values[..., part]
-        return jax.device_put(out)
+        out = aligned((len(self.parts), *values.shape[:-1], self.size), self.dtype)
+        for block, (rows, real) in zip(out, self.parts, strict=True):
+            block[:] = values[..., rows]
+            block[..., ~real] = 0
+        return out if self.stack is None else self.layout.put(out, out.ndim - 1)
+
+    def _stacks(self, rows: Any) -> Iterator[tuple[Any, Any]]:
+        if self.stack is not None:
+            yield self.stack, rows
+            return
+        for i, part in enumerate(self.parts):
+            some = jax.tree.map(lambda x, i=i: self.layout.put(x[i : i + 1], x.ndim - 1), rows)
+            yield _stack_of_one(self.frame.load(part.rows, self.dtype)), some
 
     def total(
         self, term: Callable[..., Any], static: Any, rows: Any, theta: Any, *args: Any
     ) -> Any:
-        """One pass over the data: see `scan_sum`. `rows` holds arrays from `put`."""
-        return scan_sum(term, static, self.blocks, rows, theta, *args)
+        """One pass over the data: see `scan_sum`. `rows` holds arrays from `put` or `map`."""
+        return self.totals(term, static, rows, [theta], *args)[0]
+
+    def totals(
+        self, term: Callable[..., Any], static: Any, rows: Any, thetas: Sequence[Any], *args: Any
+    ) -> list[Any]:
+        """`total` at each of several θ, still in one pass."""
+        scan = scan_sum if self.layout.devices == 1 else partial(_sharded_sum, self.layout.mesh)
+        sums = None
+        for stack, some in self._stacks(rows):
+            found = [scan(term, static, stack, some, theta, *args) for theta in thetas]
+            # Waiting for the block before lets this one be summed while the next is read.
+            sums = found if sums is None else _add(jax.block_until_ready(sums), found)
+        return self.layout.add_up(sums)
+
+    def map(self, term: Callable[..., Any], static: Any, rows: Any, *args: Any) -> Any:
+        """One pass in which `term` gives arrays (..., rows), returned as `put` lays them out."""
+        found = (_scan_rows(term, static, stack, some, *args) for stack, some in self._stacks(rows))
+        if self.stack is not None:
+            return next(found)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *map(jax.device_get, found))
 
     def each(self, term: Callable[..., Any], static: Any, rows: Any, *args: Any) -> Any:
         """One pass in which `term` gives vectors with a value for every row."""
-        found = _scan_rows(term, static, self.blocks, rows, *args)
-        return jax.tree.map(lambda x: np.ravel(x)[: self.frame.shape[0]], found)
+        index, real = map(np.stack, zip(*self.parts, strict=True))
+
+        def in_order(values: Any) -> Host:
+            return np.bincount(index[real], np.asarray(values)[real], self.frame.shape[0])
+
+        return self.layout.add_up(jax.tree.map(in_order, self.map(term, static, rows, *args)))
+
+
+class SparseBlocks(Blocks):
+    """The same passes over one block whose products cannot be traced."""
+
+    def _load_all(self) -> Any:
+        return self.frame.load(self.parts[0].rows)
+
+    def put(self, values: Host) -> Any:
+        return jax.device_put(self.parts[0].masked(values[..., self.parts[0].rows]))
+
+    def totals(
+        self, term: Callable[..., Any], static: Any, rows: Any, thetas: Sequence[Any], *args: Any
+    ) -> list[Any]:
+        return self.layout.add_up([self.map(term, static, rows, theta, *args) for theta in thetas])
+
+    def map(self, term: Callable[..., Any], static: Any, rows: Any, *args: Any) -> Any:
+        return term(static, self.stack, rows, *args)

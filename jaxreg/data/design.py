@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxreg.data.arrays import Host, aligned, bucket, even, padded, product, slices, tile_size
-
-# Host arithmetic goes by pieces of this many numbers, which stay in the cache between operations.
-PIECE = 1 << 16
+from jaxreg.data.arrays import Host, aligned, bucket, even, slices, tile_size
+from jaxreg.data.dense import Scaling
+from jaxreg.data.layout import Layout
+from jaxreg.data.sources import PIECE, Source
 
 
 class Frame(Protocol):
@@ -29,14 +30,23 @@ class Frame(Protocol):
     def take(self, index: Host, size: int) -> Any:
         """(size, width): these rows in float64, then rows that the caller must give no weight."""
 
+    @property
+    def layout(self) -> Layout: ...
+
+    def load(self, rows: Host, dtype: DTypeLike = np.float64) -> Any:
+        """One of the layout's parts, as a block on the devices. It is much faster than `take`."""
+
     def lift(self, coords: Any) -> Any:
         """Coefficients (..., width) in the coordinates of the `Design`."""
 
 
 def row_blocks(index: Host, width: int) -> Iterator[tuple[Host, int]]:
     """Cut row numbers into blocks of one padded size."""
-    size = bucket(even(len(index), max(tile_size() // width, 1024)))
+    size = bucket(even(len(index), max(tile_size() // width, min(1024, 8 * tile_size() // width))))
     return ((index[part], size) for part in slices(len(index), size))
+
+
+_add_combined = jax.jit(lambda total, block, amounts: total + block.combine(amounts))
 
 
 class Design:
@@ -47,10 +57,12 @@ class Design:
     centres have few digits, so that most data is transformed without rounding.
     """
 
-    def __init__(self, X: Any, weight: Host, intercept: bool, names: Sequence[Any] | None) -> None:
-        self.X, self.intercept = X, intercept
+    def __init__(
+        self, source: Source, weight: Host, intercept: bool, names: Sequence[Any] | None
+    ) -> None:
+        self.layout, self.intercept = source, intercept
         self.first = int(intercept)  # The column of A that holds X's first.
-        self.shape = (X.shape[0], X.shape[1] + self.first)
+        self.shape = (source.shape[0], source.shape[1] + self.first)
         mean, self.variance = self.moments(weight)
         spread = np.sqrt(self.variance) if intercept else np.hypot(np.sqrt(self.variance), mean)
         self._check(mean, spread, names)
@@ -59,6 +71,7 @@ class Design:
         self.scale = np.exp2(np.round(np.log2(np.where(self.blank, 1, spread))))
         grid = self.scale / 1024
         self.centre = np.where(self.blank, mean, np.round(mean / grid) * grid) * intercept
+        self.scaling = Scaling(self.centre, 1 / self.scale, intercept)
         self.rounding = np.ones(self.shape[1])
         norms = (1 / self.scale * ~self.blank, np.sqrt(self.variance) / self.scale)
         self.units = np.stack(
@@ -71,17 +84,8 @@ class Design:
 
     def moments(self, weight: Host) -> tuple[Host, Host]:
         """Each column's weighted mean and variance. A constant's variance is exactly zero."""
-        m, n = self.X.shape
-        shift = np.asarray(self.X[int(weight.argmax())], np.float64)
-        share = weight / weight.sum()
-        total, squares = np.zeros(n), np.zeros(n)
         with np.errstate(all="ignore"):
-            for rows in slices(m, max(PIECE // n, 8)):
-                moved = self.X[rows] - shift
-                total += share[rows] @ moved
-                squares += share[rows] @ np.square(moved, out=moved)
-            # A spread too small to square is not a constant: keep it, for `_check` to refuse.
-            return shift + total, np.maximum(squares - total**2, (total != 0) * 1e-300)
+            return self.layout.summary(weight / weight.sum())[1:]
 
     def _check(self, mean: Host, spread: Host, names: Sequence[Any] | None) -> None:
         extreme = (spread > 1e100) | ((spread < 1e-100) & (spread > 0))
@@ -90,42 +94,39 @@ class Design:
             return
         column = int(bad[0])
         name = f"column {column if names is None else repr(names[column])}"
-        values = self.X[:, column]
+        values = self.layout.strip(slice(column, column + 1))[:, 0]
         for row in np.flatnonzero(~np.isfinite(values))[:1]:
             raise ValueError(describe_non_finite("X", values[row], f"row {row}, {name}"))
         raise ValueError(f"X's {name} varies on a scale beyond 1e±100. Rescale it.")
 
-    def take(self, index: Host, size: int, dtype: DTypeLike = np.float64) -> Host:
-        out = aligned((size, self.shape[1]), dtype)
-        out[len(index) :] = 0
-        self.fill(out, index)
+    def take(self, index: Host, size: int) -> Host:
+        out, raw = aligned((size, self.shape[1])), self.layout.read(index)
+        out[: len(index), : self.first], out[len(index) :] = 1, 0
+        for rows in slices(len(index), max(PIECE // self.shape[1], 1)):
+            np.multiply(raw[rows] - self.centre, self.scaling.inverse, out=out[rows, self.first :])
         return out
 
-    def fill(self, out: Host, index: Host) -> None:
-        """Write these rows of A to the top of `out`."""
-        out[: len(index), : self.first] = 1
-        inverse = 1 / self.scale
-        for part in slices(len(index), max(PIECE // self.shape[1], 1)):
-            rows = np.asarray(self.X[index[part]], np.float64)
-            rows -= self.centre
-            np.multiply(rows, inverse, out=out[part, self.first :])
+    def load(self, rows: Host, dtype: DTypeLike = np.float64) -> Any:
+        return self.layout.load(rows, self.scaling, np.dtype(dtype))
 
     def columns(self, part: slice, size: int, multiplier: Host) -> Host:
         """(rows, size): some features of A, each times its multiplier, then columns of zeros."""
-        out, count = aligned((self.shape[0], size)), part.stop - part.start
+        out, raw = aligned((self.shape[0], size)), self.layout.strip(part)
+        count, multiplier = raw.shape[1], multiplier[part] / self.scale[part]
         out[:, count:] = 0
-        multiplier = multiplier[part] / self.scale[part]
         for rows in slices(len(out), max(PIECE // size, 1)):
-            np.multiply(self.X[rows, part] - self.centre[part], multiplier, out=out[rows, :count])
+            np.multiply(raw[rows] - self.centre[part], multiplier, out=out[rows, :count])
         return out
 
     def combine(self, amounts: Host) -> Host:
         """amounts (k, rows) @ A."""
-        blocks = row_blocks(np.arange(self.shape[0]), self.shape[1] + len(amounts))
-        parts = (
-            product(padded(amounts.T[rows], size).T, self.take(rows, size)) for rows, size in blocks
-        )
-        return sum(map(np.asarray, parts), np.zeros(()))
+        (m, width), layout = self.shape, self.layout
+        size = layout.size(m, width + len(amounts), max(tile_size() // width, len(amounts)))
+        total = np.zeros((len(amounts), width))
+        for part in layout.parts(np.arange(m), size):
+            block, some = self.load(part.rows), layout.put(part.masked(amounts[:, part.rows]), 1)
+            total = _add_combined(jax.block_until_ready(total), block, some)
+        return np.asarray(layout.add_up(total))
 
     def lift(self, coords: Any) -> Any:
         return coords

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxreg.data.arrays import Host, even, slices
+from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.paths import Piece, RidgePath
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Factored, Sweep
@@ -13,6 +14,12 @@ class SweepBuilder:
     def __init__(self, problem: Problem, count: int, scored: bool = True) -> None:
         self.problem, self.scored = problem, scored
         shape = count, problem.targets
+        # A linear sweep keeps its coefficients factored.
+        kept = (
+            min(count, 1 + min(problem.X.shape) / problem.targets) if problem.closed_form else count
+        )
+        size = (kept * problem.X.shape[1] + 4 * count) * problem.targets * problem.columns
+        check_result(8 * size, "The coefficients", "Use fewer λ or targets, or refit=False.")
         self.coef: Host | Factored | None = None
         self.intercept = np.zeros((*shape, problem.columns), problem.dtype)
         self.converged, self.n_iter = np.zeros(shape, bool), np.zeros(shape, int)
@@ -56,6 +63,14 @@ class SweepBuilder:
         self.coef.coords[:, piece.targets] = coords = np.asarray(path.coords).T
         shrunk = self.intercepts / (self.coef.fit + path.lams * self.coef.penalty)
         self.intercept[:, piece.targets, 0] = shrunk @ coords + path.shift
+
+    def joined(self, other: "SweepBuilder", order: Host) -> "SweepBuilder":
+        """The λ of both, in this order. Neither may be factored."""
+        both = SweepBuilder(self.problem, len(order), self.scored)
+        for name in ("coef", "intercept", "converged", "n_iter", "train_loss"):
+            setattr(both, name, np.concatenate([getattr(self, name), getattr(other, name)])[order])
+        both.deficient = self.deficient or other.deficient
+        return both
 
     def build(self, lams: Host, order: Host) -> Sweep:
         """`order` gives the place of each of the caller's `lams` among those that were solved."""

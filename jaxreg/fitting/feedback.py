@@ -30,7 +30,8 @@ def listed(items: Iterable[Any], most: int = 5) -> str:
 
 def progress_bar(total: int, progress: bool | None) -> tqdm:
     """By default the bar appears after two seconds, in a terminal or a notebook but not a log."""
-    hidden = (False if "ipykernel" in sys.modules else None) if progress is None else not progress
+    notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    hidden = (False if notebook else None) if progress is None else not progress
     return tqdm(
         total=total,
         unit="fit",

@@ -1,14 +1,18 @@
 """Turn lists, arrays, tensors and data frames into NumPy arrays, or say what is wrong and where."""
 
-from collections.abc import Mapping
+import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import narwhals as nw
 import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_into_series
+from scipy import sparse
 
 from jaxreg.data.arrays import Host
 from jaxreg.data.design import describe_non_finite
+from jaxreg.data.hosts import Split
 from jaxreg.fitting.feedback import listed
 
 Names = list[Any] | None
@@ -24,6 +28,8 @@ def as_array(name: str, value: Any) -> Host:
     """Any values, numbers or labels. Arrays are not copied."""
     if value is None:
         raise TypeError(f"{name} is None. Pass an array, a list or a data frame.")
+    if sparse.issparse(value):
+        return value.toarray()
     if is_into_series(value):
         return _column(name, nw.from_native(value, series_only=True), "")
     if is_into_dataframe(value):
@@ -136,19 +142,52 @@ def as_labels(name: str, value: Any, m: int) -> tuple[Host, Host]:
     return (np.array(labels.tolist()) if labels.dtype == object else labels), codes
 
 
+def _kept_in_place(X: Any) -> Any:
+    """X if it is sparse, on a device or in storage, and None if it is to be a NumPy array."""
+    if sparse.issparse(X):
+        return sparse.csr_array(X) if X.ndim == 2 else X
+    if isinstance(X, jax.Array):
+        if not X.is_fully_addressable:
+            raise TypeError("X spans several processes. Give each one its own rows instead.")
+        if X.devices() == {jax.local_devices()[0]} and jax.default_backend() == "cpu":
+            return None
+        return X.astype(np.float32) if X.dtype.name == "bfloat16" else X
+    sliced = all(hasattr(X, name) for name in ("shape", "__getitem__"))
+    stored = sliced and isinstance(getattr(X, "dtype", None), np.dtype) and len(X.shape) == 2
+    return X if stored and (isinstance(X, np.memmap) or not isinstance(X, np.ndarray)) else None
+
+
 def as_matrix(X: Any) -> tuple[Any, Names]:
     """X and its column names. Its values are checked when they are first read."""
-    matrix = as_numbers("X", X)
-    if matrix.ndim != 2:
+    if isinstance(X, Split):
+        return X, X.names
+    matrix = _kept_in_place(X)
+    if matrix is None:
+        matrix = as_numbers("X", X)
+    elif np.dtype(matrix.dtype).kind not in "biuf" or np.dtype(matrix.dtype).itemsize > 8:
+        raise TypeError(f"X must hold real numbers, not {matrix.dtype}. Convert it first.")
+    if len(matrix.shape) != 2:
         hint = " Use X.reshape(-1, 1) for one feature, or X.reshape(1, -1) for one row."
         raise ValueError(
-            f"X must be (rows, features), but has shape {matrix.shape}." + hint * (matrix.ndim == 1)
+            f"X must be (rows, features), but has shape {matrix.shape}."
+            + hint * (len(matrix.shape) == 1)
         )
     if 0 in matrix.shape:
         raise ValueError(
             f"X has no {'rows' if not matrix.shape[0] else 'columns'}: its shape is {matrix.shape}."
         )
     return matrix, column_names(X)
+
+
+def finite_rows(X: Any, rows: slice, names: Names) -> Any:
+    """Some rows of a matrix from `as_matrix`, dense or sparse, checked."""
+    block = X[rows] if sparse.issparse(X) else np.asarray(X[rows])
+    if not np.isfinite(block.data if sparse.issparse(X) else block).all():
+        found = sparse.coo_array(block.astype(np.float64))
+        first = np.isfinite(found.data).argmin()
+        where = place((rows.start + found.row[first], found.col[first]), names)
+        raise ValueError(describe_non_finite("X", found.data[first], where))
+    return block
 
 
 def as_weights(sample_weight: Any, m: int) -> Host:
@@ -206,3 +245,30 @@ def as_lams(name: str, value: Any) -> Host:
     if lams.ndim > 1 or not lams.size:
         raise ValueError(f"{name} must be one or more numbers, but has shape {lams.shape}.")
     return lams
+
+
+def lists_pairs(cv: Any) -> bool:
+    """Whether a sequence given as `cv` holds (train, test) pairs, rather than fold labels."""
+    if hasattr(cv, "shape"):
+        return len(cv.shape) == 3
+    return len(cv) == 0 or isinstance(cv[0], tuple | list)
+
+
+def as_bytes(memory: Any) -> float | None:
+    if memory is not None and (isinstance(memory, bool) or not isinstance(memory, numbers.Real)):
+        raise TypeError(f"memory must be a number of bytes, such as 2e9, not {memory!r}.")
+    if memory is not None and not memory > 0:
+        raise ValueError(f"memory must be a positive number of bytes, but is {memory}.")
+    return None if memory is None else float(memory)
+
+
+def as_devices(devices: Any) -> list[Any] | None:
+    """Those of this process."""
+    if devices is None:
+        return None
+    if not isinstance(devices, Sequence) or not all(isinstance(d, jax.Device) for d in devices):
+        raise TypeError(f"devices must be a list such as jax.devices(), not {devices!r}.")
+    own = [device for device in devices if device.process_index == jax.process_index()]
+    if not own or len(set(own)) < len(own):
+        raise ValueError(f"devices must list distinct devices of this process, but is {devices}.")
+    return own

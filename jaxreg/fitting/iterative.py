@@ -1,7 +1,7 @@
-"""The other families: batch the lanes to fit the memory, and climb a ladder of methods.
+"""The families without a closed form: batch the lanes to fit the memory, and solve each batch.
 
-A lane that one method cannot verify goes on to a dearer one. The last resort is a fold's own
-orthogonal axes, in float64, where collinear columns do no harm.
+The last resort for a lane that the ladder of methods cannot verify is its fold's own orthogonal
+axes, in float64, where collinear columns do no harm.
 """
 
 from collections.abc import Iterator
@@ -10,60 +10,36 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.data.arrays import Host, even, slices, tile_size
-from jaxreg.data.blocks import Blocks
+from jaxreg.data.arrays import Host, even, slices
+from jaxreg.data.blocks import Blocks, SparseBlocks
 from jaxreg.data.folds import Folds
+from jaxreg.fitting.budget import FOLD_PER_ROW
 from jaxreg.fitting.grid import typical_curvature
+from jaxreg.fitting.ladder import JOINT_HESSIAN, climb, ladder, lanes_that_fit, least_wave
 from jaxreg.fitting.linear import Spectra
 from jaxreg.fitting.paths import Path, Piece, for_targets, is_deficient
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.start import intercept_only
 from jaxreg.solvers.orthogonal import orthogonal_spectrum
-from jaxreg.solvers.preconditioners import Exact, Shared
-from jaxreg.solvers.waves import HISTORY, Lanes, Method, Waves
-
-WAVE = 8
-# The most classes × features for which softmax may form a whole Hessian.
-JOINT_HESSIAN = 1500
-
-SHARED = Method(Shared, newton=False, patience=60)
-ANCHORED = Method(Exact, newton=False, patience=60)
-NEWTON = Method(Exact, newton=True, patience=100)
-LAST_SHARED = SHARED._replace(patience=1 << 30)
-
-
-def ladder(m: int, width: int, classes: int, lanes: int) -> list[Method]:
-    """The methods to try, from the cheapest for this shape to the surest."""
-    size = classes * width
-    if classes > 1 and size > JOINT_HESSIAN:
-        return [SHARED, LAST_SHARED]
-    if size <= 12 or min(lanes, 48) * m * size**2 <= 1e8:
-        return [NEWTON]
-    return [SHARED, ANCHORED, NEWTON]
-
-
-def lanes_that_fit(problem: Problem, width: int, method: Method) -> int:
-    classes, block = problem.columns, min(problem.rows, tile_size() // 1024)
-    numbers = classes * ((4 * HISTORY + 12) * width + 6 * block)
-    if method.kind is Exact:
-        numbers += 5 * (classes * width) ** 2 + 2 * classes**2 * block
-    # Beyond about a thousand columns, wider products are no faster.
-    return max(int(min(problem.scratch / 2 / (8 * numbers), tile_size() / 2048 / classes)), 1)
+from jaxreg.solvers.waves import Lanes, some_problems
 
 
 def solve_iterative(problem: Problem, folds: Folds, lams: Host) -> Iterator[Piece]:
-    m, width = problem.rows, min(problem.design.shape)
-    count = len(lams) * folds.size * problem.targets
-    room = lanes_that_fit(problem, width, ladder(m, width, problem.columns, count)[0])
-    most = min(room / min(WAVE, len(lams)), problem.scratch / 4 / (8 * 6 * m))
+    m, kernel = problem.rows, problem.wide and not problem.budget.matrix_free
+    width = m if kernel else problem.design.shape[1]
+    method = ladder(problem, width, len(lams) * folds.size * problem.targets)[0]
+    most = min(
+        lanes_that_fit(problem, width, method) / least_wave(problem, len(lams)),
+        problem.scratch / 2 / (8 * FOLD_PER_ROW * m),
+    )
     # Standardised wide data has a kernel for each set of weights.
-    apart = problem.wide and problem.setup.standardize
+    apart = kernel and problem.setup.standardize
     fold_count = 1 if apart else even(folds.size, most)
     target_count = even(
         problem.targets, 1 if apart and problem.class_weight is not None else most / fold_count
     )
-    solutions = 8 * 2 * fold_count * target_count * problem.columns * width
-    segments = slices(len(lams), even(len(lams), problem.scratch / 4 / solutions))
+    solutions = 8 * fold_count * target_count * problem.columns * width
+    segments = slices(len(lams), even(len(lams), problem.scratch / 3 / solutions))
 
     data = None if apart else _blocks(problem, problem.weight, lams)
     for fold_part, target_part in product(
@@ -78,13 +54,15 @@ def solve_iterative(problem: Problem, folds: Folds, lams: Host) -> Iterator[Piec
 
 def _blocks(problem: Problem, weight: Host, lams: Host) -> Blocks | None:
     """The data in the frame where its lanes start: its own if tall, the kernel's axes if wide."""
-    if not problem.wide:
-        return Blocks(problem.design, problem.dtype)
+    if problem.budget.compressed:
+        return SparseBlocks(problem.design, np.float64)
+    if problem.budget.matrix_free or not problem.wide:
+        return Blocks(problem.design, problem.dtype, problem.columns)
     # The kernel's rounding counts for more against λ where the loss is more curved.
     spectrum = Spectra(problem, lams / typical_curvature(problem), problem.tol).fast(
         weight, problem.factor(weight)
     )
-    return None if spectrum is None else Blocks(spectrum, np.float64)
+    return None if spectrum is None else Blocks(spectrum, np.float64, problem.columns)
 
 
 class _Batch:
@@ -113,6 +91,7 @@ class _Batch:
             np.concatenate([np.broadcast_to(part, (shape[1], part.shape[1])) for part in parts])
             for parts in (weights, factors)
         )
+        del weights
         distinct = self.targets if shape[1] > 1 else targets
         self.y, self.offset = problem.y(distinct), problem.offsets(distinct)
         self.intercept, solvable = intercept_only(problem, self.y, self.weight, self.offset)
@@ -129,9 +108,9 @@ class _Batch:
             theta[..., 0] = self.intercept[some]
         lanes = Lanes(
             np.broadcast_to(lams, shape),
-            _some(self.y, some),
+            some_problems(self.y, some),
             self.weight[some],
-            _some(self.offset, some),
+            some_problems(self.offset, some),
             factor,
             np.broadcast_to(self.wanted[some], shape),
             theta,
@@ -147,8 +126,9 @@ class _Batch:
         frame = design if data is None else data.frame
         lanes = self._lanes(frame, lams, slice(None))
         if data is not None:
-            _climb(problem, data, lanes)
+            climb(problem, data, lanes)
         retry = lanes.wanted & ~lanes.converged & (lanes.passes < problem.max_iter)
+        retry &= problem.budget.has_room_for_care(design.shape)
         deficient = problem.wide and not lams.all()
 
         def piece(k: int, p: slice, lanes: Lanes, where: Any, frame: Any, deficient: bool) -> Piece:
@@ -182,49 +162,12 @@ class _Batch:
                 if again.any():
                     if axes is None or problem.class_weight is not None:
                         spectrum = orthogonal_spectrum(design, self.weight[p], self.factor[p])
-                        axes = Blocks(spectrum, np.float64)
+                        small = 8 * np.prod(spectrum.shape) <= problem.scratch / 2
+                        axes = Blocks(spectrum, np.float64, problem.columns, keep=small)
                     rest = self._lanes(spectrum, lanes.lams[again, one], one)
                     rest.passes += lanes.passes[again, one]
-                    _climb(problem, axes, rest)
+                    climb(problem, axes, rest)
                     open_ = is_deficient(spectrum, self.factor[p], rest.lams)
                     yield piece(k, one, rest, np.s_[:], spectrum, open_)._replace(
                         lams=places[again]
                     )
-
-
-def _some(array: Any, problems: Any) -> Any:
-    """Some problems' part of an array (..., problems or 1, rows)."""
-    return array if array is None or array.shape[-2] == 1 else array[..., problems, :]
-
-
-def _climb(problem: Problem, data: Blocks, lanes: Lanes) -> None:
-    """Run the first method on all the problems together, and the others on each that needs them."""
-    m, width = data.frame.shape
-    if not width:
-        lanes.converged[:] = True
-        return
-
-    def run(method: Method, lanes: Lanes, most: int) -> None:
-        if (lanes.wanted & ~lanes.converged).any():
-            room = lanes_that_fit(problem, width, method) // lanes.wanted.shape[1]
-            waves = Waves(
-                problem.likelihood, data, lanes, method, problem.tol, problem.max_iter, problem.tick
-            )
-            waves.solve(max(min(most, len(lanes.lams), room), 1))
-
-    first, *others = ladder(m, width, problem.columns, lanes.wanted.size)
-    run(first, lanes, WAVE)
-    for method, p in product(others, range(lanes.wanted.shape[1])):
-        one = slice(p, p + 1)
-        # Views, so that what the method finds lands in `lanes`.
-        single = Lanes(
-            *(
-                lanes.lams[:, one],
-                _some(lanes.y, one),
-                lanes.weight[one],
-                _some(lanes.offset, one),
-                lanes.factor[one],
-            ),
-            *(x[:, one] for x in (lanes.wanted, lanes.theta, lanes.converged, lanes.passes)),
-        )
-        run(method, single, 1 if method.newton else WAVE)

@@ -17,9 +17,11 @@ def solve_lanes(
     problem: Problem, folds: Folds, lams: Host, want_loss: bool = False
 ) -> Iterator[Piece]:
     """`lams` is (λ, 1), distinct and rising, or (1, targets)."""
+    if not (lams.all() and problem.setup.penalty_factor.any()):
+        problem.require_squares("A fit without a penalty, as at λ = 0,")
     with progress_bar(folds.size * len(lams) * problem.targets, problem.progress) as bar:
         problem.tick = lambda: bar.update(0)
-        if problem.likelihood.name == "linear":
+        if problem.closed_form:
             pieces = solve_linear(problem, folds, lams, want_loss)
         else:
             pieces = solve_iterative(problem, folds, lams)

@@ -9,9 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.data.arrays import EPS, Host, bucket, even, outer_gram, padded, product, slices
+from jaxreg.data.arrays import (
+    EPS,
+    Host,
+    bucket,
+    even,
+    outer_gram,
+    padded,
+    product,
+    slices,
+    tile_size,
+)
 from jaxreg.data.design import Frame, row_blocks
 from jaxreg.data.folds import Folds
+from jaxreg.fitting.budget import careful_bytes
 from jaxreg.fitting.paths import Path, Piece, RidgePath, for_targets, is_deficient
 from jaxreg.fitting.problem import Problem
 from jaxreg.objective import matmul
@@ -68,25 +79,37 @@ class Targets:
 
     def moments(self, frame: Frame, weight: Host, gram: bool = True) -> Moments:
         """One pass over the rows that have weight."""
-        width = frame.shape[1]
+        return self.moments_of(frame, weight, [np.flatnonzero(weight)], gram)[0]
+
+    def moments_of(
+        self, frame: Frame, weight: Host, cells: list[Host], gram: bool = True
+    ) -> list[Moments]:
+        """The moments of each of several sets of rows, in one pass."""
+        layout, width = frame.layout, frame.shape[1]
+        most = max(tile_size() // 2 // (width + self.count), 1024)
+        size = layout.size(max(map(len, cells)), width + self.count, most)
+        parts = [(i, part) for i, cell in enumerate(cells) for part in layout.parts(cell, size)]
         square = np.zeros((width, width)) if gram else None
-        total = Moments(square, np.zeros((self.count, width)), np.zeros(self.count))
-        for rows, size in row_blocks(np.flatnonzero(weight), width + self.count):
+        latest = Moments(square, np.zeros((self.count, width)), np.zeros(self.count))
+        totals = [latest] * len(cells)
+        for i, part in sorted(parts, key=lambda pair: layout.turn(pair[1])):
             block = (
-                frame.take(rows, size),
-                padded(self.take(rows), size),
-                padded(weight[rows], size),
+                frame.load(part.rows).matrix,
+                layout.put(padded(self.take(part.rows), size), 0),
+                layout.put(part.masked(weight[part.rows]), 0),
             )
             # The next block is read while this one is summed, and no more pile up.
-            total = _add_moments(jax.block_until_ready(total), *block)
+            jax.block_until_ready(latest)
+            totals[i] = latest = _add_moments(totals[i], *block)
             self.problem.tick()
-        return total
+        return layout.add_up(totals)
 
 
 class Spectra:
     """Finds a fold's axes by the fastest route that keeps enough digits."""
 
     def __init__(self, problem: Problem, lams: Host, tol: float) -> None:
+        problem.require_squares("This method")
         self.problem, self.lams, self.tol = problem, lams, tol
 
     @cached_property
@@ -102,12 +125,17 @@ class Spectra:
         kernel = Kernel(design, factor) if self.problem.setup.standardize else self._kernel
         return kernel.spectrum(weight, self.lams.min(), self.tol)
 
+    def careful(self, weight: Host, factor: Host) -> Spectrum:
+        what = "X is too ill-conditioned for the fast route at this λ, and the careful route"
+        self.problem.budget.require(careful_bytes(self.problem.design.shape), what, "or λ")
+        return orthogonal_spectrum(self.problem.design, weight, factor)
+
     def find(self, weight: Host, gram: Any) -> tuple[Any, Host, bool]:
         """The spectrum, its penalty factors, and whether it is known to meet `tol`."""
         factor = self.problem.factor(weight, self._variance(gram))
         spectrum = self.fast(weight, factor, gram)
         if spectrum is None:
-            return orthogonal_spectrum(self.problem.design, weight, factor), factor, False
+            return self.careful(weight, factor), factor, False
         return spectrum, factor, True
 
     def of_all_rows(self, weight: Host) -> Any:
@@ -144,7 +172,7 @@ def solve_linear(problem: Problem, folds: Folds, lams: Host, want_loss: bool) ->
     square = 8 * min(design.shape) ** 2
     # Where the folds partition the rows, each row is read once and a fold is a sum of cells.
     by_cells = folds.labels is not None and folds.size <= 32
-    by_cells &= folds.size * square <= max(problem.scratch / 2, 6 * square)
+    by_cells &= folds.size * square <= problem.scratch / 2 + problem.budget.spare_squares * square
     parts = target_parts(problem, 10 + folds.size * by_cells)
     spectra, found = Spectra(problem, lams, problem.tol), {}
     for part in parts:
@@ -188,7 +216,8 @@ def _fold_moments(
     design, weight = targets.problem.design, targets.problem.weight
     if by_cells:
         labels, sample = np.unique(folds.labels, return_index=True)  # type: ignore[arg-type]
-        cells = [targets.moments(design, weight * (folds.labels == label)) for label in labels]
+        members = [np.flatnonzero((folds.labels == label) & (weight > 0)) for label in labels]
+        cells = targets.moments_of(design, weight, members)
 
     def over(multiplicity: Host) -> Moments:
         if by_cells:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
 import jax
@@ -12,6 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxreg.families import Family
+from jaxreg.fitting.inputs import as_devices
+from jaxreg.fitting.processes import pooled, spans_processes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,7 +56,7 @@ HELP = """
         tol: The relative error allowed in the coefficients: 1e-6, or 1e-3 in float32.
         max_iter: The most passes over the data for one λ, fold and target.
         progress: Whether to show a bar. By default it appears after two seconds, except in logs.
-        memory: The bytes allowed for everything but your data and the results.
+        memory: Bytes for all but your data and the results. By default, 60% of what is free.
         devices: JAX devices over which to spread the rows.
 """
 
@@ -83,8 +86,14 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
                 f"{function.__name__}() returns NumPy arrays and cannot run under jit, grad or "
                 "vmap. Use jaxreg.solve there."
             )
+        given = dict(signature.bind(*args, **kwargs).arguments)
+        given |= given.pop("options", {})
         with jax.enable_x64(True):
-            return function(*args, **kwargs)
+            if spans_processes(given["X"], given.get("devices")):
+                given = pooled(given)
+            devices = as_devices(given.get("devices"))
+            with jax.default_device(devices[0]) if devices else nullcontext():
+                return function(**given)  # type: ignore[call-arg]
 
     call.__signature__ = signature.replace(parameters=named + options)  # type: ignore[attr-defined]
     call.__doc__ = (function.__doc__ or "").replace("\n    <options>\n", HELP)

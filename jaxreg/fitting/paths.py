@@ -9,13 +9,16 @@ import numpy as np
 from jax import Array
 
 from jaxreg.data.arrays import Host
-from jaxreg.data.blocks import DenseBlock
+from jaxreg.data.dense import DenseBlock
 from jaxreg.data.design import Frame
+from jaxreg.data.layout import Layout
 
 
-@jax.jit
-def _predict(matrix: Array, coords: Array, shift: Array) -> Array:
-    return DenseBlock(matrix).predict(jax.numpy.moveaxis(coords, 2, 0)) + shift[:, None]
+def _predict(block: Any, coords: Array, shift: Array) -> Array:
+    return block.predict(jax.numpy.moveaxis(coords, 2, 0)) + shift[:, None]
+
+
+_predict_dense = jax.jit(_predict)
 
 
 @dataclass
@@ -27,14 +30,20 @@ class Path:
     def at(self, lams: Host, targets: slice) -> Any:
         return self.coords[lams, targets]
 
-    def rows(self, index: Host, size: int, targets: slice) -> Any:
-        """What a predictor needs to know of these rows."""
-        return self.frame.take(index, size)
+    @property
+    def layout(self) -> Layout:
+        return self.frame.layout
+
+    def rows(self, index: Host, targets: slice) -> Any:
+        """What a predictor needs to know of the rows of one of the layout's parts."""
+        return self.frame.load(index)
 
     def predictor(self, lams: Host, targets: slice) -> Callable[[Any], Any]:
         """Maps `rows` to η without the offset: (classes, λ, targets, rows)."""
-        coords = self.at(lams, targets)
-        return lambda rows: _predict(rows, coords, self.shift[targets])
+        coords, shift = jax.device_put((self.at(lams, targets), self.shift[targets]))
+        return lambda block: (_predict_dense if isinstance(block, DenseBlock) else _predict)(
+            block, coords, shift
+        )
 
 
 @jax.jit

@@ -11,14 +11,15 @@ import numpy as np
 from jaxreg.data.arrays import Host
 from jaxreg.data.design import Design
 from jaxreg.data.folds import Folds
+from jaxreg.data.hosts import Split
+from jaxreg.data.kinds import open_source
 from jaxreg.families import Likelihood, resolve
 from jaxreg.fitting import inputs
+from jaxreg.fitting.budget import Budget, available, plan
 from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
 from jaxreg.fitting.response import Response, class_totals, class_weights, encode
 from jaxreg.fitting.results import Setup
-
-SCRATCH = 1 << 29
 
 
 @dataclass
@@ -34,13 +35,30 @@ class Problem:
     tol: float
     max_iter: int
     progress: bool | None
-    scratch: float  # the bytes that a batch of lanes may use
+    budget: Budget
+    devices: list[Any] | None
     tick: Callable[[], object] = lambda: None  # called between passes over the data
 
     @cached_property
     def design(self) -> Design:
         """Reads X for the first time, so the cheap checks come before it."""
-        return Design(self.X, self.weight, self.setup.fit_intercept, self.setup.feature_names)
+        budget, setup = self.budget, self.setup
+        source = open_source(self.X, self.devices, budget.room, budget.resident, budget.compressed)
+        return Design(source, self.weight, setup.fit_intercept, setup.feature_names)
+
+    @property
+    def scratch(self) -> float:
+        """The bytes that a batch of lanes may use."""
+        return self.budget.scratch
+
+    def require_squares(self, what: str) -> None:
+        """Leave the matrix-free route, for something that needs a Gram matrix or kernel."""
+        if self.budget.matrix_free:
+            self.budget.require(
+                self.budget.squares, f"{what} factorises X, which", "or use fewer rows or features"
+            )
+            self.budget = plan(self.X, self.columns, self.dtype, self.budget.memory, factorise=True)
+            vars(self).pop("design", None)
 
     @property
     def rows(self) -> int:
@@ -58,7 +76,11 @@ class Problem:
 
     @property
     def wide(self) -> bool:
-        return self.design.shape[1] > self.rows
+        return self.X.shape[1] + self.setup.fit_intercept > self.rows
+
+    @property
+    def closed_form(self) -> bool:
+        return self.likelihood.name == "linear" and not self.budget.matrix_free
 
     def only(self, targets: slice) -> "Problem":
         """The same problem for some of its targets."""
@@ -135,13 +157,19 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
     likelihood = resolve(given["family"])
     X, names = inputs.as_matrix(X)
     m, n = X.shape
+    dtype, devices = _precision(given["dtype"], X.dtype), inputs.as_devices(given["devices"])
+    memory = inputs.as_bytes(given["memory"])
+    # Processes have already agreed on theirs.
+    memory = given["memory"] if isinstance(X, Split) else available(memory, devices)
+    budget = plan(X, 1, dtype, memory)  # A job that is far too large is refused before y is read.
     response = encode(likelihood, y, m)
     weight = inputs.as_weights(given["sample_weight"], m)
     by_class = class_weights(given["class_weight"], response, weight)
     if by_class is not None and not response.many:
         weight, by_class = weight * by_class[0, response.values[:, 0]], None
     outputs = len(response.classes) if likelihood.joint else response.values.shape[1]  # type: ignore[arg-type]
-    dtype = _precision(given["dtype"], X.dtype)
+    if likelihood.joint:
+        budget = plan(X, outputs, dtype, memory)
     tol = given["tol"]
     tol = (1e-6 if dtype == np.float64 else 1e-3) if tol is None else positive_number("tol", tol)
     setup = Setup(
@@ -169,7 +197,8 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         min(tol, 1e-3),
         whole_number("max_iter", given["max_iter"], 1),
         None if given["progress"] is None else flag("progress", given["progress"]),
-        SCRATCH,
+        budget,
+        devices,
     )
     problem.check_classes(weight, "the rows with a positive weight", "Give it weight, or drop it.")
     return problem

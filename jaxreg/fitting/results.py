@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import narwhals as nw
 import numpy as np
+from scipy.sparse import issparse
 
 from jaxreg.data.arrays import Host, slices
 from jaxreg.families import Family, resolve
 from jaxreg.fitting import inputs
+from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.response import encode
 from jaxreg.fitting.shown import Shown
@@ -92,7 +94,6 @@ class Model(Shown):
             raise ValueError(
                 f"X has {matrix.shape[1]} features, but the fit has {len(self._setup.penalty_factor)}."
             )
-        inputs.finite("X", matrix, names=names)
         return matrix
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Host:
@@ -107,8 +108,10 @@ class Model(Shown):
         coef = np.moveaxis(self.coef, self._leading, 0)
         coef = np.ascontiguousarray(coef.reshape(len(coef), -1), np.float64)
         eta = np.empty((m, *intercept.shape), intercept.dtype)
-        for rows in slices(m, max((1 << 22) // sum(coef.shape), 256)):
-            eta[rows] = (X[rows] @ coef).reshape(-1, *intercept.shape) + intercept
+        width = X.nnz // m if issparse(X) else len(coef)
+        for rows in slices(m, max((1 << 22) // (width + coef.shape[1]), 16)):
+            block = inputs.finite_rows(X, rows, self.feature_names)
+            eta[rows] = (block @ coef).reshape(-1, *intercept.shape) + intercept
         eta = np.moveaxis(eta, 0, self._leading)
         if offset is not None:
             eta += offset if outputs else offset[:, 0]
@@ -208,6 +211,8 @@ class Sweep(Model):
     def coef(self) -> Host:  # type: ignore[override]
         if not isinstance(self._coef, Factored):
             return self._coef
+        size = self.intercept.nbytes * len(self._coef.basis)
+        check_result(size, "The coefficients at every λ", "Read one λ at a time, as sweep[i].coef.")
         coef = np.empty(
             (len(self), len(self._coef.basis), *self.intercept.shape[1:]), self.intercept.dtype
         )

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.data.arrays import Host, aligned, bucket, even, slices, tile_size
+from jaxreg.data.arrays import Host, bucket, even, slices, tile_size
+from jaxreg.data.dense import DenseBlock
 from jaxreg.families import Likelihood
 from jaxreg.fitting.paths import Piece
 from jaxreg.fitting.problem import Problem
@@ -44,14 +45,13 @@ class Tiles:
         self, problem: Problem, piece: Piece, multiplicity: Host, whole: bool = False
     ) -> None:
         self.problem, self.piece, self.multiplicity = problem, piece, multiplicity
-        self.index = np.flatnonzero(multiplicity)
-        rows, width = len(self.index), piece.path.frame.shape[1]
-        self.size = bucket(even(rows, tile_size() // 2048))
-        self.blocks = [self.index[part] for part in slices(rows, self.size)]
-        lanes = (
-            min(tile_size() / self.size, problem.scratch / 64 / max(width, rows * whole))
-            / problem.columns
-        )
+        self.layout, index = piece.path.layout, np.flatnonzero(multiplicity)
+        rows, width = len(index), piece.path.frame.shape[1]
+        most = tile_size() // 2048
+        self.parts = self.layout.parts(index, self.layout.size(rows, width, most))
+        size = problem.rows if problem.budget.compressed else min(bucket(rows), most)
+        room = problem.scratch / 64 / max(width, rows if whole else size)
+        lanes = min(tile_size() / size, room) / problem.columns
         count, targets = piece.converged.shape
         self.targets = slices(targets, even(targets, lanes))
         # Rounding the number of λ lets grids of similar lengths share one compiled program.
@@ -60,20 +60,19 @@ class Tiles:
             min(lanes // self.targets[0].stop, 16 if rows < 1024 else 128),
         )
         self.lams = slices(count, self.step)
-        self.keep = 8 * rows * (width + 2 * self.targets[0].stop) <= problem.scratch / 2
+        held = (0 if problem.budget.compressed else width) + 2 * self.targets[0].stop
+        self.keep = 8 * rows * held <= problem.scratch / 2
 
     def _load(self, targets: slice) -> Iterator[tuple[Any, ...]]:
         problem, first = self.problem, self.piece.targets.start
         chosen = slice(first + targets.start, first + targets.stop)
-        for index in self.blocks:
-            parts = (
-                problem.y(chosen, index),
-                problem.weights(self.multiplicity, chosen, index),
-                problem.offsets(chosen, index),
-            )
+        for part in self.parts:
+            offset = problem.offsets(chosen, part.rows)
             yield (
-                self.piece.path.rows(index, self.size, targets),
-                *(padded_rows(part, self.size) for part in parts),
+                self.piece.path.rows(part.rows, targets),
+                part.masked(problem.y(chosen, part.rows)),
+                part.masked(problem.weights(self.multiplicity, chosen, part.rows)),
+                None if offset is None else part.masked(offset),
             )
 
     def __iter__(self) -> Iterator[tuple[slice, slice, Iterator[Scored]]]:
@@ -92,14 +91,6 @@ class Tiles:
             self.problem.tick()
 
 
-def padded_rows(values: Host | None, size: int) -> Any:
-    if values is None:
-        return None
-    out = aligned((*values.shape[:-1], size))
-    out[..., : values.shape[-1]], out[..., values.shape[-1] :] = values, 0
-    return out
-
-
 def joined(tiles: list[Scored]) -> Scored:
     return Scored(*(np.concatenate(parts, axis=-1) for parts in zip(*tiles, strict=True)))
 
@@ -108,28 +99,28 @@ def tally(
     problem: Problem, piece: Piece, multiplicity: Host, scorer: Scorer | None = None
 ) -> Tally:
     shape = piece.converged.shape
-    means, score = np.zeros((2, *shape)), np.zeros(shape)
-    for lams, targets, tiles in Tiles(problem, piece, multiplicity, whole=scorer is not None):
-        count, kept, total = lams.stop - lams.start, [], 0.0
-        for tile in tiles:
-            means[:, lams, targets] += np.asarray(_loss_sums(problem.likelihood, tile))[:, :count]
-            total += tile.weight.sum(axis=-1)
+    sums, score = np.zeros((3, *shape)), np.zeros(shape)
+    tiles = Tiles(problem, piece, multiplicity, whole=scorer is not None)
+    for lams, targets, scored in tiles:
+        count, kept = lams.stop - lams.start, []
+        for tile in scored:
+            sums[:2, lams, targets] += np.asarray(_loss_sums(problem.likelihood, tile))[:, :count]
+            sums[2, lams, targets] += tile.weight.sum(axis=-1)
             if scorer:
                 kept.append(tile)
-        with np.errstate(invalid="ignore"):
-            means[:, lams, targets] /= total
         if scorer:
-            score[lams, targets] = np.asarray(scorer(joined(kept)))[:count]
-    return Tally(means[0], means[1], score)
+            score[lams, targets] = np.asarray(scorer(joined(tiles.layout.collect(kept))))[:count]
+    loss, squared_loss, total = tiles.layout.add_up(sums)
+    with np.errstate(invalid="ignore"):
+        return Tally(loss / total, squared_loss / total, score)
 
 
 def predictions(piece: Piece, rows: Host) -> Host:
     """η without the offset, (classes, λ, targets, rows), for few enough rows to hold it whole."""
     count, targets = piece.converged.shape
-    loaded = piece.path.rows(rows, bucket(len(rows)), slice(0, targets))
-    return np.asarray(piece.path.predictor(np.arange(count), slice(0, targets))(loaded))[
-        ..., : len(rows)
-    ]
+    block = DenseBlock(piece.path.frame.take(rows, bucket(len(rows))))
+    predict = piece.path.predictor(np.arange(count), slice(0, targets))
+    return np.asarray(predict(block))[..., : len(rows)]
 
 
 def mean_loss(problem: Problem, piece: Piece, multiplicity: Host) -> Host:

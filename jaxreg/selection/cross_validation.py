@@ -127,7 +127,10 @@ def cross_validate(
         if not len(more):
             break
         grid, order = np.unique(np.concatenate([grid, more]), return_index=True)
-        curves, builder = curves.join(validation.curves(more), order), None
+        # A closed form is cheaper to take again, at the end, than to join.
+        extra = SweepBuilder(problem, len(more)) if builder and not problem.closed_form else None
+        curves = curves.join(validation.curves(more, extra), order)
+        builder = builder and extra and builder.joined(extra, order)
         choice = choose(validation, curves, per_target)
     if refit and builder is None:
         builder = on_all_rows(problem, grid[:, None], quiet=True)
@@ -195,5 +198,6 @@ def _warn_edge(problem: Problem, grid: Host, choice: Choice) -> None:
             who = f" for {on_edge.sum()} of {len(on_edge)} targets" if len(on_edge) > 1 else ""
             warn(
                 f"The best λ{who} is on the edge of the grid, at its {word} value {lam:.3g}, so a "
-                "better one may lie beyond. Widen lams, or leave it out for a grid that extends itself."
+                "better one may lie beyond. Widen lams, or leave it out for a grid that extends "
+                "itself."
             )

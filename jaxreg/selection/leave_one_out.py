@@ -17,12 +17,13 @@ from jax import Array
 from jaxreg.data.arrays import EPS, Host, even, padded, slices
 from jaxreg.data.design import row_blocks
 from jaxreg.data.folds import Folds, all_rows
+from jaxreg.data.layout import Layout
 from jaxreg.fitting.curvature import Curvature
 from jaxreg.fitting.lanes import solve_lanes
 from jaxreg.fitting.linear import Targets
 from jaxreg.fitting.paths import Path, Piece, RidgePath, for_targets
 from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.scoring import padded_rows, predictions
+from jaxreg.fitting.scoring import predictions
 from jaxreg.objective import matmul
 from jaxreg.solvers.kernel import KernelSpectrum
 from jaxreg.solvers.orthogonal import orthogonal_spectrum
@@ -41,6 +42,7 @@ def scheme(problem: Problem, name: str) -> Scheme:
     likelihood, rows = problem.likelihood, np.count_nonzero(problem.weight)
     if rows < 2:
         raise ValueError(f"cv={name!r} needs at least two rows with a positive weight.")
+    problem.require_squares(f"cv={name!r}")
     if likelihood.name == "linear" and (name == "alo" or not problem.setup.standardize):
         return _closed_form
     if name == "alo" and likelihood.joint:
@@ -66,8 +68,12 @@ def scheme(problem: Problem, name: str) -> Scheme:
 class Table(Path):
     """Predictions that are already known: `coords` is η, (classes, λ, targets, rows)."""
 
-    def rows(self, index: Host, size: int, targets: slice) -> Host:
-        return np.resize(index, size)
+    @property
+    def layout(self) -> Layout:
+        return self.frame.layout.replicated()
+
+    def rows(self, index: Host, targets: slice) -> Host:
+        return index
 
     def predictor(self, lams: Host, targets: slice) -> Callable[[Host], Host]:
         chosen = self.coords[:, lams, targets]
@@ -198,18 +204,18 @@ class LeftOut(RidgePath):
             error = np.where(self.gap == 0, (rounding * shrunk).max(initial=0), kept)
         return np.flatnonzero(~(gap * tol > error) & (self.weight > 0))
 
-    def rows(self, index: Host, size: int, targets: slice) -> Any:
-        matrix = self.frame.take(index, size)
+    def rows(self, index: Host, targets: slice) -> Any:
+        matrix = self.frame.load(index).matrix
         y = residual = self.targets.take(index)[:, targets].T
         if self.exact and self.gap.any():
-            residual = y - self.coords[targets] / self.fit @ np.asarray(matrix)[: len(index)].T
+            residual = y - self.coords[targets] / self.fit @ np.asarray(matrix).T
         parts = (
             self.weight[index],
             y + self.shift[targets, None],
             residual * (self.gap[index] != 0),
             self.gap[index],
         )
-        return index, (matrix, *(padded_rows(part, size) for part in parts))
+        return index, jax.device_put((matrix, *parts))
 
     def predictor(self, lams: Host, targets: slice) -> Callable[[Any], Any]:
         filters = self._filters(for_targets(self.lams[lams], targets))

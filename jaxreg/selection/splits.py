@@ -28,17 +28,16 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
         raise ValueError(f"cv must be {FORMS}, not {cv!r}.")
     if hasattr(cv, "split") and hasattr(cv, "get_n_splits") or not isinstance(cv, Iterable):
         y = problem.response.values
-        folds = _from_pairs(cv.split(problem.X, y if problem.response.many else y[:, 0], codes), m)
+        # A splitter may convert X, so one that is not in memory shows only its length.
+        X = problem.X if type(problem.X) is np.ndarray else np.empty((m, 0))
+        folds = _from_pairs(cv.split(X, y if problem.response.many else y[:, 0], codes), m)
     elif groups is not None:
         raise ValueError(
             "groups has no effect when cv lists the folds itself. Drop one of the two."
         )
     else:
         cv = cv if hasattr(cv, "shape") else list(cv)
-        pairs = len(cv) == 0 or (
-            np.ndim(cv) == 3 if hasattr(cv, "shape") else isinstance(cv[0], tuple | list)
-        )
-        folds = _from_pairs(cv, m) if pairs else _from_labels(cv, m)
+        folds = _from_pairs(cv, m) if inputs.lists_pairs(cv) else _from_labels(cv, m)
     problem.check_folds(folds)
     return folds
 

@@ -113,9 +113,11 @@ class Validation:
                     targets = slice(
                         piece.targets.start + some.start, piece.targets.start + some.stop
                     )
-                    for rows, tile in zip(tiles.blocks, scored, strict=True):
+                    found = np.zeros_like(total[:, targets])
+                    for (rows, real), tile in zip(tiles.parts, scored, strict=True):
                         mean = np.asarray(problem.likelihood.family.mean(tile.eta))
-                        total[rows, targets] += mean[:, 0, :, : len(rows)].T
+                        found[rows[real]] = mean[:, 0].T[real]
+                    total[:, targets] += tiles.layout.add_up(found)
         times = sum(self._predicted(k).astype(int) for k in range(self.folds.size))
         total /= np.where(times, times, np.nan)[:, None, None]
         return total

@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import DTypeLike
 from scipy.linalg import solve_triangular
 
 from jaxreg.data.arrays import EPS, Host, bucket, even, outer_gram, padded, slices, tile_size
+from jaxreg.data.dense import DenseBlock
 from jaxreg.data.design import Design, row_blocks
+from jaxreg.data.layout import Layout
 from jaxreg.objective import matmul
 from jaxreg.solvers.spectral import SAFETY
 
@@ -44,6 +47,13 @@ class KernelSpectrum:
 
     def take(self, index: Host, size: int) -> Host:
         return padded(self.matrix[index], size)
+
+    @property
+    def layout(self) -> Layout:
+        return self.kernel.design.layout.replicated()
+
+    def load(self, rows: Host, dtype: DTypeLike = np.float64) -> DenseBlock:
+        return DenseBlock(self.layout.put(self.matrix[rows].astype(dtype, copy=False), 0))
 
     def lift(self, coords: Any) -> Host:
         flat = np.reshape(coords, (-1, len(self.fit)))
@@ -81,8 +91,8 @@ class Kernel:
     def __init__(self, design: Design, factor: Host) -> None:
         self.design, self.factor = design, factor
         self.inverse = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
-        m, n = design.X.shape
-        size = even(n, max(tile_size() // m, 1024))
+        m, n = design.layout.shape
+        size = even(n, max(min(design.layout.room, 2 * tile_size()) // m, min(m, 1024)))
         root = np.sqrt(self.inverse[design.first :])
         self.matrix: Any = np.zeros((m, m))
         for part in slices(n, size):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.linalg import helmert
 
 from jaxreg.data.arrays import noise
 from jaxreg.families import Likelihood
@@ -17,7 +18,7 @@ from jaxreg.solvers.quasi_newton import Goal, Rows, Scales, predictors
 from jaxreg.solvers.spectral import diagonalise
 
 
-def _scales(likelihood: Likelihood, eta: Array, rows: Rows, curvature: Array) -> Scales:
+def measure_scales(likelihood: Likelihood, eta: Array, rows: Rows, curvature: Array) -> Scales:
     loss = likelihood.weighted_loss(eta, rows.y, rows.weight)
     slope = jnp.abs(likelihood.slope(eta, rows.y, rows.weight)) + jnp.abs(curvature * eta)
     return Scales(
@@ -33,10 +34,20 @@ def row_hessians(likelihood: Likelihood, eta: Any, rows: Rows) -> Array:
     return jax.vmap(lambda unit: likelihood.curvature(eta, rows.y, rows.weight, unit))(along)
 
 
-def _row_curvature(likelihood: Likelihood, eta: Array, rows: Rows) -> Array:
+def row_curvature(likelihood: Likelihood, eta: Array, rows: Rows) -> Array:
     """The diagonal of each row's Hessian in η: exact for one class, unbiased for many."""
     signs = np.sign(noise(len(eta), 1, 1, eta.shape[-1])).astype(eta.dtype) if len(eta) > 1 else 1.0
     return signs * likelihood.curvature(eta, rows.y, rows.weight, signs)
+
+
+def _definite(gram: Array) -> Array:
+    """Add a ridge that covers float32's rounding, so that the matrix stays positive definite."""
+    return gram + jnp.diag(2e-7 * jnp.abs(gram).sum(axis=0))
+
+
+def _anchor(goal: Goal, scales: Scales) -> Array:
+    """A typical λ per unit of curvature, which one wild problem does not move."""
+    return jnp.nanmedian(goal.lams / scales.curvature.mean(axis=-1))
 
 
 class Shared(NamedTuple):
@@ -54,18 +65,20 @@ class Shared(NamedTuple):
     def measure(likelihood: Likelihood, block: Any, rows: Rows, theta: Array, share: Array) -> Any:
         """For a single λ. `share` (problems,) weighs the problems against each other."""
         eta = predictors(block, rows, theta)
-        curvature = _row_curvature(likelihood, eta, rows)
+        curvature = row_curvature(likelihood, eta, rows)
         pooled = curvature * share[:, None]
         pooled = jnp.where(jnp.isfinite(pooled) & (pooled > 0), pooled, 0).sum(axis=(0, 1, 2))
-        return block.rough_gram(pooled), pooled.sum(), _scales(likelihood, eta, rows, curvature)
+        return (
+            block.rough_gram(pooled),
+            pooled.sum(),
+            measure_scales(likelihood, eta, rows, curvature),
+        )
 
     @staticmethod
     def build(sums: Any, goal: Goal, rounding: Array) -> "Shared":
         gram, total, scales = sums
-        # The ridge covers float32's rounding, so that the matrix stays positive definite.
-        gram = (gram + jnp.diag(2e-7 * jnp.abs(gram).sum(axis=0))) / total
-        anchor = jnp.nanmedian(goal.lams / scales.curvature.mean(axis=-1))
-        axes = diagonalise(gram, goal.factor.mean(axis=0), anchor)
+        anchor = _anchor(goal, scales)
+        axes = diagonalise(_definite(gram) / total, goal.factor.mean(axis=0), anchor)
         return Shared(*(part[None] for part in axes), scales)  # type: ignore[call-arg]
 
     def apply(self, grad: Array, lams: Array) -> Array:
@@ -88,6 +101,90 @@ def _divide(grad: Array, scales: Scales, fit: Array, lams: Array, penalty: Array
     return grad * inverse
 
 
+class TwoLevel(NamedTuple):
+    """`Shared`, corrected by softmax's exact Hessian in the span Z of the classes' coefficients.
+
+    Along those few directions the curvature is far from any shared Gram matrix, as it gathers at
+    the boundaries between the classes. With M for `Shared`, the inverse is
+    M⁻¹ + Z·[(ZᵀHZ)⁻¹ − (ZᵀMZ)⁻¹]·Zᵀ, which is positive definite whatever H is.
+    """
+
+    shared: Shared
+    span: Array  # (λ, width, directions)
+    basis: Array  # (λ, classes · directions, axes): those of ZᵀHZ, then those of ZᵀMZ
+    fit: Array  # (λ, axes)
+    penalty: Array  # (λ, axes)
+
+    @property
+    def scales(self) -> Scales:
+        return self.shared.scales
+
+    @staticmethod
+    def measure(likelihood: Likelihood, block: Any, rows: Rows, theta: Array, share: Array) -> Any:
+        """For a single λ, at the mean θ of the problems, which are the folds of one target."""
+        counted = share[:, None, None] > 0
+        centre = jnp.where(counted, theta[0], 0).sum(axis=0) / counted.sum()
+        span = jnp.linalg.qr(jnp.concatenate([jnp.eye(1, centre.shape[1]), centre]).T)[0]
+        eta = predictors(block, rows, centre[None, None])
+        pooled = (share[:, None] * rows.weight).sum(axis=0)
+        pairs = row_hessians(likelihood, eta, Rows(rows.y, (pooled > 0).astype(eta.dtype), None))
+        diagonal = jnp.moveaxis(jnp.diagonal(pairs), -1, 0)
+        scales = measure_scales(
+            likelihood,
+            jnp.broadcast_to(eta, (len(eta), 1, *rows.weight.shape)),
+            rows,
+            diagonal * rows.weight,
+        )
+        z, trace = block.predict(span.T), pooled * diagonal.sum(axis=(0, 1, 2)).clip(0)
+        coarse = matmul(
+            (pairs * pooled).reshape(-1, len(pooled)), (z[:, None] * z).reshape(-1, len(pooled)).T
+        )
+        # Only sums leave a pass, so the span leaves as a weighted one.
+        return (block.rough_gram(trace), trace.sum(), scales), coarse, span * trace.sum()
+
+    @staticmethod
+    def build(sums: Any, goal: Goal, rounding: Array) -> "TwoLevel":
+        (gram, total, scales), coarse, span = sums
+        span, classes = span / total, scales.curvature.shape[-1]
+        # ZᵀMZ is one pencil for all the problems only if they agree on the classes' shares.
+        shares = scales.curvature.sum(axis=(0, 1)) / scales.curvature.sum()
+        scales = scales._replace(curvature=scales.curvature.sum(axis=-1, keepdims=True) * shares)
+        shared = Shared.build((gram, total, scales), goal, rounding)
+
+        directions = span.shape[1]
+        borrowed = jnp.kron(
+            jnp.diag(shares * classes / (classes - 1)),
+            matmul(span.T, matmul(_definite(gram), span)),
+        )
+        exact = coarse.reshape(classes, classes, directions, directions).swapaxes(1, 2)
+        pair = jnp.stack([exact.reshape(borrowed.shape) + 1e-6 * borrowed, borrowed]) / total
+        # Axes that sum to zero over the classes, and along which the penalty is diagonal.
+        turn, factor = jax.lax.linalg.eigh(
+            matmul(span.T * goal.factor.mean(axis=0), span), symmetrize_input=False
+        )
+        axes = jnp.kron(helmert(classes).T, turn)
+        basis, fit, penalty = jax.vmap(diagonalise, (0, None, None))(
+            matmul(axes.T, matmul(pair, axes)),
+            jnp.tile(factor.clip(0), classes - 1),
+            _anchor(goal, scales) / classes,
+        )
+        basis = matmul(axes, basis).swapaxes(0, 1).reshape(1, len(axes), -1)
+        return TwoLevel(shared, span[None], basis, fit.reshape(1, -1), penalty.reshape(1, -1))
+
+    def apply(self, grad: Array, lams: Array) -> Array:
+        count, problems, classes, width = grad.shape
+        coarse = matmul(grad.reshape(count, -1, width), self.span).reshape(count, problems, -1)
+        level = self.scales.curvature.sum(axis=-1, keepdims=True)
+        sign = np.repeat([1, -1], self.fit.shape[1] // 2)
+        gain = sign / (level * self.fit[:, None] + lams[..., None] * self.penalty[:, None])
+        step = matmul(matmul(coarse, self.basis) * gain, self.basis.mT)
+        step = matmul(step.reshape(count, problems * classes, -1), self.span.mT)
+        return self.shared.apply(grad, lams) + step.reshape(grad.shape)
+
+    def doubt(self) -> float:
+        return 0.0
+
+
 class Exact(NamedTuple):
     """Each lane's own Hessian, scaled to a unit diagonal and factorised."""
 
@@ -102,7 +199,7 @@ class Exact(NamedTuple):
         pairs = row_hessians(likelihood, eta, rows)
         diagonal = jnp.moveaxis(jnp.diagonal(pairs), -1, 0)
         squares = (likelihood.slope(eta, rows.y, rows.weight) ** 2).sum(axis=(0, -1))
-        return block.grams(pairs), squares, _scales(likelihood, eta, rows, diagonal)
+        return block.grams(pairs), squares, measure_scales(likelihood, eta, rows, diagonal)
 
     @staticmethod
     def build(sums: Any, goal: Goal, rounding: Array) -> "Exact":

@@ -4,6 +4,7 @@
 own step length and its own verdict, and no sum crosses lanes, so none can spoil another.
 """
 
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -54,6 +55,7 @@ class Goal(NamedTuple):
     tol: Any  # (λ, problems)
     passes: Any  # (λ, problems): how many are allowed
     eps: Any  # of the arithmetic over the rows
+    loss_eps: Any = 0.0  # of the loss's value, if that is rougher
 
     @property
     def ridge(self) -> Array:
@@ -102,20 +104,25 @@ def predictors(block: Any, rows: Rows, theta: Array) -> Array:
 
 
 def loss_and_gradient(
-    likelihood: Likelihood, block: Any, rows: Rows, theta: Array
+    likelihood: Likelihood, block: Any, rows: Rows, theta: Array, rough: bool = False
 ) -> tuple[Array, Array]:
     """A block's share, for all lanes, by two matrix products."""
     eta = predictors(block, rows, theta)
-    loss = likelihood.weighted_loss(eta, rows.y, rows.weight)
     slope = likelihood.slope(eta, rows.y, rows.weight)
+    arguments = (x.astype(jnp.float32) if rough else x for x in (eta, rows.y, rows.weight))
+    loss = likelihood.weighted_loss(*arguments)
     return loss.sum(axis=-1), jnp.moveaxis(block.combine(slope), 0, 2)
 
 
-def _dot(a: Array, b: Array) -> Array:
+# The loss's value only guards the step, and a logarithm costs far less in float32.
+rough_loss_and_gradient = partial(loss_and_gradient, rough=True)
+
+
+def dot(a: Array, b: Array) -> Array:
     return (a * b).sum(axis=(-2, -1))
 
 
-def _each(lane_values: Array) -> Array:
+def each(lane_values: Array) -> Array:
     return lane_values[..., None, None]
 
 
@@ -127,15 +134,15 @@ def norms(theta: Any, units: Any) -> Any:
 def rounding_floor(scales: Scales, goal: Goal) -> Any:
     """How far rounding moves each coefficient of a well-conditioned problem."""
     curvature = scales.curvature.max(axis=-1)
-    return 16 * goal.eps * _each(scales.slope) / (_each(curvature) + goal.ridge)
+    return 16 * goal.eps * each(scales.slope) / (each(curvature) + goal.ridge)
 
 
 def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, goal: Goal) -> State:
     """Judge the trial point by its loss and gradient, and choose the next."""
     pull = goal.ridge * state.trial
-    value, grad = value + _dot(pull, state.trial) / 2, grad + pull
-    before, after = _dot(state.grad, state.direction), _dot(grad, state.direction)
-    slack = 64 * goal.eps * (inverse.scales.loss + jnp.abs(value))
+    value, grad = value + dot(pull, state.trial) / 2, grad + pull
+    before, after = dot(state.grad, state.direction), dot(grad, state.direction)
+    slack = 64 * (goal.eps + goal.loss_eps) * (inverse.scales.loss + jnp.abs(value))
     finite = jnp.isfinite(value) & jnp.isfinite(after)
     # Near the minimum the cost changes by less than its rounding, and only the slope can tell.
     lower = value <= state.value + 1e-4 * state.length * before - slack
@@ -143,9 +150,9 @@ def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, go
     accept = state.active & finite & (lower | flatter | (after <= 0))
 
     if len(state.gains):
-        move = jnp.where(_each(accept), state.trial - state.theta, 0)
-        change = jnp.where(_each(accept), grad - state.grad, 0)
-        bend = _dot(move, change)
+        move = jnp.where(each(accept), state.trial - state.theta, 0)
+        change = jnp.where(each(accept), grad - state.grad, 0)
+        bend = dot(move, change)
         place = state.clock % len(state.gains)
         state = state._replace(
             moves=state.moves.at[place].set(move),
@@ -176,8 +183,8 @@ def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, go
             value > state.value + 10 * (jnp.abs(state.value) + inverse.scales.loss), 0.1, shrink
         ),
     )
-    theta = jnp.where(_each(accept), state.trial, state.theta)
-    direction = jnp.where(_each(accept), direction, state.direction)
+    theta = jnp.where(each(accept), state.trial, state.theta)
+    direction = jnp.where(each(accept), direction, state.direction)
     error = jnp.where(accept, error, state.error)
     passes = state.passes + state.active
     hopeless = jnp.isnan(error) | (stalled >= STALL) | (length < 1e-30) | (passes >= goal.passes)
@@ -185,10 +192,10 @@ def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, go
     return state._replace(
         theta=theta,
         value=jnp.where(accept, value, state.value),
-        grad=jnp.where(_each(accept), grad, state.grad),
+        grad=jnp.where(each(accept), grad, state.grad),
         direction=direction,
         length=length,
-        trial=theta + jnp.where(_each(active), _each(length) * direction, 0),
+        trial=theta + jnp.where(each(active), each(length) * direction, 0),
         error=error,
         stalled=stalled,
         passes=passes,
@@ -204,13 +211,13 @@ def _two_loop(state: State, grad: Array, inverse: Preconditioner, lams: Array) -
     newest_first = (state.clock - jnp.arange(len(state.gains))) % len(state.gains)
 
     def strip(vector: Array, i: Array) -> tuple[Array, Array]:
-        amount = state.gains[i] * _dot(state.moves[i], vector)
-        return vector - _each(amount) * state.changes[i], amount
+        amount = state.gains[i] * dot(state.moves[i], vector)
+        return vector - each(amount) * state.changes[i], amount
 
     def restore(vector: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
         i, amount = pair
-        amount -= state.gains[i] * _dot(state.changes[i], vector)
-        return vector + _each(amount) * state.moves[i], None
+        amount -= state.gains[i] * dot(state.changes[i], vector)
+        return vector + each(amount) * state.moves[i], None
 
     vector, amounts = jax.lax.scan(strip, grad, newest_first)
     return jax.lax.scan(

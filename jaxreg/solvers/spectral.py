@@ -14,9 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
+from numpy.typing import DTypeLike
 
 from jaxreg.data.arrays import EPS, Host, noise, product
+from jaxreg.data.dense import DenseBlock
 from jaxreg.data.design import Design
+from jaxreg.data.layout import Layout
 from jaxreg.objective import matmul
 
 # Estimates of rounding error are random samples of it, so they are multiplied by this.
@@ -48,6 +51,13 @@ class Spectrum:
 
     def take(self, index: Host, size: int) -> Any:
         return product(self.design.take(index, size), self.basis)
+
+    @property
+    def layout(self) -> Layout:
+        return self.design.layout
+
+    def load(self, rows: Host, dtype: DTypeLike = np.float64) -> DenseBlock:
+        return DenseBlock(product(self.design.load(rows).matrix, self.basis).astype(dtype))
 
     def lift(self, coords: Any) -> Any:
         return _lift(coords, self.basis)
@@ -119,8 +129,8 @@ def squared_errors(
 
     With dᵢ = 1/(fitᵢ + λ·penaltyᵢ), the quadratic term is Σᵢⱼ cᵢdᵢ·Mᵢⱼ·cⱼdⱼ. Partial fractions
     split each dᵢdⱼ into a multiple of dᵢ plus a multiple of dⱼ, so the sum over j is taken once for
-    all λ. Where two axes nearly coincide that would cancel, and dᵢdⱼ ≈ (dᵢ² + dⱼ²)/2 serves instead.
-    Either way the relative error is below ε^⅔.
+    all λ. Where two axes nearly coincide that would cancel, and dᵢdⱼ ≈ (dᵢ² + dⱼ²)/2 serves
+    instead. Either way the relative error is below ε^⅔.
     """
     gram, cross, squares = held_out
     overlap = matmul(basis.T, matmul(gram, basis))

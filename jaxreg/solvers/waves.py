@@ -16,6 +16,8 @@ from jaxreg.data.arrays import Host, noise, slices
 from jaxreg.data.blocks import Blocks
 from jaxreg.families import Likelihood
 from jaxreg.solvers import interpolation
+from jaxreg.solvers.conjugate import Conjugate
+from jaxreg.solvers.preconditioners import Exact
 from jaxreg.solvers.quasi_newton import (
     Goal,
     Rows,
@@ -23,16 +25,19 @@ from jaxreg.solvers.quasi_newton import (
     begin,
     loss_and_gradient,
     norms,
+    rough_loss_and_gradient,
     rounding_floor,
 )
 
 HISTORY = 8
 # A borrowed Hessian underestimates the error somewhat, so its lanes aim this far below `tol`.
 MARGIN = 4.0
+# A Hessian serves until θ is this far from where it was measured.
+REACH = 0.25
 
 
 class Method(NamedTuple):
-    kind: Any  # a class of `preconditioners`
+    kind: Any  # a class of `preconditioners`, or a `Conjugate`
     newton: bool  # whether it is rebuilt at every step of every lane
     patience: int  # passes after which a lane is left to the next method
 
@@ -50,6 +55,17 @@ class Lanes:
     theta: Host  # (λ, problems, classes, width)
     converged: Host  # (λ, problems)
     passes: Host  # (λ, problems)
+
+    def only(self, some: slice) -> "Lanes":
+        """Views of some problems, so that what is found for them lands here."""
+        inputs = (some_problems(x, some) for x in (self.y, self.weight, self.offset, self.factor))
+        outputs = (x[:, some] for x in (self.wanted, self.theta, self.converged, self.passes))
+        return Lanes(self.lams[:, some], *inputs, *outputs)
+
+
+def some_problems(array: Any, problems: Any) -> Any:
+    """Some problems' part of an array (..., problems or 1, rows)."""
+    return array if array is None or array.shape[-2] == 1 else array[..., problems, :]
 
 
 _advance = jax.jit(advance)
@@ -143,50 +159,65 @@ class Waves:
     def _goal(self, index: Host, tol: Host) -> Goal:
         passes = np.minimum(self.method.patience, self.max_iter - self.lanes.passes[index])
         eps = np.float64(np.finfo(self.data.dtype).eps)
-        return Goal(self.lanes.lams[index], self.factor, self.units, tol, passes, eps)
+        loss_eps = np.float64(0 if self.method.newton else np.finfo(np.float32).eps)
+        return Goal(self.lanes.lams[index], self.factor, self.units, tol, passes, eps, loss_eps)
 
     def _minimise(
         self, index: Host, safe: Host, guess: Host, active: Host, tol: Host, inverse: Any
     ) -> tuple[Host, Host, Host]:
         """θ, whether it converged, and the passes. Without `inverse`, the wave builds its own."""
-        goal, own, newton = (
-            jax.device_put(self._goal(index, tol)),
-            inverse is None,
-            self.method.newton,
-        )
+        kind, newton, _ = self.method
+        goal, own = jax.device_put(self._goal(index, tol)), inverse is None
+        term = loss_and_gradient if newton else rough_loss_and_gradient
         state = begin(safe, guess, active, 0 if newton else HISTORY)
         clock, review = 0, 0
         while active.any():
-            if newton:
-                inverse = self._build(state.trial, goal)
+            value, grad = self.data.total(term, self.likelihood, self.rows, state.trial)
+            if isinstance(kind, Conjugate):
+                point = state.trial, grad
+                inverse = kind.step(
+                    self.likelihood, self.data, self.rows, point, goal, active, self.tick
+                )
+            elif newton:
+                inverse = _builder(kind, self._measure([state.trial])[0], goal, self.rounding)
             elif own and clock == review:
                 stale = self._refresh(index, np.asarray(state.theta if clock else safe), tol)
                 inverse, review = self._borrow(index), 2 * clock + 3
                 state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
-            sums = self.data.total(loss_and_gradient, self.likelihood, self.rows, state.trial)
-            state = _advance(state, *sums, inverse, goal)
+            state = _advance(state, value, grad, inverse, goal)
             active, clock = np.asarray(state.active), clock + 1
             self.tick()
         state = state._replace(theta=np.asarray(state.theta), direction=np.asarray(state.direction))
         converged = np.asarray(state.error) <= tol
         return state.solution(converged), converged, np.asarray(state.passes)
 
-    def _build(self, theta: Any, goal: Goal) -> Any:
-        kind = self.method.kind
-        sums = self.data.total(kind.measure, self.likelihood, self.rows, theta, self.share)
-        return _builder(kind, sums, goal, self.rounding)
+    def _measure(self, thetas: list[Any]) -> list[Any]:
+        measure = self.method.kind.measure
+        return self.data.totals(measure, self.likelihood, self.rows, thetas, self.share)
 
     def _refresh(self, anchors: Host, theta: Host, tol: Host) -> Host:
         """Rebuild the preconditioner of each anchor that has moved, and say which did."""
-        stale = np.zeros(len(anchors), bool)
-        for i, anchor in enumerate(anchors):
-            if anchor in self.built:
-                moved = norms(theta[i] - self.built[anchor][1], self.data.frame.units[-1:])
-                if moved.max() < 0.25:
-                    continue
-            goal = self._goal(anchors[i : i + 1], tol[i : i + 1])
-            self.built[anchor], stale[i] = (self._build(theta[i : i + 1], goal), theta[i]), True
-        return stale
+
+        def distance(a: Host, b: Host) -> float:
+            return norms(a - b, self.data.frame.units[-1:]).max()
+
+        # Anchors at nearly the same θ, as all are at first, share one measurement.
+        sites: dict[int, list[int]] = {}
+        for i in np.unique(anchors, return_index=True)[1]:
+            built = self.built.get(anchors[i])
+            if built is None or not distance(theta[i], built[1]) < REACH:
+                site = next((j for j in sites if distance(theta[i], theta[j]) < REACH / 2), i)
+                sites.setdefault(site, []).append(i)
+        found = self._measure([theta[j : j + 1] for j in sites]) if sites else []
+        kind = self.method.kind
+        for sums, (site, members) in zip(found, sites.items(), strict=True):
+            for i in members:
+                # A factorisation holds for one λ, and a diagonalisation for all.
+                if i == site or kind is Exact:
+                    goal = self._goal(anchors[i : i + 1], tol[i : i + 1])
+                    inverse = _builder(kind, sums, goal, self.rounding)
+                self.built[anchors[i]] = inverse, theta[site]
+        return np.isin(anchors, [anchors[i] for members in sites.values() for i in members])
 
     def _borrow(self, anchors: Host) -> Any:
         return _stack([self.built[anchor][0] for anchor in anchors])

@@ -1,0 +1,48 @@
+"""Which kind of X this is, and so how it is read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from scipy.sparse import issparse
+
+from jaxreg.data.hosts import Hosts, Split
+from jaxreg.data.layout import ROWS, Layout
+from jaxreg.data.sharded import Sharded, row_devices
+from jaxreg.data.sources import Source, Stream
+from jaxreg.data.sparse import Compressed, Sparse
+
+
+def entries(X: Any) -> int | None:
+    """How many values a sparse X stores, or None for a dense one."""
+    return X.entries if isinstance(X, Split) else X.nnz if issparse(X) else None
+
+
+def is_streamed(X: Any) -> bool:
+    if isinstance(X, Split):
+        return X.streamed
+    return isinstance(X, np.memmap) or not (isinstance(X, np.ndarray | jax.Array) or issparse(X))
+
+
+def open_source(
+    X: Any, devices: Sequence[Any] | None, room: float, resident: bool, compressed: bool
+) -> Source:
+    """With `compressed`, the blocks of a sparse X stay sparse."""
+    if isinstance(X, Split):
+        return Hosts(X, open_source(X.own, devices, room, resident, compressed))
+
+    def on(devices: Sequence[Any] | None) -> Layout:
+        return Layout(None if devices is None else Mesh(devices, (ROWS,)), room, resident)
+
+    if isinstance(X, jax.Array):
+        home = row_devices(X)
+        if home is None or (devices is not None and set(devices) != set(home)):
+            home = devices = devices or sorted(X.devices(), key=lambda device: device.id)
+        if len(X) % len(home) == 0:
+            return Sharded(X, on(home))
+        X = np.asarray(X)  # JAX cannot shard these rows evenly.
+    if issparse(X):
+        return Compressed(X, on(devices and devices[:1])) if compressed else Sparse(X, on(devices))
+    return (Stream if is_streamed(X) else Source)(X, on(devices))

@@ -1,0 +1,130 @@
+"""The caller's X, wherever it is kept. It is only ever read, and by blocks."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.data.arrays import Host, aligned, slices
+from jaxreg.data.dense import Scaling, dense_block
+from jaxreg.data.layout import Layout, Part
+
+# Host arithmetic goes by pieces of this many numbers, which stay in the cache between operations.
+PIECE = 1 << 16
+
+
+class Summary(NamedTuple):
+    """Each column's weighted mean and variance over some rows. A constant's variance is 0."""
+
+    weight: float
+    mean: Host
+    variance: Host
+
+    @staticmethod
+    def about(shift: Host, weight: float, total: Host, squares: Host) -> "Summary":
+        """From the weighted sums of X − shift and its square, where `shift` is one of the rows."""
+        moved = total / (weight or 1)
+        # A spread too small to square is not a constant: keep it, for `Design` to refuse.
+        least = (total != 0) * 1e-300
+        return Summary(weight, shift + moved, np.maximum(squares / (weight or 1) - moved**2, least))
+
+    def merge(self, other: "Summary") -> "Summary":
+        heavy, light = (self, other) if self.weight >= other.weight else (other, self)
+        weight, gap = self.weight + other.weight, light.mean - heavy.mean
+        share = light.weight / (weight or 1)
+        variance = (1 - share) * (heavy.variance + share * gap * gap) + share * light.variance
+        return Summary(weight, heavy.mean + share * gap, variance)
+
+
+def summarise(X: Host, weight: Host) -> Summary:
+    shift = np.asarray(X[weight.argmax()], np.float64)
+    total, squares = np.zeros((2, X.shape[1]))
+    for rows in slices(len(X), max(PIECE // X.shape[1], 1)):
+        moved = X[rows] - shift
+        total += weight[rows] @ moved
+        squares += weight[rows] @ np.square(moved, out=moved)
+    return Summary.about(shift, weight.sum(), total, squares)
+
+
+class Source(Layout):
+    """An array in memory. The other kinds of X override how they are read."""
+
+    def __init__(self, X: Any, layout: Layout) -> None:
+        super().__init__(layout.mesh, layout.room, layout.resident)
+        self.X = X
+        self.shape: tuple[int, int] = tuple(X.shape)
+        self.dtype = np.result_type(X.dtype, np.float32)
+
+    def summary(self, weight: Host) -> Summary:
+        return summarise(self.X, weight)
+
+    def read(self, index: Host) -> Host:
+        """A copy of any rows, on the host."""
+        out = aligned((len(index), self.shape[1]), self.dtype)
+        for piece in slices(len(index), max(PIECE // self.shape[1], 1)):
+            out[piece] = self.X[index[piece]]
+        return out
+
+    def strip(self, columns: slice) -> Host:
+        """Some columns of every row, on the host."""
+        return np.asarray(self.X[:, columns])
+
+    def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
+        """The rows of one of `parts`, as a block of A on the devices."""
+        return dense_block(self.put(self.read(rows), 0), scaling, dtype)
+
+
+class Stream(Source):
+    """Anything that can be sliced by rows. The next window is read while this one is used."""
+
+    def __init__(self, X: Any, layout: Layout) -> None:
+        super().__init__(X, layout)
+        self.span = max(int(self.room / self.shape[1]), 1)
+        self.windows = slices(self.shape[0], self.span)
+        self.reader = ThreadPoolExecutor(1)
+        self.held: dict[int, Future[Host]] = {}
+
+    def _window(self, number: int) -> Host:
+        def fetch(k: int) -> Host:
+            # A slice of a memory map reads nothing until it is copied.
+            rows = self.X[self.windows[k]]
+            return np.array(rows) if isinstance(rows, np.ndarray) else np.asarray(rows)
+
+        wanted = range(number, min(number + 2, len(self.windows)))
+        self.held = {k: self.held[k] for k in wanted if k in self.held}
+        self.held |= {k: self.reader.submit(fetch, k) for k in wanted if k not in self.held}
+        return self.held[number].result()
+
+    def size(self, count: int, width: int, most: float) -> int:
+        # A random fold has a little more than its share of some windows.
+        expected = count * min(self.span / self.shape[0], 1)
+        return super().size(
+            math.ceil(min(expected + 3 * expected**0.5, self.span, count)), width, most
+        )
+
+    def parts(self, index: Host, size: int) -> list[Part]:
+        cuts = np.searchsorted(index, [window.start for window in self.windows[1:]])
+        return [part for some in np.split(index, cuts) for part in Layout.parts(self, some, size)]
+
+    def turn(self, part: Part) -> int:
+        return int(part.rows[0]) // self.span
+
+    def summary(self, weight: Host) -> Summary:
+        parts = (summarise(self._window(k), weight[rows]) for k, rows in enumerate(self.windows))
+        return reduce(Summary.merge, parts)
+
+    def read(self, index: Host) -> Host:
+        out = aligned((len(index), self.shape[1]), self.dtype)
+        numbers, places = np.divmod(index, self.span)
+        for number in np.unique(numbers):
+            window, chosen = self._window(number), np.flatnonzero(numbers == number)
+            for piece in slices(len(chosen), max(PIECE // self.shape[1], 1)):
+                out[chosen[piece]] = window[places[chosen[piece]]]
+        return out
+
+    def strip(self, columns: slice) -> Host:
+        return np.concatenate(
+            [self._window(k)[:, columns].copy() for k in range(len(self.windows))]
+        )
