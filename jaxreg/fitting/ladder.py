@@ -36,7 +36,8 @@ def ladder(problem: Problem, width: int, lanes: int) -> list[Method]:
         return [shared, SHARED._replace(patience=200), CONJUGATE]
     if size <= 12 or min(lanes, 48) * problem.rows * size**2 <= 1e8:
         return [NEWTON]
-    return [shared, ANCHORED, NEWTON]
+    # The wider the data, the more passes one Hessian per fold is worth.
+    return [shared._replace(patience=max(shared.patience, size // 3)), ANCHORED, NEWTON]
 
 
 def lanes_that_fit(problem: Problem, width: int, method: Method) -> int:

@@ -1,15 +1,12 @@
 """θ is smooth in log λ: a few solved values of λ give the others a nearly exact start.
 
-θ(λ) has its poles on the negative axis. The matching interpolant is rational, and its error at x =
-log λ is proportional to Πᵢ tanh(|x − xᵢ| / 2) over the nodes xᵢ.
+θ(λ) has its poles on the negative axis, so the interpolant is rational, with a pole opposite each
+gap between the nodes. Its error at x = log λ falls as Πᵢ tanh((x − xᵢ) / 2)² over the nodes xᵢ.
 """
 
 import numpy as np
 
 from jaxreg.data.arrays import Host
-
-# Nodes that leave a smaller product than this add rounding error and no information.
-ENOUGH = 1e-7
 
 
 def positions(lams: Host) -> Host:
@@ -18,28 +15,44 @@ def positions(lams: Host) -> Host:
     return np.log(np.where(lams > 0, lams, positive.min(initial=1) * 1e-2))
 
 
-def schedule(x: Host, wave: int) -> tuple[Host, int]:
-    """An order in which to solve, and how many of the first are worth keeping as nodes.
+def weights(x: Host, nodes: Host, rough: bool = False) -> Host:
+    """(x, nodes): the barycentric weights that carry values at the rising nodes to other points.
 
-    The first `wave` are spread evenly. Each later node is where the error is then largest.
+    The `rough` ones put the poles opposite the nodes, and are less exact.
     """
-    spread = np.abs(x[:, None] - np.linspace(x[0], x[-1], wave)).argmin(axis=0)
-    order = list(dict.fromkeys(spread.tolist()))
-    error = np.abs(np.tanh((x[:, None] - x[order]) / 2)).prod(axis=1)
-    while len(order) < wave or error.max() > ENOUGH:
-        order.append(int(np.where(np.isin(np.arange(len(x)), order), -1, error).argmax()))
-        error *= np.abs(np.tanh((x - x[order[-1]]) / 2))
-    order[:wave] = sorted(order[:wave])
-    return np.concatenate([order, np.setdiff1d(np.arange(len(x)), order)]), len(order)
-
-
-def weights(x: Host, nodes: Host) -> Host:
-    """(x, nodes): the barycentric weights that carry values at the nodes to other points."""
-    between = np.tanh((nodes[:, None] - nodes) / 2) + np.eye(len(nodes))
+    poles = nodes if rough else np.append((nodes[1:] + nodes[:-1]) / 2, np.nan)
     with np.errstate(all="ignore"):
-        raw = 1 / (between.prod(axis=1) * np.sinh((x[:, None] - nodes) / 2))
+        above = np.nan_to_num(np.cosh((nodes[:, None] - poles) / 2), nan=1)
+        below = np.sinh((nodes[:, None] - nodes) / 2) + np.eye(len(nodes))
+        raw = (above / below).prod(axis=1) / np.sinh((x[:, None] - nodes) / 2)
         raw /= raw.sum(axis=1, keepdims=True)
     # Outside the nodes the formula swings wildly, and the nearest node is the better guess.
     nearest = np.eye(len(nodes))[np.abs(x[:, None] - nodes).argmin(axis=1)]
-    steady = (np.abs(raw).sum(axis=1) < 100) & (x > nodes.min()) & (x < nodes.max())
+    steady = (np.abs(raw).sum(axis=1) < 100) & (x > nodes[0]) & (x < nodes[-1])
     return np.where(steady[:, None], raw, nearest)
+
+
+def first_nodes(x: Host, count: int) -> Host:
+    """Places in x that are spread evenly. A single one is the largest λ, which is the easiest."""
+    spread = np.unique(np.abs(x[:, None] - np.linspace(x[-1], x[0], count)).argmin(axis=0))
+    others = np.setdiff1d(np.arange(len(x)), spread)
+    more = next_nodes(x[others], x[spread], np.zeros((len(spread), 0)), count - len(spread))
+    return np.union1d(spread, others[more])
+
+
+def next_nodes(x: Host, nodes: Host, values: Host, count: int) -> Host:
+    """The places in x where interpolating `values` (nodes, any) is least sure."""
+
+    def gaps(nodes: Host) -> Host:
+        return np.square(np.tanh((x[:, None] - nodes) / 2)).prod(axis=1)
+
+    exact, rough = (weights(x, nodes, rough) @ values for rough in (False, True))
+    doubt = np.linalg.norm(exact - rough, axis=1) / (np.linalg.norm(exact, axis=1) + 1e-300)
+    # Where the two agree only because both took the nearest node, the gaps decide.
+    doubt = np.where(doubt > 0, doubt, gaps(nodes)) + 1e-300
+    chosen: list[int] = []
+    for _ in range(min(count, len(x))):
+        doubt[chosen] = -1
+        chosen.append(int(doubt.argmax()))
+        doubt *= gaps(x[chosen[-1:]])
+    return np.sort(chosen).astype(int)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.data.arrays import Host, noise, slices
+from jaxreg.data.arrays import Host, noise
 from jaxreg.data.blocks import Blocks
 from jaxreg.families import Likelihood
 from jaxreg.solvers import interpolation
@@ -30,6 +30,7 @@ from jaxreg.solvers.quasi_newton import (
 )
 
 HISTORY = 8
+MOST_NODES = 64
 # A borrowed Hessian underestimates the error somewhat, so its lanes aim this far below `tol`.
 MARGIN = 4.0
 # A Hessian serves until θ is this far from where it was measured.
@@ -99,44 +100,60 @@ class Waves:
         self.built: dict[int, tuple[Any, Host]] = {}
 
     def solve(self, wave: int) -> None:
-        lanes = self.lanes
+        lanes, x = self.lanes, self.x
         todo = np.flatnonzero((lanes.wanted & ~lanes.converged).any(axis=1))
-        order, useful = interpolation.schedule(self.x[todo], min(wave, len(todo)))
-        order = todo[order]
-        self.nodes = order[:useful]
-        # Short waves are filled with repeats, so that one compiled program serves them all.
-        anchors, *later = (np.resize(order[part], wave) for part in slices(len(order), wave))
+        self.nodes = anchors = todo[interpolation.first_nodes(x[todo], min(wave, len(todo)))]
+        todo = np.setdiff1d(todo, anchors)
         # A node's error spreads to every start that is interpolated from it.
-        strict = 0.1 if len(order) > useful else 1.0
+        strict = 0.2 if len(todo) > 2 * wave and not self.method.newton else 1.0
 
-        if self.method.newton:
-            for index in (anchors, *later):
-                self._settle(index, np.full(lanes.lams[index].shape, self.tol), None)
-            return
-        aim = np.full(lanes.lams[anchors].shape, self.tol / MARGIN)
-        self._settle(anchors, aim * strict, None)
-        aim = self._calibrate(anchors, aim)
-        spots, first = np.unique(anchors, return_index=True)
-        for index in later:
-            above = np.searchsorted(spots, index).clip(0, len(spots) - 1)
-            below = (above - 1).clip(0)
-            nearest = spots[np.abs(self.x[index, None] - self.x[spots]).argmin(axis=1)]
-            tol = np.minimum(aim[first[below]], aim[first[above]])
-            tol *= np.where(np.isin(index, self.nodes), strict, 1)[:, None]
-            self._settle(index, tol, self._borrow(nearest))
+        # Short waves are filled with repeats, so that one compiled program serves them all.
+        index = np.resize(anchors, wave)
+        aim = np.full(lanes.lams[index].shape, self.tol / (1 if self.method.newton else MARGIN))
+        miss = self._settle(index, aim * strict, None)
+        if not self.method.newton:
+            aim = self._calibrate(index, aim)
 
-    def _settle(self, index: Host, tol: Host, inverse: Any) -> None:
-        """Minimise the lanes at these λ that are still open and have a positive `tol`."""
+        while len(todo):
+            # Each wave of nodes cuts the error of the next one's start about thirtyfold.
+            as_nodes = miss > 30 * self.tol / MARGIN and len(self.nodes) < MOST_NODES
+            chosen = self._least_sure(todo, wave) if as_nodes else todo[:wave]
+            todo, index = np.setdiff1d(todo, chosen), np.resize(chosen, wave)
+            above = np.searchsorted(anchors, index).clip(0, len(anchors) - 1)
+            tol = np.minimum(aim[(above - 1).clip(0)], aim[above])
+            nearest = anchors[np.abs(x[index, None] - x[anchors]).argmin(axis=1)]
+            inverse = self._borrow(nearest) if self.built else None
+            found = self._settle(index, tol * (strict if as_nodes else 1), inverse)
+            if as_nodes:
+                self.nodes, miss = np.union1d(self.nodes, chosen), found
+
+    def _least_sure(self, todo: Host, wave: int) -> Host:
+        """The next nodes, judged by a sample of the coefficients."""
+        lanes, stride = self.lanes, 1 + self.lanes.theta.shape[-1] // 64
+        sound = lanes.converged[self.nodes].all(axis=0)
+        sample = lanes.theta[..., 1::stride][self.nodes][:, sound].reshape(len(self.nodes), -1)
+        return todo[interpolation.next_nodes(self.x[todo], self.x[self.nodes], sample, wave)]
+
+    def _settle(self, index: Host, tol: Host, inverse: Any) -> float:
+        """Minimise the lanes at these λ that are still open and have a positive `tol`.
+
+        Returns the largest relative error of their starts.
+        """
         lanes = self.lanes
         active = lanes.wanted[index] & ~lanes.converged[index] & (tol > 0)
         active &= lanes.passes[index] < self.max_iter
-        if active.any():
-            theta, converged, passes = self._minimise(
-                index, *self._start(index), active, tol, inverse
-            )
-            lanes.theta[index] = np.where(active[..., None, None], theta, lanes.theta[index])
-            lanes.converged[index] |= converged
-            lanes.passes[index] += passes
+        if not active.any():
+            return np.inf
+        safe, guess = self._start(index)
+        theta, converged, passes = self._minimise(index, safe, guess, active, tol, inverse)
+        for i, problem in np.argwhere(active):
+            lanes.theta[index[i], problem] = theta[i, problem]
+        lanes.converged[index] |= converged
+        lanes.passes[index] += passes
+        moved, size = (np.einsum("lpcw,lpcw->lp", v, v) for v in (theta - guess, theta))
+        return (
+            float(np.sqrt(moved / (size + 1e-300))[converged].max()) if converged.any() else np.inf
+        )
 
     def _start(self, index: Host) -> tuple[Host, Host]:
         """A safe start and a good guess: the nearest solved λ, and the interpolation."""
@@ -145,16 +162,15 @@ class Waves:
         solved = lanes.converged[self.nodes] & (lanes.lams[self.nodes] > 0)
         patterns, which = np.unique(solved.T, axis=0, return_inverse=True)
         for number, pattern in enumerate(patterns):
-            nodes, problems = self.nodes[pattern], np.flatnonzero(which == number)
-            if len(nodes):
-                known = lanes.theta[np.ix_(nodes, problems)]
+            if pattern.any():
+                nodes = self.nodes[pattern]
                 weights = interpolation.weights(self.x[index], self.x[nodes])
-                safe[:, problems] = known[
-                    np.abs(self.x[index, None] - self.x[nodes]).argmin(axis=1)
-                ]
-                guess[:, problems] = np.einsum("ln,n...->l...", weights, known)
-        tried = (lanes.passes[index] > 0)[..., None, None]
-        return np.where(tried, lanes.theta[index], safe), np.where(tried, lanes.theta[index], guess)
+                nearest = nodes[np.abs(self.x[index, None] - self.x[nodes]).argmin(axis=1)]
+                for problem in np.flatnonzero(which == number):
+                    fresh, path = lanes.passes[index, problem] == 0, lanes.theta[:, problem]
+                    safe[fresh, problem] = path[nearest[fresh]]
+                    guess[fresh, problem] = np.einsum("ln,ncw->lcw", weights[fresh], path[nodes])
+        return safe, guess
 
     def _goal(self, index: Host, tol: Host) -> Goal:
         passes = np.minimum(self.method.patience, self.max_iter - self.lanes.passes[index])
@@ -182,7 +198,7 @@ class Waves:
                 inverse = _builder(kind, self._measure([state.trial])[0], goal, self.rounding)
             elif own and clock == review:
                 stale = self._refresh(index, np.asarray(state.theta if clock else safe), tol)
-                inverse, review = self._borrow(index), 2 * clock + 3
+                inverse, review = self._borrow(index), 2 * clock + 4
                 state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
             state = _advance(state, value, grad, inverse, goal)
             active, clock = np.asarray(state.active), clock + 1
