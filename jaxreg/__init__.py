@@ -13,17 +13,25 @@ from jaxreg.objective import cost
 from jaxreg.selection.cross_validation import CrossValidation, cross_validate
 from jaxreg.solvers.descent import gradient_descent, normal_equation
 from jaxreg.storage.files import load, save
+from jaxreg.uncertainty.errors import standard_errors
+from jaxreg.uncertainty.permutation import permutation_test
+from jaxreg.uncertainty.resampling import bootstrap
+from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 if TYPE_CHECKING:
     from jaxreg import estimators as estimators
     from jaxreg import plots as plots
 
 __all__ = [
+    "Bootstrap",
     "ConvergenceWarning",
     "CrossValidation",
     "Family",
     "Fit",
+    "PermutationTest",
+    "StandardErrors",
     "Sweep",
+    "bootstrap",
     "cost",
     "cross_validate",
     "degrees_of_freedom",
@@ -31,7 +39,9 @@ __all__ = [
     "gradient_descent",
     "load",
     "normal_equation",
+    "permutation_test",
     "save",
+    "standard_errors",
     "sweep",
 ]
 

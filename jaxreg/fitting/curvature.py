@@ -1,4 +1,4 @@
-"""The Hessian at a fitted model, for its degrees of freedom and its rows' leverages."""
+"""The Hessian at a fitted model, for its degrees of freedom, its errors and its rows' leverages."""
 
 from typing import Any
 
@@ -40,22 +40,32 @@ class Curvature:
         if problem.columns > 1 and size > JOINT_HESSIAN:
             raise ValueError(
                 "This needs softmax's whole Hessian, so classes × features may be at most "
-                f"{JOINT_HESSIAN}, but is {size}."
+                f"{JOINT_HESSIAN}, but is {size}. For error bars, bootstrap has no such limit."
             )
         self.problem, self.likelihood = problem, problem.likelihood
         self.spectra = Spectra(problem, lams / typical_curvature(problem), 1e-6)
         self.weight = np.zeros(0)
 
-    def _rows(self, eta: Host, target: int) -> Rows:
-        """Also finds the axes, which targets share unless their weights differ."""
+    def _find_axes(self, target: int) -> None:
+        """Targets share their axes unless their weights differ."""
         weight = self.problem.weights(np.ones(self.problem.rows), [target])[0]
         if not np.array_equal(weight, self.weight):
             self.weight, self.axes = weight, self.spectra.of_all_rows(weight)
-            self.data = Blocks(self.axes, np.float64)
-        return Rows(*map(self.data.put, (self.problem.y([target])[0], weight, eta)))
+            if self.likelihood.name != "linear":
+                self.data = Blocks(self.axes, np.float64)
+
+    def _rows(self, eta: Host, target: int) -> Rows:
+        return Rows(*map(self.data.put, (self.problem.y([target])[0], self.weight, eta)))
 
     def hessians(self, eta: Host, target: int, lam: float) -> tuple[Host, Host]:
-        """That of the loss, and that of the loss and penalty, for η (classes, rows)."""
+        """That of the loss, and that of the loss and penalty, for η (classes, rows).
+
+        They are in the coordinates of `self.axes`, class by class.
+        """
+        self._find_axes(target)
+        if self.likelihood.name == "linear":
+            fit, penalty = np.asarray(self.axes.fit), np.asarray(self.axes.penalty)
+            return np.diag(fit), np.diag(fit + lam * penalty)
         rows = self._rows(eta, target)
         grams = np.asarray(self.data.total(_grams, self.likelihood, rows, np.zeros(())))
         classes, width = len(grams), grams.shape[-1]
@@ -71,7 +81,7 @@ class Curvature:
         return float(((root @ fit) * root).sum())
 
     def left_out(self, eta: Host, target: int, lam: float) -> Host:
-        """Each row's η after one Newton step on the data without that row."""
+        """Each row's η after one Newton step on the data without that row. Not for linear."""
         root = inverse_root(self.hessians(eta, target, lam)[1])
         reach, slope, curvature = self.data.each(
             _quadratic_forms, self.likelihood, self._rows(eta, target), root

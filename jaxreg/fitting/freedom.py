@@ -12,7 +12,9 @@ from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, Sweep
 
 
-def problem_of(model: Fit | Sweep, X: Any, y: Any, sample_weight: Any, offset: Any) -> Problem:
+def problem_of(
+    model: Fit | Sweep, X: Any, y: Any, sample_weight: Any, offset: Any, memory: float | None = None
+) -> Problem:
     """The problem that `model` solved, given its data again."""
     if not isinstance(model, Fit | Sweep):
         raise TypeError(
@@ -31,6 +33,7 @@ def problem_of(model: Fit | Sweep, X: Any, y: Any, sample_weight: Any, offset: A
             "penalty_factor": setup.penalty_factor,
             "standardize": setup.standardize,
             "fit_intercept": setup.fit_intercept,
+            "memory": memory,
         },
     )
     outputs = np.shape(model.intercept)[model._leading :]

@@ -32,4 +32,6 @@ def resample(units: Host, seed: int, draw: int) -> Host:
     """How often each row occurs when as many units as there are are drawn with replacement."""
     count = units.max() + 1
     # The spare last place, never drawn, is that of unit −1.
-    return np.bincount(generator(seed, draw).integers(count, size=count), minlength=count + 1)[units]
+    return np.bincount(generator(seed, draw).integers(count, size=count), minlength=count + 1)[
+        units
+    ]

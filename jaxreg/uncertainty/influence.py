@@ -1,0 +1,152 @@
+"""The covariance of a fit, H⁻¹·M·H⁻¹, without forming a features × features matrix.
+
+H is the Hessian of the loss and penalty, and M the covariance of the loss's gradient. Every kind of
+M is a sum of terms a·vvᵀ, so the variances are Σ a·(H⁻¹v)². That sum never cancels, takes the v a
+block at a time, and serves wide data, where H is known only along the axes of the rows.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg.data.arrays import Host, bucket, even, padded, slices, tile_size
+from jaxreg.families import Likelihood
+from jaxreg.fitting.problem import Problem
+from jaxreg.fitting.results import Fit
+from jaxreg.fitting.scoring import padded_rows
+from jaxreg.solvers.preconditioners import row_hessians
+from jaxreg.solvers.quasi_newton import Rows
+
+# Blocks of the v, (terms, classes · axes), with their amounts a, (targets, terms).
+Terms = Iterator[tuple[Host, Host]]
+# No fit that is called converged has a larger relative error than a third of this.
+LOOSEST = 3e-3
+
+
+class AtFit(NamedTuple):
+    """The data as some targets of a fit see it."""
+
+    eta: Host  # (classes, targets, rows)
+    slope: Host  # like η: the derivative of each row's weighted loss
+    stationary: Host  # (targets,): whether the fit is the minimum for this data
+
+
+def _block_size(problem: Problem, count: int) -> int:
+    width = problem.columns * (problem.design.shape[1] + 1)
+    most = min(problem.scratch / 2 / (8 * 8 * width), max(tile_size() / width, 256), 4096)
+    return bucket(even(count, most))
+
+
+@partial(jax.jit, static_argnums=0)
+def _derivatives(likelihood: Likelihood, eta: Array, rows: Rows) -> tuple[Array, Array]:
+    curvature = jnp.diagonal(row_hessians(likelihood, eta, rows))
+    return likelihood.slope(eta, rows.y, rows.weight), jnp.moveaxis(curvature, -1, 0)
+
+
+def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
+    """One pass over the data, for targets that share their λ and weights."""
+    design, m, shape = problem.design, problem.rows, (problem.targets, problem.columns)
+    coef = fit.coef.reshape(-1, *shape)[:, targets].T.astype(np.float64)
+    intercept = np.reshape(fit.intercept, shape)[targets].T.astype(np.float64)
+    level = (intercept + coef @ design.centre)[..., None]
+    theta = np.concatenate([level[..., : design.first], coef * design.scale], axis=-1)
+    weight = problem.weights(np.ones(m), targets)[0]
+    ridge = lam * problem.factor(weight)
+
+    eta, slope = np.zeros((2, *intercept.shape, m))
+    gradient, noise, diagonal = ridge * theta, np.zeros_like(theta), np.zeros_like(theta)
+    present = np.flatnonzero(weight)
+    size = _block_size(problem, len(present))
+    for rows in (present[part] for part in slices(len(present), size)):
+        block, offset = design.take(rows, len(rows)), problem.offsets(targets, rows)
+        eta[..., rows] = theta @ block.T + (0 if offset is None else offset)
+        parts = (padded_rows(x, size) for x in (problem.y(targets, rows), weight[None, rows]))
+        first, second = (
+            np.asarray(x)[..., : len(rows)]
+            for x in _derivatives(
+                problem.likelihood,
+                padded_rows(eta[..., rows], size),
+                Rows(next(parts), next(parts), None),
+            )
+        )
+        slope[..., rows], squares = first, block**2
+        gradient += first @ block
+        noise += first**2 @ squares
+        diagonal += second @ squares
+
+    # The gradient that the solver's tolerance and the rounding of the result could leave.
+    norm = np.linalg.norm(theta[..., design.first :], axis=(0, 2))
+    if problem.likelihood.name != "linear":
+        norm += 1 + np.abs(level).max(axis=(0, 2))
+    summed = np.abs(eta).max(axis=-1) + np.abs(coef) @ (np.abs(design.centre) + design.scale)
+    reach = LOOSEST * norm + 16 * np.finfo(fit.coef.dtype).eps * summed.max(axis=0)
+    stiffness = np.sqrt(np.abs(diagonal * diagonal.max(axis=(0, 2), keepdims=True))) + ridge
+    allowed = reach[:, None] * stiffness + 1e-2 * np.sqrt(noise)
+    return AtFit(eta, slope, (np.abs(gradient) <= allowed).all(axis=(0, 2)))
+
+
+def model_terms(hessian: Host, dispersion: Host) -> Terms:
+    """If the model is right, M is the loss's own Hessian, times the dispersion."""
+    values, vectors = np.linalg.eigh(hessian)
+    yield vectors.T, dispersion[:, None] * np.maximum(values, 0)
+
+
+def row_terms(problem: Problem, axes: Any, slope: Host, copies: Host) -> Terms:
+    """Each row's gradient, for a row that stands for so many independent `copies` of itself."""
+    present = np.flatnonzero(problem.weight)
+    size = _block_size(problem, len(present))
+    for rows in (present[part] for part in slices(len(present), size)):
+        block = np.asarray(axes.take(rows, size))[: len(rows)]
+        if len(slope) == 1:  # The gradient is a multiple of the row, which the targets share.
+            yield block, slope[0][:, rows] ** 2 / copies[rows]
+        else:
+            yield _gradients(block, slope[:, 0, rows]), 1 / copies[None, rows]
+
+
+def group_terms(problem: Problem, axes: Any, slope: Host, units: Host) -> Terms:
+    """Each group's gradient, for one target."""
+    order = np.argsort(units, kind="stable")[np.count_nonzero(units < 0) :]
+    size, unfinished = _block_size(problem, len(order)), 0
+    for part in slices(len(order), size):
+        rows = order[part]
+        block = np.asarray(axes.take(rows, size))[: len(rows)]
+        starts = np.flatnonzero(np.diff(units[rows], prepend=-1))
+        sums = np.add.reduceat(_gradients(block, slope[:, 0, rows]), starts)
+        sums[0] += unfinished
+        continues = part.stop < len(order) and units[order[part.stop]] == units[rows[-1]]
+        sums, unfinished = (sums[:-1], sums[-1]) if continues else (sums, 0)
+        yield sums, np.ones((1, len(sums)))
+
+
+def _gradients(block: Host, slope: Host) -> Host:
+    return (slope.T[:, :, None] * block[:, None]).reshape(len(block), -1)
+
+
+def spread(
+    problem: Problem, axes: Any, inverse: Host, terms: Terms, targets: int, whole: bool
+) -> Host:
+    """The variances of [intercept, *coef] in the caller's units: (targets, (1 + n) · classes).
+
+    With `whole`, the covariances, which have the last axis twice.
+    """
+    classes, design = problem.columns, problem.design
+    width = (len(design.scale) + 1) * classes
+    total = np.zeros((targets, width, width) if whole else (targets, width))
+    for vectors, amounts in terms:
+        size = _block_size(problem, len(vectors))
+        for part in slices(len(vectors), size):
+            moves = padded(vectors[part] @ inverse, size).reshape(size * classes, -1)
+            coef, intercept = design.in_user_units(np.asarray(axes.lift(moves)))
+            moves = np.column_stack([intercept, coef]).reshape(size, classes, -1)
+            moves = moves[: part.stop - part.start].swapaxes(1, 2).reshape(-1, width)
+            if whole:
+                for covariance, amount in zip(total, amounts[:, part], strict=True):
+                    covariance += (moves.T * amount) @ moves
+            else:
+                total += amounts[:, part] @ moves**2
+    return total

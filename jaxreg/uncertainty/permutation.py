@@ -1,0 +1,138 @@
+"""`permutation_test`. A permutation of y is one more target, so they are solved together."""
+
+from typing import Any, Unpack
+
+import numpy as np
+
+from jaxreg.data.arrays import Host, even, slices
+from jaxreg.fitting.feedback import ConvergenceWarning, progress_bar, warn
+from jaxreg.fitting.grid import default_grid
+from jaxreg.fitting.inputs import as_lams
+from jaxreg.fitting.lanes import warn_deficient
+from jaxreg.fitting.options import Options, fitting_function, whole_number
+from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.results import plain
+from jaxreg.metrics import scorer
+from jaxreg.selection.choice import choose
+from jaxreg.selection.leave_one_out import MOST_FITS
+from jaxreg.uncertainty.results import PermutationTest
+from jaxreg.uncertainty.shuffles import Shuffles
+
+# Scores this close, relatively, may be those of the same data, and count as equal.
+TIE = 1e-6
+
+
+@fitting_function
+def permutation_test(
+    X: Any,
+    y: Any,
+    lams: Any = None,
+    *,
+    permutations: int = 1000,
+    cv: Any = 5,
+    groups: Any = None,
+    seed: int = 0,
+    metric: Any = None,
+    **options: Unpack[Options],
+) -> PermutationTest:
+    """Test whether X predicts y better than chance, choosing λ again for every permutation.
+
+    A row's targets, weight and offset are shuffled together, against X.
+
+    Args:
+        lams: By default a grid from the data. It is the same for every permutation.
+        permutations: How many. The least p-value is 1 / (permutations + 1).
+        cv, metric: As in `cross_validate`.
+        groups: One label per row. Folds keep groups whole, and y is shuffled within each group.
+            Where y is constant within every group, whole groups exchange it.
+        seed: For the folds and the permutations.
+
+    <options>
+
+    >>> import jaxreg
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> jaxreg.permutation_test(X, y, permutations=99).p_value
+    0.01
+    """
+    problem = prepare(X, y, options)
+    count, seed = 1 + whole_number("permutations", permutations, 1), whole_number("seed", seed, 0)
+    own = None if lams is None else np.unique(as_lams("lams", lams))
+    weighted = options.get("sample_weight") is not None or options.get("class_weight") is not None
+    score = None
+    if metric is not None:
+        score = scorer(metric, problem.likelihood, problem.response.classes, weighted)
+    shuffles = Shuffles(problem, options.get("sample_weight"), cv, groups, seed, score)
+    # The grid is never extended: one that suited the observed y would favour it.
+    grid = default_grid(problem) if own is None else own
+    scores, places, converged = _best_scores(shuffles, grid, count)
+
+    if not converged.all():
+        warn(
+            f"For {np.count_nonzero(~converged.all(axis=1))} of {count} orders of y, some λ did "
+            f"not converge to tol={problem.tol:g}; `converged` and `null_converged` say which. "
+            "Such a λ is chosen only if none converged. Raise the smallest λ, or max_iter.",
+            ConvergenceWarning,
+        )
+    if np.isnan(scores).any():
+        warn(
+            f"{np.isnan(scores).sum()} of {scores.size} scores are undefined at every λ. They are "
+            "NaN, and count against significance. Use another metric, or fewer folds."
+        )
+    beaten = scores[1:] < scores[0] - TIE * np.abs(scores[0])
+    p_value = (count - beaten.sum(axis=0)) / count
+
+    def shaped(values: Host) -> Any:
+        return plain(values if problem.response.many else values[..., 0])
+
+    return PermutationTest(
+        p_value=shaped(p_value),
+        score=shaped(scores[0]),
+        null_scores=shaped(scores[1:]),
+        best_lam=shaped(grid[places[0]]),
+        null_lams=shaped(grid[places[1:]]),
+        lams=grid,
+        metric=metric
+        if metric is None or isinstance(metric, str)
+        else getattr(metric, "__name__", "score"),
+        converged=shaped(converged[0]),
+        null_converged=shaped(converged[1:]),
+        _setup=problem.setup,
+    )
+
+
+def _batch_size(shuffles: Shuffles, lams: int, count: int) -> int:
+    """How many shuffles' copies of y and validation curves fit in half the scratch space."""
+    problem, observed = shuffles.problem, shuffles.observed
+    numbers = problem.targets * (6 * problem.rows + 16 * observed.folds.size * lams)
+    most = problem.scratch / 2 / (8 * numbers) if shuffles.together else 1
+    refits = problem.likelihood.name != "linear" or problem.setup.standardize
+    if observed.by_rows and shuffles.cv == "loo" and refits:
+        most = min(most, MOST_FITS // (problem.rows * problem.targets))
+    return even(count, most)
+
+
+def _best_scores(shuffles: Shuffles, grid: Host, count: int) -> tuple[Host, Host, Host]:
+    """Each is (shuffles, targets): the best score, its place in the grid, and convergence."""
+    problem, size = shuffles.problem, _batch_size(shuffles, len(grid), count)
+    shape = count, problem.targets
+    scores, places, converged = np.zeros(shape), np.zeros(shape, int), np.zeros(shape, bool)
+    fits, deficient = shuffles.observed.folds.size * len(grid) * problem.targets, False
+    # One bar: the solver's if there is a single batch, and otherwise this one.
+    inner, outer = (problem.progress, False) if size == count else (False, problem.progress)
+    with progress_bar(count * fits, outer) as bar:
+        for part in slices(count, size):
+            # A short batch is filled with repeats, so that it needs no new compiled program.
+            chosen = np.resize(np.arange(part.start, part.stop), size)
+            validation = shuffles.validation(chosen, problem.scratch / 2, inner)
+            curves = validation.curves(grid)
+            choice = choose(validation, curves, per_target=True)
+            cost = np.take_along_axis(choice.cost, choice.best[None], axis=0)
+            scores[chosen] = np.where(np.isfinite(cost), -cost, np.nan).reshape(size, -1)
+            places[chosen] = choice.best.reshape(size, -1)
+            converged[chosen] = curves.converged.all(axis=(0, 1)).reshape(size, -1)
+            deficient |= bool(curves.deficient.any())
+            bar.update((part.stop - part.start) * fits)
+    if deficient:
+        warn_deficient()
+    return scores, places, converged

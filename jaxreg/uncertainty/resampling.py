@@ -1,0 +1,154 @@
+"""`bootstrap`. A draw is a weight on each row, so the draws are solved together like folds."""
+
+from collections.abc import Iterator
+from typing import Any, Unpack
+
+import numpy as np
+
+from jaxreg.data.arrays import Host, slices
+from jaxreg.data.folds import Folds
+from jaxreg.fitting.api import fit_problem
+from jaxreg.fitting.assembly import SweepBuilder
+from jaxreg.fitting.feedback import ConvergenceWarning, warn
+from jaxreg.fitting.inputs import as_weights
+from jaxreg.fitting.lanes import solve_lanes, warn_unconverged
+from jaxreg.fitting.options import Options, fitting_function, whole_number
+from jaxreg.fitting.paths import Piece, for_targets
+from jaxreg.fitting.problem import Problem, prepare
+from jaxreg.fitting.response import class_totals
+from jaxreg.uncertainty.results import Bootstrap
+from jaxreg.uncertainty.units import as_units, resample
+
+
+@fitting_function
+def bootstrap(
+    X: Any,
+    y: Any,
+    lam: Any,
+    *,
+    draws: int = 1000,
+    groups: Any = None,
+    seed: int = 0,
+    **options: Unpack[Options],
+) -> Bootstrap:
+    """Fit the model to many resamples of the rows, all at once.
+
+    Each draw is the `fit` of its resampled rows, which keep their weights and offsets. The draws
+    show how the penalised estimate varies, and not how far the penalty has shrunk it.
+
+    Args:
+        lam: One λ, or one per target. It is the same in every draw.
+        draws: How many resamples. The first ones do not depend on how many follow.
+        groups: One label per row, to resample whole groups in place of rows.
+
+    <options>
+
+    >>> import jaxreg
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> low, high = jaxreg.bootstrap(X, y, 0.1, draws=200).interval(0.95)
+    >>> bool(low[0] < 0 < high[0]), bool(low[2] > 0)  # age may not matter; body mass does
+    (True, True)
+    """
+    problem = prepare(X, y, options)
+    draws, seed = whole_number("draws", draws, 2), whole_number("seed", seed, 0)
+    units = as_units(groups, problem.weight)
+    fit = fit_problem(problem, lam)
+    lams = np.reshape(fit.lam, (1, -1))
+
+    shape = draws, problem.targets
+    coef = np.empty((draws, len(fit.coef), problem.targets, problem.columns), problem.dtype)
+    intercept = np.empty((*shape, problem.columns), problem.dtype)
+    converged, exhausted = np.zeros(shape, bool), False
+    deficient = np.zeros(draws, bool)
+    builder = SweepBuilder(problem, 1, scored=False)
+    resamples = _Resamples(problem, units, seed, draws, options.get("sample_weight"))
+    for piece in resamples.solve(lams):
+        builder.add(piece)
+        assert isinstance(builder.coef, np.ndarray)
+        k, targets, sound = piece.fold, piece.targets, piece.converged[0]
+        # What is left of a failed draw looks like an answer, and would enter any mean unnoticed.
+        coef[k, :, targets] = np.where(sound[:, None], builder.coef[0, :, targets], np.nan)
+        intercept[k, targets] = np.where(sound[:, None], builder.intercept[0, targets], np.nan)
+        converged[k, targets] = sound
+        deficient[k] |= piece.deficient and sound.any()
+        exhausted |= piece.n_iter.max() >= problem.max_iter
+
+    _warn_failed(resamples, lams, converged, exhausted)
+    if deficient.any():
+        warn(
+            f"In {deficient.sum()} of {draws} draws X is rank-deficient in its unpenalised "
+            "columns, as when a rare feature is not drawn. They hold the coefficients of minimum "
+            "norm, which pulls the intervals towards 0. Use a positive λ and penalty factor."
+        )
+    return Bootstrap(
+        coef.reshape(draws, *fit.coef.shape),
+        intercept.reshape(draws, *np.shape(fit.intercept)),
+        converged.reshape(draws, *np.shape(fit.converged)),
+        fit,
+        seed,
+        units,
+    )
+
+
+class _Resamples:
+    def __init__(
+        self, problem: Problem, units: Host, seed: int, draws: int, sample_weight: Any
+    ) -> None:
+        self.problem, self.units, self.seed, self.draws = problem, units, seed, draws
+        self.weight = as_weights(sample_weight, problem.rows)  # without the class weights
+        self.none = np.zeros(problem.rows, bool)
+
+    def counts(self, draw: int) -> Host:
+        return resample(self.units, self.seed, draw)
+
+    def solve(self, lams: Host) -> Iterator[Piece]:
+        problem = self.problem
+        if problem.setup.class_weight != "balanced":
+            folds = Folds(self.draws, lambda k: (self.counts(k), self.none))
+            yield from solve_lanes(problem, folds, lams)
+            return
+        # Every draw balances its own classes, so each target has its own weights on the rows.
+        for part in slices(problem.targets, 1):
+            one = problem.only(part)
+            for piece in solve_lanes(one, self._balanced(one), for_targets(lams, part)):
+                yield piece._replace(targets=part)
+
+    def _balanced(self, problem: Problem) -> Folds:
+        """Counts, times what turns the whole data's class weights into the draw's."""
+        codes = problem.response.values[:, 0].astype(np.intp)
+        classes = max(problem.columns, 2)
+        whole = class_totals(codes, self.weight, classes) / self.weight.sum()
+
+        def pair(draw: int) -> tuple[Host, Host]:
+            counts = self.counts(draw)
+            totals = class_totals(codes, self.weight * counts, classes)
+            change = whole * totals.sum() / np.where(totals > 0, totals, 1)
+            return counts * change[codes], self.none
+
+        return Folds(self.draws, pair)
+
+    def lack_outcome(self, draw: int, targets: Host) -> Host:
+        """Whether the draw has no row of some class, or for Poisson no event, for each target."""
+        problem = self.problem
+        y = problem.y(targets, np.flatnonzero(self.counts(draw)))
+        if problem.likelihood.classifies:
+            present = [(y == code).any(axis=1) for code in range(max(problem.columns, 2))]
+            return ~np.all(present, axis=0)
+        return ~y.any(axis=1) & (problem.likelihood.name == "poisson")
+
+
+def _warn_failed(resamples: _Resamples, lams: Host, converged: Host, exhausted: bool) -> None:
+    problem, lacking = resamples.problem, np.zeros_like(converged)
+    for draw in np.flatnonzero(~converged.all(axis=1)):
+        failed = np.flatnonzero(~converged[draw])
+        lacking[draw, failed] = resamples.lack_outcome(draw, failed)
+    if lacking.any():
+        what = "lack a class of y" if problem.likelihood.classifies else "have only zeros in y"
+        warn(
+            f"{lacking.any(axis=1).sum()} of {len(lacking)} draws {what}, and so have no minimum. "
+            "They are NaN, `converged` says which, and intervals leave them out. With so few "
+            "rows or groups of that outcome, the other draws are a rough guide at best.",
+            ConvergenceWarning,
+        )
+    warn_unconverged(problem, lams, (converged | lacking)[:, None], exhausted)

@@ -1,0 +1,169 @@
+"""Permutations that break the tie between X and y, and nothing else.
+
+A permutation test is valid only if the observed data is treated like any permutation of it. So a
+row's weight and offset, which may depend on its y, move with it, and folds that may have been chosen
+by looking at y either keep their values of y or are chosen again.
+"""
+
+import numbers
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxreg.data.arrays import Host
+from jaxreg.data.folds import Folds
+from jaxreg.fitting.feedback import warn
+from jaxreg.fitting.inputs import as_weights
+from jaxreg.fitting.problem import Problem
+from jaxreg.fitting.response import class_weights
+from jaxreg.metrics import Scorer
+from jaxreg.selection.validation import Validation
+from jaxreg.uncertainty.units import as_units, generator
+
+# With fewer units than this to a fold, shuffling within folds leaves too much of y in place.
+ROOM = 4
+
+
+class Shuffles:
+    """Shuffle 0 is the data as it is.
+
+    Units are exchanged within blocks. A unit is a row or, where y is constant within every group,
+    a group. Rows without weight stay where they are.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        sample_weight: Any,
+        cv: Any,
+        groups: Any,
+        seed: int,
+        scorer: Scorer | None,
+    ) -> None:
+        self.problem, self.seed = problem, seed
+        self.weight = as_weights(sample_weight, problem.rows)  # without the class weights
+        self.present = np.flatnonzero(self.weight)
+        codes = as_units(groups, self.weight)[self.present]
+        splits = isinstance(cv, numbers.Real | str) or hasattr(cv, "split")
+        # Folds that the caller lists need no groups, which then serve the shuffling alone.
+        self.cv, self.groups = cv, groups if splits else None
+        self.observed = Validation(problem, cv, self.groups, seed, scorer)
+
+        grouped = codes.max() + 1 < len(codes)
+        self.whole_groups = grouped and self._constant_within(codes)
+        if self.whole_groups and problem.offset is not None:
+            raise ValueError(
+                "y is constant within groups, so whole groups exchange their y, and an offset "
+                "for each row cannot follow it. Pass one row per group, or drop the offset."
+            )
+        by_row = grouped and not self.whole_groups
+        self.unit = np.arange(len(codes)) if by_row else codes
+        first = np.unique(self.unit, return_index=True)[1]
+        self.first = self.present[first]  # a row of each unit
+        self.block = codes if by_row else np.zeros(len(first), int)
+        self.split_again = False
+        if not self.observed.by_rows:
+            self._respect_folds(splits)
+        if self._constant_within(self.block[self.unit]):
+            raise ValueError(
+                "No permutation can change y: it is constant among the rows that may be exchanged, "
+                "those of one group and fold. Use fewer folds, or other groups."
+            )
+
+    def _constant_within(self, codes: Host) -> bool:
+        leaders = self.present[np.unique(codes, return_index=True)[1]][codes]
+        return all(
+            np.array_equal(y[self.present], y[leaders]) for y in self.problem.response.values.T
+        )
+
+    def _respect_folds(self, splits: bool) -> None:
+        folds, response = self.observed.folds, self.problem.response
+        finer = self.block
+        for k in range(folds.size):
+            for multiplicity in folds.pair(k):
+                finer = _cross(finer, multiplicity[self.first])
+        roomy = finer.max() == self.block.max() or len(finer) >= ROOM * (finer.max() + 1)
+        # Exchanging groups of unlike sizes changes the share of each class in a fold.
+        even = np.ptp(np.bincount(self.unit)) == 0
+        stratified = response.classes is not None and not response.many
+        if stratified and splits and not (roomy and even):
+            self.split_again = True
+        elif roomy or stratified:
+            self.block = finer
+            if not roomy and not self._constant_within(finer[self.unit]):
+                warn(
+                    "cv lists splits that may be stratified, so y is shuffled only among rows that "
+                    "they all treat alike. Few rows are, which leaves the test little power. Pass "
+                    "a number of folds or the splitter itself."
+                )
+
+    @property
+    def together(self) -> bool:
+        """Whether the shuffles differ in nothing that the targets of one problem must share."""
+        problem = self.problem
+        by_block = self.weight[self.first[np.unique(self.block, return_index=True)[1]]]
+        weights_stay = self.whole_groups or np.all(self.weight[self.first] == by_block[self.block])
+        only_y = problem.offset is None and problem.setup.class_weight is None
+        return bool(weights_stay) and not self.split_again and (only_y or problem.columns == 1)
+
+    def source(self, number: int) -> Host:
+        """The row from which each row takes its y."""
+        rows = np.arange(self.problem.rows)
+        if number:
+            order = generator(self.seed, number).permutation(len(self.block))
+            shuffled = order[np.argsort(self.block[order], kind="stable")]
+            donor = np.empty_like(order)
+            donor[np.argsort(self.block, kind="stable")] = shuffled
+            rows[self.present] = self.first[donor[self.unit]]
+        return rows
+
+    def validation(self, chosen: Host, scratch: float, progress: bool | None) -> Validation:
+        """A problem whose targets are these shuffles of each target, shuffle by shuffle."""
+        problem, count = self.problem, self.problem.targets
+        values, offset = problem.response.values, problem.offset
+        y = np.empty((problem.rows, len(chosen) * count), values.dtype)
+        outputs = count * problem.columns
+        moved = None if offset is None else np.empty((problem.rows, len(chosen) * outputs))
+        for i, number in enumerate(chosen):
+            source = self.source(number)
+            y[:, i * count : (i + 1) * count] = values[source]
+            if moved is not None and offset is not None:
+                moved[:, i * outputs : (i + 1) * outputs] = offset[source]
+
+        response = problem.response._replace(
+            values=y, many=problem.response.many or len(chosen) > 1, names=None
+        )
+        weight = self.weight if self.whole_groups else self.weight[source]
+        by_class = class_weights(problem.setup.class_weight, response, weight)
+        if by_class is not None and not response.many:
+            weight, by_class = weight * by_class[0, y[:, 0]], None
+        shuffled = replace(
+            problem,
+            response=response,
+            weight=weight,
+            class_weight=by_class,
+            offset=moved,
+            scratch=scratch,
+            progress=progress,
+        )
+        scorer = self.observed.scorer
+        if not (self.split_again or self.observed.by_rows):
+            return Validation(shuffled, _listed(self.observed.folds), None, self.seed, scorer)
+        try:
+            return Validation(shuffled, self.cv, self.groups, self.seed, scorer)
+        except ValueError as error:
+            raise ValueError(f"cv does not suit every permutation of y. {error}") from error
+
+
+def _cross(a: Host, b: Host) -> Host:
+    """Codes for the distinct pairs of two arrays of codes."""
+    return np.unique(a * (int(b.max()) + 1) + b, return_inverse=True)[1]
+
+
+def _listed(folds: Folds) -> Any:
+    """These folds as a `cv` argument."""
+    if folds.labels is not None:
+        return folds.labels
+    pairs = map(folds.pair, range(folds.size))
+    return [tuple(np.repeat(np.arange(len(part)), part) for part in pair) for pair in pairs]
