@@ -12,6 +12,7 @@ from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.objective import cost
 from jaxreg.selection.cross_validation import CrossValidation, cross_validate
 from jaxreg.solvers.descent import gradient_descent, normal_equation
+from jaxreg.solvers.implicit import solve
 from jaxreg.storage.files import load, save
 from jaxreg.uncertainty.errors import standard_errors
 from jaxreg.uncertainty.permutation import permutation_test
@@ -41,6 +42,7 @@ __all__ = [
     "normal_equation",
     "permutation_test",
     "save",
+    "solve",
     "standard_errors",
     "sweep",
 ]
