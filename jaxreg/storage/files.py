@@ -83,12 +83,12 @@ def load(path: str | os.PathLike[str], family: Family | str | None = None) -> An
             result = decode(tree, partial(_read, archive), given)
             if type(result) not in RESULT_TYPES:
                 raise ValueError("it holds no result")
+    setup = getattr(getattr(result, "fit", result), "_setup", None)
     if fingerprints:
         _check_family(family, fingerprints[0], path)
-    elif family is not None and hasattr(result, "_setup") and family != result._setup.family:
+    elif family is not None and setup is not None and family != setup.family:
         raise ValueError(
-            f"{path} was fitted with family={result._setup.family!r}, which it remembers. "
-            "Leave family out."
+            f"{path} was fitted with family={setup.family!r}, which it remembers. Leave family out."
         )
     return result
 

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
 from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.tuning_result import Tuning
 from jaxreg.solvers.descent import Descent
+from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 VERSION = 1
 
@@ -37,6 +39,21 @@ RESULTS = {
         setup="_setup",
     ),
     "descent": _record(Descent, "theta costs grad_norm lam"),
+    "tuning": _record(
+        Tuning,
+        "feature_groups membership lams mean_loss single_lam single_loss converged n_iter best",
+        setup="_setup",
+    ),
+    "bootstrap": _record(Bootstrap, "coef intercept converged fit seed", units="_units"),
+    "standard_errors": _record(
+        StandardErrors,
+        "coef intercept covariance kind degrees_of_freedom dispersion residual_freedom fit",
+    ),
+    "permutation_test": _record(
+        PermutationTest,
+        "p_value score null_scores best_lam null_lams lams metric converged null_converged",
+        setup="_setup",
+    ),
 }
 
 # What results hold, but is not saved on its own.
