@@ -4,7 +4,9 @@ Each line is keyed by the attribute that holds the rest. Our own words are ASCII
 a result works in any console and log.
 """
 
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import singledispatch
 from html import escape
 from typing import Any, NamedTuple
@@ -17,7 +19,9 @@ from jaxreg.families import resolve
 from jaxreg.fitting.results import Fit, Setup, Sweep
 from jaxreg.naming import counted, short
 from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.tuning_result import Tuning
 from jaxreg.solvers.descent import Descent
+from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 MOST_ITEMS = 4
 
@@ -50,11 +54,7 @@ def html(result: Any) -> str:
 
 @singledispatch
 def summary(result: Any) -> Summary:
-    """Without anything better to say, the result's fields."""
-    fields = {key: value for key, value in vars(result).items() if not key.startswith("_")}
-    return Summary(
-        [counted(len(fields), "field")], {key: _field(value) for key, value in fields.items()}
-    )
+    raise TypeError(f"No summary is registered for {type(result).__name__}.")
 
 
 @summary.register
@@ -62,9 +62,11 @@ def _(fit: Fit) -> Summary:
     setup, facts = fit._setup, {"lam": _span(fit.lam)} | _classes(fit._setup)
     if setup.fit_intercept:
         facts["intercept"] = _span(fit.intercept)
-    facts["coef"] = _by_feature(setup, fit.coef, lambda j: _number(fit.coef[j]))
+    facts["coef"] = f"shape {fit.coef.shape}, {_range(fit.coef)}"
+    if fit.coef.ndim == 1:
+        facts["coef"] = _by_feature(fit, lambda j: _number(fit.coef[j]))
     facts["converged"] = _converged(fit.converged)
-    return Summary(_model(setup, np.size(fit.intercept)), facts)
+    return Summary(_fitted(fit), facts)
 
 
 @summary.register
@@ -124,6 +126,76 @@ def _(descent: Descent) -> Summary:
     return Summary([counted(costs.shape[-1], "step")], facts)
 
 
+@summary.register
+def _(tuning: Tuning) -> Summary:
+    groups, targets = tuning.feature_groups, np.size(tuning.mean_loss)
+    shown = zip(groups[:MOST_ITEMS], tuning.lams, strict=False)
+    average = ", averaged over targets" * (targets > 1)
+    facts = {
+        "lams": _some([f"{short(group)}: {_range(lam)}" for group, lam in shown], len(groups)),
+        "mean_loss": f"{naming.loss_name(tuning._setup)} {_mean(tuning.mean_loss)}{average}",
+        "single_lam": _span(tuning.single_lam),
+        "single_loss": _mean(tuning.single_loss),
+        "converged": _converged(tuning.converged),
+    }
+    return Summary([*_model(tuning._setup, targets), counted(len(groups), "group")], facts)
+
+
+@summary.register
+def _(draws: Bootstrap) -> Summary:
+    fit = draws.fit
+
+    def interval(j: int) -> str:
+        # A repr must not warn. Its heading and last line say what the warnings would.
+        with warnings.catch_warnings(action="ignore"):
+            low, high = replace(draws, coef=draws.coef[:, j]).interval()
+        return f"{_number(fit.coef[j])} [{low:.3g}, {high:.3g}]"
+
+    facts = {"fit": f"lam {_span(fit.lam)}", "coef": f"shape {draws.coef.shape}"}
+    if fit.coef.ndim == 1:
+        facts["interval"] = f"95%, {_by_feature(fit, interval, most=2)}"
+    facts["converged"] = _converged(draws.converged)
+    return Summary([*_fitted(fit), counted(len(draws.coef), "draw")], facts)
+
+
+@summary.register
+def _(errors: StandardErrors) -> Summary:
+    fit = errors.fit
+    facts = {"fit": f"lam {_span(fit.lam)}" + ", NOT converged" * (not np.all(fit.converged))}
+    if fit._setup.fit_intercept:
+        facts["intercept"] = _span(errors.intercept)
+    facts["coef"] = f"shape {errors.coef.shape}, {_range(errors.coef)}"
+    if fit.coef.ndim == 1:
+
+        def both(j: int) -> str:
+            return f"{_number(fit.coef[j])} +/- {errors.coef[j]:.2g}"
+
+        facts["coef"] = _by_feature(fit, both, most=2)
+        if fit._setup.fit_intercept:
+            facts["intercept"] = f"{_number(fit.intercept)} +/- {errors.intercept:.2g}"
+    facts["degrees_of_freedom"] = _span(errors.degrees_of_freedom)
+    return Summary([*_fitted(fit), f"{errors.kind} errors"], facts)
+
+
+@summary.register
+def _(test: PermutationTest) -> Summary:
+    name = short(test.metric, 40) if test.metric else f"minus {naming.loss_name(test._setup)}"
+    converged = np.append(test.null_converged, test.converged)
+    facts = {
+        "p_value": _span(test.p_value),
+        "score": f"{name} {_range(test.score)}",
+        "null_scores": _range(test.null_scores),
+        "best_lam": _span(test.best_lam),
+        "converged": _converged(converged, "cross-validations"),
+    }
+    heading = _model(test._setup, np.size(test.score))
+    return Summary([*heading, counted(len(test.null_scores), "permutation")], facts)
+
+
+def _fitted(fit: Fit) -> list[str]:
+    return _model(fit._setup, np.size(fit.intercept))
+
+
 def _traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
@@ -147,14 +219,13 @@ def _classes(setup: Setup) -> dict[str, str]:
     return {"classes": _some([short(c) for c in setup.classes[:MOST_ITEMS]], len(setup.classes))}
 
 
-def _by_feature(setup: Setup, coef: Any, describe: Callable[[int], str]) -> str:
+def _by_feature(fit: Fit, describe: Callable[[int], str], most: int = 3) -> str:
     """Every feature if there are few, or else those with the largest coefficients."""
-    if coef.ndim > 1:
-        return f"shape {coef.shape}, {_range(coef)}"
-    few = len(coef) <= MOST_ITEMS
-    shown = range(len(coef)) if few else np.argsort(-np.abs(coef), kind="stable")[: MOST_ITEMS - 1]
-    items = [f"{short(naming.feature(setup, j))}: {describe(j)}" for j in shown]
-    return ", ".join(items) + ("" if few else f" and {len(coef) - len(items):,} smaller")
+    count = len(fit.coef)
+    few = count <= most + 1
+    shown = range(count) if few else np.argsort(-np.abs(fit.coef), kind="stable")[:most]
+    items = [f"{short(naming.feature(fit._setup, j))}: {describe(j)}" for j in shown]
+    return ", ".join(items) + ("" if few else f" and {count - most:,} smaller")
 
 
 def _edge(cv: CrossValidation) -> str:
@@ -166,11 +237,11 @@ def _edge(cv: CrossValidation) -> str:
     return f" ({count:,} on the edge of lams)" if np.ndim(cv.best_lam) else " (on the edge of lams)"
 
 
-def _converged(converged: Any) -> str:
+def _converged(converged: Any, what: str = "fits") -> str:
     size, failed = np.size(converged), np.size(converged) - np.count_nonzero(converged)
     if size == 1:
         return "NO" if failed else "yes"
-    return f"NO: {failed:,} of {size:,} fits did not" if failed else f"yes, all {size:,} fits"
+    return f"NO: {failed:,} of {size:,} {what} did not" if failed else f"yes, all {size:,} {what}"
 
 
 def _some(items: list[str], total: int) -> str:
@@ -183,7 +254,7 @@ def _number(value: Any) -> str:
 
 def _mean(values: Any) -> str:
     """Of those that are defined: a metric may not be, for some targets."""
-    defined = values[~np.isnan(values)]
+    defined = np.extract(~np.isnan(values), values)
     return _number(defined.mean() if defined.size else np.nan)
 
 
@@ -202,9 +273,3 @@ def _span(values: Any) -> str:
     if len(values) <= MOST_ITEMS:
         return ", ".join(map(_number, values))
     return f"{len(values):,} values, {_range(values)}"
-
-
-def _field(value: Any) -> str:
-    if isinstance(value, np.ndarray) and value.ndim:
-        return f"shape {value.shape}"
-    return short(str(value).partition("\n")[0], 72)

@@ -12,7 +12,9 @@ from jaxreg import naming
 from jaxreg.data.arrays import Host
 from jaxreg.fitting.results import Fit, Setup, Sweep
 from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.tuning_result import Tuning
 from jaxreg.solvers.descent import Descent
+from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 BACKENDS = ("pandas", "polars")
 INTERCEPT = "(intercept)"
@@ -86,7 +88,7 @@ def _(cv: CrossValidation) -> Columns:
         converged &= cv.sweep.converged.reshape(shape)
     return {
         "lam": lams,
-        **(_output_labels(cv._setup, np.arange(shape[1])) if cv._setup.many else {}),
+        **_target_labels(cv._setup, np.arange(shape[1])),
         **{name: curve.reshape(shape) for name, curve in curves.items() if curve is not None},
         "converged": converged,
         "is_best_lam": lams == cv.best_lam,
@@ -103,6 +105,60 @@ def _(descent: Descent) -> Columns:
         "step": np.arange(1, costs.shape[-1] + 1),
         "cost": costs,
     }
+
+
+@columns.register
+def _(tuning: Tuning) -> Columns:
+    """(targets, groups)."""
+    groups, lams = tuning.feature_groups, tuning.lams.reshape(len(tuning.lams), -1).T
+    return {
+        **_target_labels(tuning._setup, np.arange(len(lams))[:, None]),
+        "group": Labels(groups.tolist(), np.arange(len(groups))),
+        "features": np.bincount(tuning.membership, minlength=len(groups)),
+        "lam": lams,
+        "converged": np.reshape(tuning.converged, (-1, 1)),
+    }
+
+
+@columns.register
+def _(draws: Bootstrap) -> Columns:
+    """(outputs, terms)."""
+    used = np.reshape(draws.converged.sum(axis=0), (-1, 1))
+    spread = (
+        np.ma.filled(np.ma.masked_invalid(x).std(axis=0, ddof=1), np.nan)
+        for x in (draws.intercept, draws.coef)
+    )
+    return _uncertain(draws, *spread) | {"draws": used}
+
+
+@columns.register
+def _(errors: StandardErrors) -> Columns:
+    """(outputs, terms)."""
+    return _uncertain(errors, errors.intercept, errors.coef)
+
+
+@columns.register
+def _(test: PermutationTest) -> Columns:
+    """(targets,)."""
+    null = test.null_scores.reshape(len(test.null_scores), -1)
+    return {
+        **_target_labels(test._setup, np.arange(null.shape[1])),
+        "best_lam": test.best_lam,
+        "score": test.score,
+        "null_mean": null.mean(axis=0),
+        "p_value": test.p_value,
+        "converged": test.converged & test.null_converged.all(axis=0),
+    }
+
+
+def _uncertain(result: Bootstrap | StandardErrors, intercept_error: Any, error: Any) -> Columns:
+    """The fit's own table, with standard errors and 95% intervals."""
+    setup, table = result.fit._setup, columns(result.fit)
+    converged = table.pop("converged")
+    ends = zip(result.intercept_interval(), result.interval(), strict=True)
+    low, high = (_terms(setup, *end) for end in ends)
+    errors = _terms(setup, intercept_error, error)
+    return table | {"std_error": errors, "low": low, "high": high, "converged": converged}
 
 
 def _terms(setup: Setup, intercept: Any, coef: Host) -> Host:
@@ -122,3 +178,7 @@ def _term_labels(setup: Setup, outputs: int) -> Columns:
 def _output_labels(setup: Setup, places: Host) -> Columns:
     kind = naming.output_kind(setup)
     return {kind: Labels(naming.outputs(setup, places.size), places)} if kind else {}
+
+
+def _target_labels(setup: Setup, places: Host) -> Columns:
+    return _output_labels(setup, places) if setup.many else {}

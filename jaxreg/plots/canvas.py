@@ -16,6 +16,8 @@ from jaxreg.fitting.feedback import listed
 GREY = "0.6"
 # Values that span more than this factor go on a logarithmic axis.
 WIDE = 30
+# A legend outside the Axes, for a figure whose layout is ours to decide.
+BESIDE = (1.02, 0)
 
 
 def check_axes(ax: Any) -> None:
@@ -94,7 +96,7 @@ def lam_axis(ax: Axes, lams: Host) -> None:
         start = 10.0 ** np.floor(np.log10(least))
         ax.set_xscale("symlog", linthresh=start, linscale=max(np.log10(most / start) / 7, 0.7))
         ticks = SymmetricalLogLocator(linthresh=start, base=10)
-        ticks.set_params(numticks=7)
+        ticks.set_params(numticks=5)
         ax.xaxis.set_major_locator(ticks)
         ax.tick_params(axis="x", which="minor", bottom=False)
     else:
@@ -139,7 +141,7 @@ def mark_unconverged(ax: Axes, x: Host, converged: Host) -> None:
     )
 
 
-def fit_view(ax: Axes, values: Host) -> None:
+def _fit_view(ax: Axes, values: Host) -> None:
     """Narrow the y axis to these values, if others would squeeze them into under half of it."""
     scale = ax.yaxis.get_transform()
     values = values[np.isfinite(values) & ((values > 0) | (ax.get_yscale() != "log"))]
@@ -177,6 +179,6 @@ def curve_axis(
     values, level = np.array(curves)[:, sound], held_out[sound & np.isfinite(held_out)]
     if log and level.size and level.max() > WIDE * level.min() > 0:
         ax.set_yscale("log")
-        fit_view(ax, values.clip(level.min() / WIDE, level.min() * 1e6))
+        _fit_view(ax, values.clip(level.min() / WIDE, level.min() * 1e6))
     elif not sound.all():
-        fit_view(ax, values)
+        _fit_view(ax, values)

@@ -6,14 +6,14 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxreg import naming
-from jaxreg.data.arrays import Host
+from jaxreg.data.arrays import Host, slices
 from jaxreg.fitting.results import Factored, Sweep
 from jaxreg.plots import canvas
 
-MOST_NAMED = 8
+MOST_NAMED = 7  # matplotlib's eighth colour is grey, like the unnamed
 MOST_LINES = 150
 # The multiplications that a picture may spend on expanding a factored sweep.
-MOST_WORK = 2e10
+MOST_WORK = 1e10
 
 
 def paths(sweep: Sweep, ax: Axes | None = None, *, features: Any = None, output: Any = None) -> Axes:
@@ -44,10 +44,12 @@ def paths(sweep: Sweep, ax: Axes | None = None, *, features: Any = None, output:
     # A fit that did not converge can be huge, and must decide neither the names nor the view.
     sound = converged.all(axis=1)
     trusted = values[sound] if sound.any() else values
+    sizes = np.fmax.reduce(np.abs(trusted), axis=0)
+    values[np.fmax.reduce(np.abs(values), axis=1) > 2 * np.fmax.reduce(sizes)] = np.nan
     if named is None:
-        named = np.argsort(-np.fmax.reduce(np.abs(trusted), axis=0), kind="stable")[:MOST_NAMED]
+        named = np.argsort(-sizes, kind="stable")[:MOST_NAMED]
 
-    ax = canvas.axes(ax)
+    ax, new = canvas.axes(ax), ax is None
     for j in named:
         label = canvas.literal(naming.feature(setup, j))
         ax.plot(lams, values[:, j], label=label, zorder=3, **canvas.dots(len(lams)))
@@ -55,10 +57,9 @@ def paths(sweep: Sweep, ax: Axes | None = None, *, features: Any = None, output:
     ax.axhline(0, color="black", linewidth=0.6)
     canvas.mark_unconverged(ax, lams, converged)
     canvas.lam_axis(ax, lams)
-    if not sound.all():
-        canvas.fit_view(ax, np.append(trusted, 0))
     # Every path ends near zero, which leaves the far corner on the right free.
-    return canvas.finish(ax, "λ", title, "upper right" if sum(ax.get_ylim()) > 0 else "lower right")
+    corner = "upper right" if sum(ax.get_ylim()) > 0 else "lower right"
+    return canvas.finish(ax, "λ", title, canvas.BESIDE if new else corner)
 
 
 def _places(sweep: Sweep, features: Any) -> Host:
@@ -82,24 +83,31 @@ def _outputs(sweep: Sweep, output: Any) -> tuple[Host, str]:
         return np.zeros(1, int), "coefficient"
     most = count
     if isinstance(sweep._coef, Factored):
-        most = max(int(MOST_WORK / max(len(sweep) * sweep._coef.basis.size, 1)), 16)
+        features, axes = sweep._coef.basis.shape
+        # Writing a coefficient out and reading it back costs about as much as 50 multiplications.
+        most = max(int(MOST_WORK / (len(sweep) * features * (axes + 50))), 16)
     share = f"{most:,} of " * (most < count) + naming.counted(count, kind)
     return canvas.spaced(count, most), f"RMS coefficient over {share}"
 
 
 def _values(sweep: Sweep, order: Host, chosen: Host) -> Host:
-    """(λ, features), formed one λ at a time: all of a factored sweep may not fit in memory."""
-    stored, rows = sweep._coef, []
-    if isinstance(stored, Factored):
-        stored = stored._replace(coords=stored.coords[:, chosen])
-    for i in order:
+    """(λ, features), formed in blocks: all of a factored sweep may not fit in memory."""
+    stored, features = sweep._coef, len(sweep._setup.penalty_factor)
+
+    def block(i: int, outputs: Host) -> Host:
         if isinstance(stored, Factored):
-            coef = stored.at(sweep.lams[i], sweep.intercept.dtype)
-        else:
-            coef = stored[i].reshape(stored.shape[1], -1)[:, chosen]
-        coef = coef.astype(float, copy=False)
-        rows.append(coef[:, 0] if len(chosen) == 1 else np.sqrt((coef**2).mean(axis=1)))
-    return np.array(rows)
+            some = stored._replace(coords=stored.coords[:, outputs])
+            return some.at(sweep.lams[i], np.dtype(float))
+        return stored[i].reshape(features, -1)[:, outputs].astype(float)
+
+    if len(chosen) == 1:
+        return np.array([block(i, chosen)[:, 0] for i in order])
+    squares = np.zeros((len(order), features))
+    for row, i in zip(squares, order, strict=True):
+        for some in slices(len(chosen), max((1 << 21) // features, 1)):
+            coef = block(i, chosen[some])
+            row += np.einsum("jt,jt->j", coef, coef)
+    return np.sqrt(squares / len(chosen))
 
 
 def _background(ax: Axes, lams: Host, rest: Host) -> None:
@@ -115,4 +123,4 @@ def _background(ax: Axes, lams: Host, rest: Host) -> None:
         x = np.tile(np.append(lams, np.nan), count)
         y = np.pad(rest, ((0, 1), (0, 0)), constant_values=np.nan).T.ravel()
         marker = "." if len(lams) == 1 else ""
-        ax.plot(x, y, color=canvas.GREY, linewidth=0.6, alpha=0.7, marker=marker, label=label)
+        ax.plot(x, y, color=canvas.GREY, linewidth=0.6, marker=marker, label=label)

@@ -70,7 +70,7 @@ def fitted(
     eta = _predictors(fits, grid, _feature_map(X, transform), offset)
     eta = eta.reshape(len(fits), *map(len, sides), *eta.shape[2:])
 
-    ax = canvas.axes(ax)
+    ax, new = canvas.axes(ax), ax is None
     shown = np.random.default_rng(0).permutation(len(raw))[:MOST_POINTS]
     if len(sides) == 1:
         y_name = _curves(ax, fits, sides[0], eta, raw[shown, 0], truth[shown], y_name)
@@ -80,7 +80,9 @@ def fitted(
     else:
         _boundaries(ax, fits, sides, eta, raw[shown], truth[shown])
     ax.set(xlim=sides[0][[0, -1]], ylim=sides[1][[0, -1]])
-    return canvas.finish(ax, *names[:2])
+    # Boundaries leave no corner free. Without classes, the colour bar is beside the Axes.
+    beside = new and model.classes is not None
+    return canvas.finish(ax, names[0], names[1], canvas.BESIDE if beside else "best")
 
 
 def _name(series: Any, otherwise: str) -> str:
@@ -236,7 +238,7 @@ def _boundaries(ax: Axes, fits: list[Fit], sides: list[Host], eta: Host, X: Host
     if fits[0].family != "softmax":
         eta = np.stack([np.zeros_like(eta), eta], axis=-1)
     # The colours of the classes keep clear of those of λ.
-    palette = np.take(mpl.colormaps["tab10"](np.arange(10)), [9, 2, 7, 5, 0, 8, 1, 3, 4, 6], axis=0)
+    palette = np.take(mpl.colormaps["tab10"](np.arange(10)), [9, 5, 2, 7, 0, 8, 1, 3, 4, 6], axis=0)
     colours = np.resize(palette, (len(classes), 4))
     if len(fits) == 1:
         extent = (sides[0][0], sides[0][-1], sides[1][0], sides[1][-1])
@@ -249,7 +251,7 @@ def _boundaries(ax: Axes, fits: list[Fit], sides: list[Host], eta: Host, X: Host
             color=colours[k],
             marker=MARKERS[(k + k // len(palette)) % len(MARKERS)],
             linewidths=0,
-            label=f"class {canvas.literal(label)}" if len(classes) <= MOST_NAMED else None,
+            label=canvas.literal(f"class {label}") if len(classes) <= MOST_NAMED else None,
         )
     for scores, style in zip(eta, _styles(fits, "black"), strict=True):
         second, first = np.moveaxis(np.sort(scores, axis=-1)[..., -2:], -1, 0)

@@ -72,7 +72,7 @@ def validation_curve(
     for name, style in (("best_lam", "-"), ("lam_1se", ":")):
         lam = np.asarray(getattr(cv, name))
         lam = lam[chosen] if lam.ndim else lam[None]
-        if len(lam) == 1:
+        if np.all(lam == lam[0]):
             label = f"{name} = {lam[0]:.3g}"
             ax.axvline(lam[0], color=colour, linestyle=style, linewidth=1, label=label)
         else:
@@ -109,8 +109,8 @@ def _histogram(ax: Axes, lams: Host, chosen: Host, colour: Any, filled: bool, la
     height = BAR_HEIGHT * counts / counts.max()
     # Each bar reaches halfway to its neighbours, as they are spaced on the page.
     scale = ax.xaxis.get_transform()
-    places = scale.transform(lams)
-    edges = np.concatenate([places[:1], (places[1:] + places[:-1]) / 2, places[-1:]])
+    places = np.pad(scale.transform(lams), 1, "reflect", reflect_type="odd")
+    edges = (places[1:] + places[:-1]) / 2
     style: dict[str, Any] = {"alpha": 0.3, "linewidth": 0} if filled else {"linestyle": ":"}
     bars = StepPatch(
         height,
