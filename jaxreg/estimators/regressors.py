@@ -80,7 +80,8 @@ class RidgeCV(Linear, ChosenLambda):
         result_: The `jaxreg.CrossValidation`.
 
     >>> from jaxreg.estimators import RidgeCV
-    >>> RidgeCV([0.1, 10, 1000], cv="loo").fit([[0], [1], [2], [3]], [1, 3, 2, 6]).lam_
+    >>> X, y = [[0], [1], [2], [3], [4], [5]], [1, 3, 2, 2, 5, 3]
+    >>> RidgeCV([0.1, 10, 1000], cv="loo").fit(X, y).lam_
     10.0
     """
 
