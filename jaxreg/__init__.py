@@ -11,6 +11,8 @@ from jaxreg.fitting.freedom import degrees_of_freedom
 from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.objective import cost
 from jaxreg.selection.cross_validation import CrossValidation, cross_validate
+from jaxreg.selection.tuning import tune_penalties
+from jaxreg.selection.tuning_result import Tuning
 from jaxreg.solvers.descent import gradient_descent, normal_equation
 from jaxreg.solvers.implicit import solve
 from jaxreg.storage.files import load, save
@@ -32,6 +34,7 @@ __all__ = [
     "PermutationTest",
     "StandardErrors",
     "Sweep",
+    "Tuning",
     "bootstrap",
     "cost",
     "cross_validate",
@@ -45,6 +48,7 @@ __all__ = [
     "solve",
     "standard_errors",
     "sweep",
+    "tune_penalties",
 ]
 
 
