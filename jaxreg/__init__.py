@@ -11,19 +11,31 @@ from jaxreg.fitting.freedom import degrees_of_freedom
 from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.objective import cost
 from jaxreg.selection.cross_validation import CrossValidation, cross_validate
+from jaxreg.selection.tuning import tune_penalties
+from jaxreg.selection.tuning_result import Tuning
 from jaxreg.solvers.descent import gradient_descent, normal_equation
+from jaxreg.solvers.implicit import solve
 from jaxreg.storage.files import load, save
+from jaxreg.uncertainty.errors import standard_errors
+from jaxreg.uncertainty.permutation import permutation_test
+from jaxreg.uncertainty.resampling import bootstrap
+from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 if TYPE_CHECKING:
     from jaxreg import estimators as estimators
     from jaxreg import plots as plots
 
 __all__ = [
+    "Bootstrap",
     "ConvergenceWarning",
     "CrossValidation",
     "Family",
     "Fit",
+    "PermutationTest",
+    "StandardErrors",
     "Sweep",
+    "Tuning",
+    "bootstrap",
     "cost",
     "cross_validate",
     "degrees_of_freedom",
@@ -31,8 +43,12 @@ __all__ = [
     "gradient_descent",
     "load",
     "normal_equation",
+    "permutation_test",
     "save",
+    "solve",
+    "standard_errors",
     "sweep",
+    "tune_penalties",
 ]
 
 

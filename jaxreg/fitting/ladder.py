@@ -8,7 +8,7 @@ from jaxreg.data.arrays import even, tile_size
 from jaxreg.data.blocks import Blocks, block_rows
 from jaxreg.fitting.budget import LANE_PER_FEATURE, LANE_PER_ROW
 from jaxreg.fitting.problem import Problem
-from jaxreg.solvers.conjugate import Conjugate
+from jaxreg.solvers.matrix_free import Conjugate
 from jaxreg.solvers.preconditioners import Exact, Shared, TwoLevel
 from jaxreg.solvers.waves import HISTORY, Lanes, Method, Waves
 

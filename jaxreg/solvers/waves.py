@@ -16,7 +16,7 @@ from jaxreg.data.arrays import Host, noise
 from jaxreg.data.blocks import Blocks
 from jaxreg.families import Likelihood
 from jaxreg.solvers import interpolation
-from jaxreg.solvers.conjugate import Conjugate
+from jaxreg.solvers.matrix_free import Conjugate
 from jaxreg.solvers.preconditioners import Exact
 from jaxreg.solvers.quasi_newton import (
     Goal,
