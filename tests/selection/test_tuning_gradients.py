@@ -1,0 +1,155 @@
+"""Every route to the held-out loss and its gradient, against refits and finite differences."""
+
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+from banded import held_out_loss, label_pairs, make_bands, one_step_loss
+
+from jaxreg.fitting.problem import prepare
+from jaxreg.selection import tuning_passes
+from jaxreg.selection.tuning import objectives
+from jaxreg.selection.tuning_groups import Bands
+from jaxreg.selection.validation import Validation
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+TALL, WIDE = (120, 11), (31, 48)
+LAMS = np.array([0.5, 8.0, 60.0])
+
+
+def evaluate(X, y, bands, cv, lams=LAMS, scratch=None, **options):
+    """The loss and gradient of every target, reached from another λ as a search would."""
+    problem = prepare(X, y, options)
+    problem.scratch = scratch or problem.scratch
+    found = []
+    for part, objective in objectives(Validation(problem, cv, None, 0), cv, Bands(problem, bands)):
+        every = np.arange(part.stop - part.start)
+        objective(np.tile(3 * lams[::-1], (len(every), 1)), every)
+        found.append(objective(np.tile(lams, (len(every), 1)), every))
+        del objective
+    return (np.concatenate(parts) for parts in zip(*found, strict=True))
+
+
+def assert_matches(loss, grad, true_loss):
+    slopes = [
+        (true_loss(LAMS * step) - true_loss(LAMS / step)) / 2e-4
+        for step in np.exp(1e-4 * np.eye(3))
+    ]
+    np.testing.assert_allclose(loss, true_loss(LAMS), rtol=1e-6)
+    np.testing.assert_allclose(grad, slopes, atol=3e-3 * np.abs(slopes).max())
+
+
+def every_option(m, n):
+    rng = np.random.default_rng(3)
+    return {
+        "sample_weight": rng.uniform(0.5, 2, m) * (np.arange(m) != 4),
+        "offset": 0.2 * rng.standard_normal(m),
+        "penalty_factor": rng.uniform(0.5, 2, n) * (np.arange(n) != 1),
+    }
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [("linear", TALL), ("linear", WIDE), ("logistic", TALL), ("softmax", TALL), ("poisson", WIDE)],
+)
+def test_folds_with_every_option(family, shape, standardize):
+    X, y, bands = make_bands(family, *shape)
+    X *= np.geomspace(0.1, 10, shape[1])
+    labels, options = np.arange(shape[0]) % 3, every_option(*shape) | {"standardize": standardize}
+    (loss,), (grad,) = evaluate(X, y, bands, labels, family=family, **options)
+    pairs = label_pairs(labels)
+    assert_matches(
+        loss, grad, lambda lams: held_out_loss(X, y, lams[bands], pairs, family, **options)
+    )
+
+
+def test_softmax_without_its_whole_hessian(monkeypatch):
+    monkeypatch.setattr(tuning_passes, "JOINT_HESSIAN", 0)
+    X, y, bands = make_bands("softmax", *TALL)
+    labels = np.arange(len(y)) % 3
+    (loss,), (grad,) = evaluate(X, y, bands, labels, family="softmax")
+    pairs = label_pairs(labels)
+    assert_matches(loss, grad, lambda lams: held_out_loss(X, y, lams[bands], pairs, "softmax"))
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_many_targets_by_conjugate_gradients(standardize):
+    X, Y, bands = make_bands("linear", *TALL, targets=9)
+    X = X * np.geomspace(1e-3, 1e3, TALL[1])
+    labels, options = np.arange(TALL[0]) % 3, every_option(*TALL) | {"standardize": standardize}
+    losses, grads = evaluate(X, Y, bands, labels, **options)
+    pairs = label_pairs(labels)
+    for t in (0, 8):
+        assert_matches(
+            losses[t],
+            grads[t],
+            lambda lams, t=t: held_out_loss(X, Y[:, t], lams[bands], pairs, **options),
+        )
+
+
+@pytest.mark.parametrize("scratch", [None, 1.0], ids=["roomy", "nothing kept"])
+@pytest.mark.parametrize(
+    ("family", "shape"), [("linear", TALL), ("linear", (70, 90)), ("logistic", TALL)]
+)
+def test_splits_that_are_no_partition_without_an_intercept(family, shape, scratch):
+    X, y, bands = make_bands(family, *shape)
+    rows = np.arange(len(y))
+    pairs = [(rows < end, (rows >= end + 2) & (rows < end + 20)) for end in (30, 40, 50)]
+    (loss,), (grad,) = evaluate(
+        X, y, bands, pairs, scratch=scratch, family=family, fit_intercept=False
+    )
+    assert_matches(
+        loss,
+        grad,
+        lambda lams: held_out_loss(X, y, lams[bands], pairs, family, fit_intercept=False),
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "n", "standardize"),
+    [("linear", 4, False), ("linear", 4, True), ("linear", 15, False), ("poisson", 4, False)],
+)
+def test_leave_one_out_is_exact(family, n, standardize):
+    X, y, bands = make_bands(family, 12, n)
+    options = every_option(12, n) | {"standardize": standardize}
+    (loss,), (grad,) = evaluate(X, y, bands, "loo", family=family, **options)
+    pairs = label_pairs(np.arange(12))
+    assert_matches(
+        loss, grad, lambda lams: held_out_loss(X, y, lams[bands], pairs, family, **options)
+    )
+
+
+def test_approximate_leave_one_out_follows_the_changing_leverages():
+    X, y, bands = make_bands("logistic", *TALL)
+    (loss,), (grad,) = evaluate(X, y, bands, "alo", family="logistic")
+    assert_matches(loss, grad, lambda lams: one_step_loss(X, y, lams[bands], "logistic"))
+
+
+@pytest.mark.parametrize(
+    ("family", "m", "n", "targets"),
+    [
+        ("linear", 20_000, 60, None),
+        ("linear", 300, 60, 1500),
+        ("linear", 128, 3000, None),
+        ("poisson", 12_000, 90, None),
+    ],
+)
+def test_what_is_held_stays_within_the_budget(family, m, n, targets):
+    X, y, bands = make_bands(family, m, n, targets)
+    if targets is None and m < n:
+        X = np.tile(X, 3)[:, ::2]
+        bands = np.arange(X.shape[1]) % 3
+    budget, labels = 5e6, np.arange(m) % 5
+    tuple(evaluate(X, y, bands, labels, scratch=budget, family=family))  # Compiling allocates too.
+    before = sum(array.nbytes for array in jax.live_arrays())
+    tracemalloc.start()
+    try:
+        tuple(evaluate(X, y, bands, labels, scratch=budget, family=family))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < budget
+    assert sum(array.nbytes for array in jax.live_arrays()) <= before
