@@ -1,5 +1,6 @@
 """The families. Each is one loss; its slope and curvature come from autodiff."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -98,11 +99,20 @@ def _logistic(eta: Array, y: Array) -> Array:
     return jnp.log1p(jnp.exp(jnp.where(positive, -eta, eta))) + jnp.where(positive, 1 - y, -y) * eta
 
 
+def _over_classes(combine: Any, reduce: Any, values: Array) -> Array:
+    # XLA's CPU backend is slow to reduce over a leading axis, so a short one is spelt out.
+    return functools.reduce(combine, values) if len(values) <= 32 else reduce(values, axis=0)
+
+
 def _softmax(eta: Array, y: Array) -> Array:
-    # logsumexp(η) − η_y, with the subtraction inside, where it does not cancel.
+    # logsumexp(η) − η_y, with the subtraction inside, where it does not cancel. The barriers keep
+    # XLA from working out the same exponentials again for each class.
     chosen = jnp.arange(len(eta)).reshape(-1, *[1] * (eta.ndim - 1)) == y
-    margin = jnp.where(chosen, 0, eta - jnp.where(chosen, eta, 0).sum(axis=0))
-    return jax.nn.logsumexp(margin, axis=0)
+    own = _over_classes(jnp.add, jnp.sum, jnp.where(chosen, eta, 0))
+    lead = jax.lax.stop_gradient(_over_classes(jnp.maximum, jnp.max, eta) - own)
+    level, lead = jax.lax.optimization_barrier((own + lead, lead))
+    others = jax.lax.optimization_barrier(jnp.where(chosen, 0, jnp.exp(eta - level)))
+    return jnp.log(_over_classes(jnp.add, jnp.sum, others) + jnp.exp(-lead)) + lead
 
 
 def _poisson(eta: Array, y: Array) -> Array:

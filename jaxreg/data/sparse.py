@@ -74,7 +74,7 @@ class SparseBlock:
 
     def __init__(self, X: sparse.csr_array, scaling: Scaling) -> None:
         centre, inverse, intercept = scaling
-        # Implicit centring would cancel where the mean is large, but such a column is hardly sparse.
+        # Implicit centring would cancel where the mean is large. Such a column is hardly sparse.
         large = np.abs(centre) * inverse >= 1
         X = X - sparse.csr_array(np.ones((X.shape[0], 1))) @ sparse.csr_array(centre[None] * large)
         # The busiest columns go side by side, where they stay in the cache.

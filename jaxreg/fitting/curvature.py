@@ -10,7 +10,7 @@ from jaxreg.data.arrays import Host
 from jaxreg.data.blocks import Blocks
 from jaxreg.families import Likelihood
 from jaxreg.fitting.grid import typical_curvature
-from jaxreg.fitting.iterative import JOINT_HESSIAN
+from jaxreg.fitting.ladder import JOINT_HESSIAN
 from jaxreg.fitting.linear import Spectra
 from jaxreg.fitting.problem import Problem
 from jaxreg.solvers.preconditioners import row_hessians

@@ -36,6 +36,8 @@ def as_array(name: str, value: Any) -> Host:
         columns = nw.from_native(value, eager_only=True).iter_columns()
         arrays = [_column(name, column, f", column {column.name!r}") for column in columns]
         return np.stack(arrays).T if arrays else np.zeros((len(value), 0))
+    if hasattr(value, "collect"):
+        raise TypeError(f"{name} is a lazy frame. Pass {name}.collect().")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         row = np.argwhere(value.mask)[0][0]
         raise ValueError(f"{name} has a masked value at row {row}. Impute it, or drop the row.")
@@ -58,7 +60,7 @@ def as_numbers(name: str, value: Any) -> Host:
     """Real numbers, in the type that they came in where that is numeric."""
     if is_into_dataframe(value):
         for column, dtype in nw.from_native(value, eager_only=True).schema.items():
-            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object)):
+            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown)):
                 raise TypeError(
                     f"{name}'s column {column!r} holds {dtype.base_type().__name__} values, not "
                     "numbers. Convert it, one-hot encode it (pandas.get_dummies, polars' "
@@ -133,7 +135,8 @@ def as_labels(name: str, value: Any, m: int) -> tuple[Host, Host]:
     # NumPy turns a list's NaN into the text "nan" when the other labels are text.
     items = value if isinstance(value, list | tuple) else array if array.dtype == object else ()
     for row, item in enumerate(items):
-        if item is None or (isinstance(item, float) and np.isnan(item)):
+        absent = type(item).__name__ in ("NoneType", "NAType", "NaTType")
+        if absent or (isinstance(item, float) and np.isnan(item)):
             raise ValueError(f"{name} has a missing label at row {row}. Fill it, or drop the row.")
     try:
         labels, codes = np.unique(array, return_inverse=True)

@@ -15,7 +15,7 @@ from jaxreg.data.blocks import Blocks, SparseBlocks
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.budget import FOLD_PER_ROW
 from jaxreg.fitting.grid import typical_curvature
-from jaxreg.fitting.ladder import JOINT_HESSIAN, climb, ladder, lanes_that_fit, least_wave
+from jaxreg.fitting.ladder import climb, ladder, lanes_that_fit, least_wave
 from jaxreg.fitting.linear import Spectra
 from jaxreg.fitting.paths import Path, Piece, for_targets, is_deficient
 from jaxreg.fitting.problem import Problem

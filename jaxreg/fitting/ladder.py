@@ -31,7 +31,7 @@ def ladder(problem: Problem, width: int, lanes: int) -> list[Method]:
     if problem.budget.matrix_free:
         return [ROUGH_CONJUGATE, CONJUGATE]
     classes, size = problem.columns, problem.columns * width
-    shared = TWO_LEVEL if 1 < classes <= TWO_LEVEL_CLASSES else SHARED
+    shared = TWO_LEVEL if 1 < classes <= TWO_LEVEL_CLASSES and problem.targets == 1 else SHARED
     if classes > 1 and size > JOINT_HESSIAN:
         return [shared, SHARED._replace(patience=200), CONJUGATE]
     if size <= 12 or min(lanes, 48) * problem.rows * size**2 <= 1e8:

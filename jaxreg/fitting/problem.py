@@ -35,6 +35,7 @@ class Problem:
     tol: float
     max_iter: int
     progress: bool | None
+    scratch: float  # the bytes that a batch of lanes may use
     budget: Budget
     devices: list[Any] | None
     tick: Callable[[], object] = lambda: None  # called between passes over the data
@@ -46,11 +47,6 @@ class Problem:
         source = open_source(self.X, self.devices, budget.room, budget.resident, budget.compressed)
         return Design(source, self.weight, setup.fit_intercept, setup.feature_names)
 
-    @property
-    def scratch(self) -> float:
-        """The bytes that a batch of lanes may use."""
-        return self.budget.scratch
-
     def require_squares(self, what: str) -> None:
         """Leave the matrix-free route, for something that needs a Gram matrix or kernel."""
         if self.budget.matrix_free:
@@ -58,6 +54,7 @@ class Problem:
                 self.budget.squares, f"{what} factorises X, which", "or use fewer rows or features"
             )
             self.budget = plan(self.X, self.columns, self.dtype, self.budget.memory, factorise=True)
+            self.scratch = self.budget.scratch
             vars(self).pop("design", None)
 
     @property
@@ -197,6 +194,7 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         min(tol, 1e-3),
         whole_number("max_iter", given["max_iter"], 1),
         None if given["progress"] is None else flag("progress", given["progress"]),
+        budget.scratch,
         budget,
         devices,
     )

@@ -90,10 +90,8 @@ class Model(Shown):
                 :, [given.index(name) for name in names]
             ].to_native()
         matrix, _ = inputs.as_matrix(X)
-        if matrix.shape[1] != len(self._setup.penalty_factor):
-            raise ValueError(
-                f"X has {matrix.shape[1]} features, but the fit has {len(self._setup.penalty_factor)}."
-            )
+        if matrix.shape[1] != (n := len(self._setup.penalty_factor)):
+            raise ValueError(f"X has {matrix.shape[1]} features, but the fit has {n}.")
         return matrix
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Host:

@@ -30,8 +30,8 @@ def intercept_only(
         if likelihood.joint:
             eta = np.log([class_totals(y[0], row, problem.columns) for row in weight])
         else:
-            events = (weight * y).sum(axis=1)
-            others = (weight * (y == 0)).sum(axis=1) if likelihood.classifies else total
+            events = np.vecdot(weight, y.astype(np.float64))
+            others = np.vecdot(weight, 1.0 - y) if likelihood.classifies else total
             eta = (events / others if likelihood.name == "linear" else np.log(events / others))[
                 :, None
             ]

@@ -108,13 +108,15 @@ def loss_and_gradient(
 ) -> tuple[Array, Array]:
     """A block's share, for all lanes, by two matrix products."""
     eta = predictors(block, rows, theta)
-    slope = likelihood.slope(eta, rows.y, rows.weight)
-    arguments = (x.astype(jnp.float32) if rough else x for x in (eta, rows.y, rows.weight))
-    loss = likelihood.weighted_loss(*arguments)
+    loss, back = jax.vjp(lambda eta: likelihood.weighted_loss(eta, rows.y, rows.weight), eta)
+    (slope,) = back(jnp.ones_like(loss))
+    if rough and not likelihood.joint:
+        loss = likelihood.weighted_loss(*(x.astype(jnp.float32) for x in (eta, *rows[:2])))
     return loss.sum(axis=-1), jnp.moveaxis(block.combine(slope), 0, 2)
 
 
-# The loss's value only guards the step, and a logarithm costs far less in float32.
+# The loss's value only guards the step, and a logarithm costs far less in float32. Softmax
+# takes too few of them to gain.
 rough_loss_and_gradient = partial(loss_and_gradient, rough=True)
 
 
