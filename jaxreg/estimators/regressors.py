@@ -1,40 +1,36 @@
 """The linear and Poisson estimators, for one target or many."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import d2_tweedie_score, r2_score
 from sklearn.utils import Tags
+from sklearn.utils.validation import column_or_1d
 
 from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
 from jaxreg.fitting import inputs
 
 
-class Regressor(RegressorMixin, Estimator):
-    _family: ClassVar[str]
-
+class Linear(RegressorMixin, Estimator):
     def _response(self, y: Any, rows: int) -> tuple[Any, str]:
-        return y, self._family
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        tags.target_tags.positive_only = self._family == "poisson"
-        return tags
-
-
-class Linear(Regressor):
-    _family = "linear"
+        return y, "linear"
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """R², averaged over the targets."""
         return r2_score(y, self.predict(X, offset=offset), sample_weight=sample_weight)
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
 
-class Poisson(Regressor):
-    _family = "poisson"
+
+class Poisson(RegressorMixin, Estimator):
+    def _response(self, y: Any, rows: int) -> tuple[Any, str]:
+        array = inputs.as_array("y", y)
+        return column_or_1d(array, warn=True) if array.shape[1:] == (1,) else y, "poisson"
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """D², the share of the deviance about y's mean that is explained, averaged over targets."""
@@ -48,6 +44,12 @@ class Poisson(Regressor):
             for count, mean in zip(counts, means, strict=True)
         ]
         return float(np.mean(scores))
+
+    def __sklearn_tags__(self) -> Tags:
+        # Several targets work, but `multi_output` stays off: its check fits negative counts.
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = True
+        return tags
 
 
 class Ridge(Linear, OneLambda):
