@@ -54,6 +54,10 @@ RESULTS = {
     ),
     "leave-one-out without refit": lambda: jaxreg.cross_validate(X, Y, LAMS, cv="loo", refit=False),
     "descent": lambda: jaxreg.gradient_descent(X, y, [1.0, 2.0], steps=5),
+    "tuning": lambda: jaxreg.tune_penalties(FRAME, y, ["near", "far", "near"], cv=3),
+    "bootstrap": lambda: jaxreg.bootstrap(FRAME, y, 1.0, draws=4, groups=np.arange(30) // 2),
+    "standard errors": lambda: jaxreg.standard_errors(result_of("fit"), X, y),
+    "permutation test": lambda: jaxreg.permutation_test(X, y, LAMS, cv=3, permutations=2),
 }
 every_result = pytest.mark.parametrize("kind", RESULTS)
 pytestmark = pytest.mark.filterwarnings("ignore:The best λ.* is on the edge")
@@ -231,11 +235,12 @@ def test_a_users_family_is_passed_again(path):
             jaxreg.load(path, other)
 
 
-def test_a_built_in_family_cannot_be_swapped(saved):
-    assert jaxreg.load(saved, "linear").family == "linear"
+@pytest.mark.parametrize("kind", ["fit", "cross-validation", "standard errors"])
+def test_a_built_in_family_cannot_be_swapped(kind, path):
+    assert_identical(round_trip(result_of(kind), path, family="linear"), result_of(kind))
     for other in ("poisson", GAMMA):
         with pytest.raises(ValueError, match="fitted with family='linear'"):
-            jaxreg.load(saved, other)
+            jaxreg.load(path, other)
 
 
 def test_every_truncation_is_called_one(saved):
