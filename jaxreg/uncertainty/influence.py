@@ -18,7 +18,6 @@ from jaxreg.data.arrays import Host, bucket, even, padded, slices, tile_size
 from jaxreg.families import Likelihood
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit
-from jaxreg.fitting.scoring import padded_rows
 from jaxreg.solvers.preconditioners import row_hessians
 from jaxreg.solvers.quasi_newton import Rows
 
@@ -43,9 +42,11 @@ def _block_size(problem: Problem, count: int) -> int:
 
 
 @partial(jax.jit, static_argnums=0)
-def _derivatives(likelihood: Likelihood, eta: Array, rows: Rows) -> tuple[Array, Array]:
-    curvature = jnp.diagonal(row_hessians(likelihood, eta, rows))
-    return likelihood.slope(eta, rows.y, rows.weight), jnp.moveaxis(curvature, -1, 0)
+def _derivatives(
+    likelihood: Likelihood, eta: Array, y: Array, weight: Array
+) -> tuple[Array, Array]:
+    curvature = jnp.diagonal(row_hessians(likelihood, eta, Rows(y, weight, None)))
+    return likelihood.slope(eta, y, weight), jnp.moveaxis(curvature, -1, 0)
 
 
 def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
@@ -65,15 +66,9 @@ def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
     for rows in (present[part] for part in slices(len(present), size)):
         block, offset = design.take(rows, len(rows)), problem.offsets(targets, rows)
         eta[..., rows] = theta @ block.T + (0 if offset is None else offset)
-        parts = (padded_rows(x, size) for x in (problem.y(targets, rows), weight[None, rows]))
-        first, second = (
-            np.asarray(x)[..., : len(rows)]
-            for x in _derivatives(
-                problem.likelihood,
-                padded_rows(eta[..., rows], size),
-                Rows(next(parts), next(parts), None),
-            )
-        )
+        parts = eta[..., rows], problem.y(targets, rows), weight[None, rows]
+        found = _derivatives(problem.likelihood, *(padded(part.T, size).T for part in parts))
+        first, second = (np.asarray(part)[..., : len(rows)] for part in found)
         slope[..., rows], squares = first, block**2
         gradient += first @ block
         noise += first**2 @ squares

@@ -102,10 +102,10 @@ def permutation_test(
 
 
 def _batch_size(shuffles: Shuffles, lams: int, count: int) -> int:
-    """How many shuffles' copies of y and validation curves fit in half the scratch space."""
+    """How many shuffles' copies of y and validation curves fit in a third of the scratch."""
     problem, observed = shuffles.problem, shuffles.observed
     numbers = problem.targets * (6 * problem.rows + 16 * observed.folds.size * lams)
-    most = problem.scratch / 2 / (8 * numbers) if shuffles.together else 1
+    most = problem.scratch / 3 / (8 * numbers) if shuffles.together else 1
     refits = problem.likelihood.name != "linear" or problem.setup.standardize
     if observed.by_rows and shuffles.cv == "loo" and refits:
         most = min(most, MOST_FITS // (problem.rows * problem.targets))
@@ -124,7 +124,7 @@ def _best_scores(shuffles: Shuffles, grid: Host, count: int) -> tuple[Host, Host
         for part in slices(count, size):
             # A short batch is filled with repeats, so that it needs no new compiled program.
             chosen = np.resize(np.arange(part.start, part.stop), size)
-            validation = shuffles.validation(chosen, problem.scratch / 2, inner)
+            validation = shuffles.validation(chosen, inner)
             curves = validation.curves(grid)
             choice = choose(validation, curves, per_target=True)
             cost = np.take_along_axis(choice.cost, choice.best[None], axis=0)

@@ -119,7 +119,7 @@ class PermutationTest(Shown):
     """The cross-validated score, beside those of data in which X says nothing about y.
 
     Attributes:
-        p_value: (1 + the permutations that score at least as well) / (1 + permutations), per target.
+        p_value: (1 + those that score at least as well) / (1 + permutations), per target.
         score: The best mean score along `lams`, per target. Without a metric, minus the loss.
         null_scores: (permutations[, targets]): the same for each permutation.
         best_lam, null_lams: The λ that gave `score`, and those that gave `null_scores`.

@@ -1,8 +1,8 @@
 """Permutations that break the tie between X and y, and nothing else.
 
 A permutation test is valid only if the observed data is treated like any permutation of it. So a
-row's weight and offset, which may depend on its y, move with it, and folds that may have been chosen
-by looking at y either keep their values of y or are chosen again.
+row's weight and offset, which may depend on its y, move with it, and folds that may have been
+chosen by looking at y either keep their values of y or are chosen again.
 """
 
 import numbers
@@ -118,7 +118,7 @@ class Shuffles:
             rows[self.present] = self.first[donor[self.unit]]
         return rows
 
-    def validation(self, chosen: Host, scratch: float, progress: bool | None) -> Validation:
+    def validation(self, chosen: Host, progress: bool | None) -> Validation:
         """A problem whose targets are these shuffles of each target, shuffle by shuffle."""
         problem, count = self.problem, self.problem.targets
         values, offset = problem.response.values, problem.offset
@@ -144,7 +144,6 @@ class Shuffles:
             weight=weight,
             class_weight=by_class,
             offset=moved,
-            scratch=scratch,
             progress=progress,
         )
         scorer = self.observed.scorer

@@ -9,7 +9,7 @@ from jaxreg.fitting.inputs import as_labels
 
 
 def as_units(groups: Any, weight: Host) -> Host:
-    """Each row's unit, counted from 0. A row without weight is not part of the sample: it has −1."""
+    """Each row's unit, counted from 0. A row without weight is not in the sample, and has −1."""
     m, present = len(weight), weight > 0
     labels = np.arange(m) if groups is None else as_labels("groups", groups, m)[1]
     units = np.full(m, -1)

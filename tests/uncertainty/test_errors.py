@@ -1,0 +1,281 @@
+import tracemalloc
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from reference import make_data
+
+import jaxreg
+from jaxreg.fitting import problem
+
+M, N = 60, 4
+RNG = np.random.default_rng(1)
+WEIGHT = RNG.uniform(0.2, 3, M)
+GROUPS = RNG.integers(12, size=M)
+OFFSET = np.sin(np.arange(M * 3.0)).reshape(M, 3)
+FAMILIES = ["linear", "logistic", "softmax", "poisson"]
+KINDS = {"model": "nonrobust", "sandwich": "HC0"}
+
+
+def errors_of(X, y, lam, kind="sandwich", family="linear", data=None, fit=None, **arguments):
+    model = jaxreg.fit(X, y, lam, family=family, **(data or {}), **(fit or {}))
+    return jaxreg.standard_errors(model, X, y, kind=kind, **(data or {}), **arguments)
+
+
+def stacked(errors):
+    return np.concatenate([[errors.intercept], errors.coef])
+
+
+def by_hand(X, y, lam, family, kind, groups=None, **options):
+    """The covariance of [intercept, *coef], from hand-derived derivatives in X's own units."""
+    coef, intercept = reference.solve(X, y, lam, family, **options)
+    m, w = len(X), options.get("sample_weight", np.ones(len(X)))
+    factor = np.asarray(options.get("penalty_factor", np.ones(X.shape[1])), float)
+    if options.get("standardize"):
+        factor = factor * np.cov(X.T, aweights=w, ddof=0).diagonal()
+    eta = (X @ coef + intercept).reshape(m, -1) + options.get("offset", 0)
+    slope, curvature = reference.derivatives(family, eta, y)
+    A = np.c_[np.full(m, float(options.get("fit_intercept", True))), X]
+    size = A.shape[1] * eta.shape[1]
+    loss = np.einsum("i,ij,iab,ik->jakb", w, A, curvature, A).reshape(size, size)
+    ridge = np.diag(np.repeat(np.r_[0, lam * factor], eta.shape[1]))
+    bread = np.linalg.pinv(loss + ridge, rcond=1e-11, hermitian=True)
+    if kind == "sandwich":
+        scores = np.einsum("i,ij,ia->ija", w, A, slope).reshape(m, -1)
+        scores = scores if groups is None else pd.DataFrame(scores).groupby(groups).sum().to_numpy()
+        return bread @ scores.T @ scores @ bread
+    if family == "linear":
+        residual = (np.eye(m) - A @ bread @ A.T * w)[np.ix_(w > 0, w > 0)]
+        loss *= w @ slope[:, 0] ** 2 / np.trace(residual @ residual)
+    return bread @ loss @ bread
+
+
+def assert_covariance(errors, expected):
+    scale = np.sqrt(expected.diagonal())
+    assert_allclose(stacked(errors).ravel(), scale, rtol=1e-5, atol=1e-12)
+    if errors.covariance is not None:
+        difference = errors.covariance.reshape(expected.shape) - expected
+        assert np.all(np.abs(difference) <= 1e-5 * np.outer(scale, scale) + 1e-20)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "family, peer", [("linear", sm.OLS), ("logistic", sm.Logit), ("poisson", sm.Poisson)]
+)
+def test_without_a_penalty_they_are_statsmodels(family, peer, kind):
+    X, y = make_data(family, M, N)
+    expected = peer(y, sm.add_constant(X)).fit(cov_type=KINDS[kind], disp=0)
+    errors = errors_of(X, y, 0, kind, family, keep_covariance=True)
+    assert_covariance(errors, expected.cov_params())
+    ends = np.c_[errors.intercept_interval(0.9), errors.interval(0.9)]
+    assert_allclose(ends.T, expected.conf_int(0.1), atol=1e-5)
+    assert errors.degrees_of_freedom == pytest.approx(N + 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_softmax_contrasts_are_statsmodels(kind):
+    X, y = make_data("softmax", M, N)
+    expected = sm.MNLogit(y, sm.add_constant(X)).fit(cov_type=KINDS[kind], disp=0).bse
+    data = {"offset": 0 * OFFSET}  # It shares its compiled programs with the other tests.
+    covariance = errors_of(X, y, 0, kind, "softmax", data, keep_covariance=True).covariance
+    contrasts = np.array([[-1, 1, 0], [-1, 0, 1]])
+    variance = np.einsum("ca,jajb,cb->jc", contrasts, covariance, contrasts)
+    assert_allclose(np.sqrt(variance), expected, rtol=1e-5)
+
+
+def test_weights_and_groups_are_statsmodels():
+    X, y = make_data("linear", M, N)
+    peer, data = sm.WLS(y, sm.add_constant(X), WEIGHT), {"sample_weight": WEIGHT}
+    for kind, name in KINDS.items():
+        assert_allclose(stacked(errors_of(X, y, 0, kind, data=data)), peer.fit(cov_type=name).bse)
+    assert errors_of(X, y, 0, "model", data=data).dispersion == pytest.approx(peer.fit().scale)
+    expected = peer.fit(cov_type="cluster", cov_kwds={"groups": GROUPS, "use_correction": False})
+    assert_allclose(stacked(errors_of(X, y, 0, data=data, groups=GROUPS)), expected.bse)
+
+
+@pytest.mark.parametrize(
+    "kind, groups", [("model", None), ("sandwich", None), ("sandwich", GROUPS)]
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_penalty_and_every_option_enter_the_formula(family, kind, groups):
+    X, y = make_data(family, M, N)
+    X = X * [1, 10, 0.1, 3]
+    data = {
+        "sample_weight": WEIGHT * (np.arange(M) % 11 != 10),
+        "offset": OFFSET if family == "softmax" else OFFSET[:, :1],
+    }
+    fit = {"penalty_factor": [0, 1, 2, 0.5], "standardize": True}
+    errors = errors_of(X, y, 9.0, kind, family, data, fit, groups=groups, keep_covariance=True)
+    assert_covariance(errors, by_hand(X, y, 9.0, family, kind, groups, **data, **fit))
+    assert errors.covariance.shape == 2 * stacked(errors).shape
+    assert_allclose(errors.degrees_of_freedom, jaxreg.degrees_of_freedom(errors.fit, X, y, **data))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("family", ["linear", "logistic"])
+@pytest.mark.parametrize("shape, intercept", [((24, 40), True), ((M, N + 1), False)])
+def test_wide_data_and_no_intercept(shape, intercept, family, kind):
+    X, y = make_data(family, *shape)
+    errors = errors_of(X, y, 60.0, kind, family, fit={"fit_intercept": intercept})
+    assert_covariance(errors, by_hand(X, y, 60.0, family, kind, fit_intercept=intercept))
+
+
+@pytest.mark.parametrize(
+    "kind, groups", [("model", None), ("sandwich", None), ("sandwich", GROUPS)]
+)
+def test_each_target_has_its_own_errors(kind, groups):
+    X, y = make_data("linear", M, N, targets=3)
+    lams, data = [5.0, 0.0, 5.0], {"offset": OFFSET}
+    errors = errors_of(X, y, lams, kind, data=data, groups=groups, keep_covariance=True)
+    assert errors.interval().shape == (2, N, 3)
+    for t, lam in enumerate(lams):
+        expected = by_hand(X, y[:, t], lam, "linear", kind, groups, offset=OFFSET[:, [t]])
+        assert_allclose(errors.covariance[..., t], expected, atol=1e-9)
+        assert_allclose(stacked(errors)[:, t] ** 2, expected.diagonal())
+
+
+def test_class_weights_are_each_targets_row_weights():
+    X, y = make_data("logistic", M, N, targets=2)
+    errors = errors_of(X, y, 3.0, family="logistic", fit={"class_weight": "balanced"})
+    for t in range(2):
+        weight = (M / 2 / np.bincount(y[:, t]))[y[:, t]]
+        expected = by_hand(X, y[:, t], 3.0, "logistic", "sandwich", sample_weight=weight)
+        assert_allclose(stacked(errors)[:, t] ** 2, expected.diagonal(), rtol=1e-5)
+    with pytest.raises(ValueError, match="class_weight.*Use kind='sandwich'"):
+        jaxreg.standard_errors(errors.fit, X, y, kind="model")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("family", ["linear", "softmax"])
+def test_frequency_weights_are_repeated_rows(family, kind):
+    X, y = make_data(family, M, N)
+    counts = np.arange(M) % 3
+    rows = np.repeat(np.arange(M), counts)
+    errors = errors_of(X, y, 3.0, kind, family, {"sample_weight": counts}, frequency_weights=True)
+    assert_covariance(errors, by_hand(X[rows], y[rows], 3.0, family, kind))
+
+
+def test_a_family_of_the_users_own():
+    X, y = make_data("poisson", M, N)
+    family = jaxreg.Family(lambda eta, y: jnp.exp(eta) - y * eta, jnp.exp)
+    for kind in KINDS:
+        assert_covariance(errors_of(X, y, 3.0, kind, family), by_hand(X, y, 3.0, "poisson", kind))
+
+
+def test_they_are_the_spread_of_a_ridge_fit_over_new_noise():
+    X, _ = make_data("linear", 200, N)
+    rng = np.random.default_rng(0)
+    y = 0.1 * X[:, :1] + rng.standard_normal((200, 2000))
+    for kind in KINDS:
+        errors = errors_of(X, y, 200.0, kind)
+        assert_allclose(errors.coef.mean(axis=1), errors.fit.coef.std(axis=1), rtol=0.06)
+    unequal = errors_of(X, y * np.abs(X[:, :1] - X[:, 0].mean()), 200.0)
+    assert_allclose(unequal.coef.mean(axis=1), unequal.fit.coef.std(axis=1), rtol=0.06)
+
+
+@pytest.mark.parametrize("dtype, rtol", [(np.float64, 1e-6), (np.float32, 2e-3)])
+def test_a_large_mean_and_a_constant_column_change_nothing(dtype, rtol):
+    X, y = make_data("linear", M, N)
+    X = np.round(X * 16) / 16
+    moved = errors_of(np.c_[X[:, 1:] + 10_000, np.full(M, 7)].astype(dtype), y, 2.0)
+    expected = np.sqrt(by_hand(X[:, 1:], y, 2.0, "linear", "sandwich").diagonal()[1:])
+    assert moved.coef.dtype == dtype
+    assert_allclose(moved.coef, [*expected, 0], rtol=rtol)
+
+
+def test_duplicate_columns_share_their_error():
+    X, y = make_data("linear", M, N)
+    single = errors_of(X[:, :3], y, 0, "model").coef * [0.5, 1, 1]
+    X[:, 3] = X[:, 0]
+    assert_allclose(errors_of(X, y, 1e-9, "model").coef, single[[0, 1, 2, 0]], rtol=1e-6)
+    with pytest.warns(UserWarning, match="rank-deficient"):
+        model = jaxreg.fit(X, y, 0)
+    with pytest.warns(UserWarning, match="errors of the solution of minimum norm"):
+        errors = jaxreg.standard_errors(model, X, y, kind="model")
+    assert_allclose(errors.coef, single[[0, 1, 2, 0]])
+
+
+def test_columns_are_matched_by_name():
+    X, y = make_data("linear", M, N)
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    errors = jaxreg.standard_errors(jaxreg.fit(frame, y), frame[list("dcba")], y)
+    assert_allclose(errors.coef, errors_of(X, y, 1.0).coef)
+
+
+def test_small_blocks_change_no_answer(monkeypatch):
+    budget, rows = 1e6, 3000
+    X, y = make_data("linear", rows, 100)
+    groups = np.minimum(np.arange(rows) % 1000, 700)  # One group spans several blocks.
+    model = jaxreg.fit(X, y, 5.0)
+    monkeypatch.setattr(problem, "SCRATCH", budget)
+    for labels in (None, groups):
+        errors = jaxreg.standard_errors(model, X, y, groups=labels, memory=budget)
+        assert_covariance(errors, by_hand(X, y, 5.0, "linear", "sandwich", labels))
+
+
+def test_wide_data_needs_no_matrix_of_features_by_features():
+    X, y = make_data("linear", 24, 4000)
+    model = jaxreg.fit(X, y, 1e4)
+    tracemalloc.start()
+    errors = jaxreg.standard_errors(model, X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.all(errors.coef > 0) and peak < 8 * 4000**2 / 8
+
+
+def test_a_fit_that_nearly_interpolates_is_not_trusted():
+    X, y = make_data("linear", 24, 40)
+    with pytest.warns(UserWarning, match="sandwich errors are too small"):
+        errors_of(X, y, 1.0)
+    with pytest.raises(ValueError, match="passes through every row"):
+        errors_of(X[:5, :4], y[:5], 0, "model")
+
+
+def test_a_target_that_did_not_converge_has_no_errors():
+    X, y = make_data("logistic", M, N, targets=2)
+    y[:, 1] = 0
+    with pytest.warns(jaxreg.ConvergenceWarning):
+        model = jaxreg.fit(X, y, family="logistic")
+    with pytest.warns(jaxreg.ConvergenceWarning, match="for target 1, so those .* are NaN"):
+        errors = jaxreg.standard_errors(model, X, y)
+    assert np.isnan(errors.coef[:, 1]).all() and np.isfinite(errors.coef[:, 0]).all()
+    with pytest.warns(jaxreg.ConvergenceWarning):
+        model = jaxreg.fit(X, X[:, 0] > X[:, 0].mean(), 0, family="logistic")
+    with pytest.raises(ValueError, match="did not converge"):
+        jaxreg.standard_errors(model, X, X[:, 0] > X[:, 0].mean())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_data_than_was_fitted_is_refused(family):
+    X, y = make_data(family, M, N)
+    offset = OFFSET if family == "softmax" else OFFSET[:, 0]
+    data = {"X": X, "y": y, "sample_weight": WEIGHT, "offset": offset}
+    model = jaxreg.fit(**data, family=family)
+    for wrong in ({"sample_weight": None}, {"y": y[::-1]}, {"X": 2 * X}, {"offset": 0}):
+        with pytest.raises(ValueError, match="not the minimum for this data"):
+            jaxreg.standard_errors(model, **data | wrong)
+    with pytest.raises(ValueError, match="fitted with an offset"):
+        jaxreg.standard_errors(model, X, y, sample_weight=WEIGHT)
+
+
+@pytest.mark.parametrize(
+    "arguments, error, message",
+    [
+        ({"fit": None}, TypeError, "must be a jaxreg.Fit, not NoneType"),
+        ({"kind": "HC3"}, ValueError, "kind must be 'sandwich' or 'model'"),
+        ({"kind": "model", "groups": GROUPS}, ValueError, "assumes independent rows"),
+        ({"groups": [0, 1]}, ValueError, "groups has 2 rows but X has 60"),
+        ({"groups": np.zeros(M)}, ValueError, "only one group"),
+        ({"X": np.ones((M, 2))}, ValueError, "X has 2 features, but the fit has 4"),
+        ({"y": np.ones((M, 2))}, ValueError, "other targets or classes"),
+        ({"keep_covariance": "yes"}, TypeError, "keep_covariance must be True or False"),
+    ],
+)
+def test_bad_input_is_named(arguments, error, message):
+    X, y = make_data("linear", M, N)
+    with pytest.raises(error, match=message):
+        jaxreg.standard_errors(**{"fit": jaxreg.fit(X, y), "X": X, "y": y} | arguments)
