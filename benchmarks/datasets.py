@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 import numpy as np
+import scipy.sparse
 import sklearn.datasets
+from sklearn.preprocessing import normalize
 
 from benchmarks.problem import Problem
 from benchmarks.synthetic import Shape, generate, interleaved_folds
@@ -58,3 +60,20 @@ def unlike_folds() -> Problem:
     scales = rng.lognormal(sigma=0.7, size=(len(shares), _MEDIUM.features))
     means = rng.standard_normal(scales.shape)
     return problem._replace(X=problem.X * scales[folds] + means[folds], folds=folds)
+
+
+def text_like(rows: int = 100_000, features: int = 500_000, entries: int = 50) -> Problem:
+    """tf-idf rows of unit length. Word frequencies follow Zipf's law, in a shuffled order."""
+    rng = np.random.default_rng(0)
+    frequency = rng.permutation(1 / (10 + np.arange(features)))
+    frequency /= frequency.sum()
+    words = rng.choice(features, rows * entries, p=frequency).astype(np.int32)
+    idf = 1 - np.log(np.minimum(entries * frequency, 1))
+    starts = np.arange(0, len(words) + 1, entries, dtype=np.int32)
+    X = scipy.sparse.csr_array((idf[words], words, starts), (rows, features))
+    X.sum_duplicates()
+    X = normalize(X)
+    signal = X @ (rng.standard_normal(features) / idf**2)
+    y = 3 * (signal - signal.mean()) / signal.std() + rng.logistic(size=rows) > 0
+    lams = np.geomspace(1e-2, 1e2, 20)
+    return Problem("logistic", X, y.astype(np.float64), lams, interleaved_folds(rows))

@@ -15,7 +15,7 @@ def floor_flops(problem: Problem) -> float:
     columns = len(problem.lams) * problem.outputs
     splits = [] if problem.folds is None else problem.splits()
     if problem.family != "linear":
-        return 4.0 * rows * features * columns * (len(splits) + 1)
+        return 4.0 * problem.X.size * columns * (len(splits) + 1)
     side = min(rows, features)
     gram = rows * features * side  # Half a general product, by symmetry.
     sides = [side, *(min(len(train), features) for train, _ in splits)]

@@ -5,7 +5,7 @@ A peer's own environment imports this module, so it needs nothing but NumPy.
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ class Problem(NamedTuple):
     """Cross-validate ascending ``lams``. ``folds`` labels each row; None is leave-one-out."""
 
     family: str
-    X: np.ndarray
+    X: Any  # an array, or a CSR matrix
     y: np.ndarray
     lams: np.ndarray
     folds: np.ndarray | None
@@ -44,12 +44,20 @@ class Problem(NamedTuple):
         ]
 
     def save(self, path: Path) -> None:
-        np.savez(path, **{k: v for k, v in self._asdict().items() if v is not None})
+        arrays = {k: v for k, v in self._asdict().items() if v is not None}
+        if not isinstance(self.X, np.ndarray):
+            arrays |= {"X": self.X.data, "indices": self.X.indices, "indptr": self.X.indptr}
+        np.savez(path, shape=self.X.shape, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with np.load(path) as file:
-            return cls(str(file["family"]), file["X"], file["y"], file["lams"], file.get("folds"))
+            X = file["X"]
+            if "indptr" in file:
+                from scipy.sparse import csr_array
+
+                X = csr_array((X, file["indices"], file["indptr"]), tuple(file["shape"]))
+            return cls(str(file["family"]), X, file["y"], file["lams"], file.get("folds"))
 
 
 class Answer(NamedTuple):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import scipy.linalg
+from scipy.sparse import hstack, issparse
 from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import expit, logsumexp, softmax
 
@@ -31,7 +32,7 @@ def cached_reference(problem: Problem, fold: int | None) -> np.ndarray:
     arrays = problem.X[rows], problem.y[rows], problem.lams[problem.probes]
     digest = hashlib.sha256(problem.family.encode())
     for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
+        digest.update(np.ascontiguousarray(array.data if issparse(array) else array).data)
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxreg-benchmarks")
     path = folder / f"{digest.hexdigest()[:32]}.npy"
     if not path.exists():
@@ -42,8 +43,8 @@ def cached_reference(problem: Problem, fold: int | None) -> np.ndarray:
 
 def reference(family: str, X: np.ndarray, y: np.ndarray, lams: np.ndarray) -> np.ndarray:
     """The minimiser's coefficients, ``(lams, n, outputs)``, for ascending ``lams``."""
-    X = X - X.mean(axis=0, dtype=np.float64)
-    if X.shape[1] > X.shape[0]:
+    X = X if issparse(X) else X - X.mean(axis=0, dtype=np.float64)
+    if X.shape[1] > X.shape[0] and not issparse(X):
         # The penalty keeps the minimiser in the span of the rows.
         basis, triangle = scipy.linalg.qr(X.T, mode="economic")
         return basis @ reference(family, triangle.T, y, lams)
@@ -55,7 +56,8 @@ def reference(family: str, X: np.ndarray, y: np.ndarray, lams: np.ndarray) -> np
         U, s, Vt = scipy.linalg.svd(X, full_matrices=False)
         projected = U.T @ (Y - Y.mean(axis=0))
         return np.stack([Vt.T * (s / (s**2 + lam)) @ projected for lam in lams])
-    A = np.column_stack([np.ones(len(X)), X])
+    ones = np.ones((len(y), 1))
+    A = hstack([ones, X], format="csr") if issparse(X) else np.hstack([ones, X])
     path = [np.zeros((A.shape[1], Y.shape[1]))]
     for lam in lams[::-1]:
         path.append(_newton(family, A, Y, lam, path[-1]))
@@ -76,7 +78,7 @@ def _newton(family: str, A: np.ndarray, Y: np.ndarray, lam: float, theta: np.nda
         if np.linalg.norm(step[1:]) <= STEP_TOLERANCE * np.linalg.norm(theta[1:]):
             return theta - step
         # The slack lets the last steps through, whose gain is below the objective's rounding.
-        ceiling = objective(theta) + 1e-12 * len(A)
+        ceiling = objective(theta) + 1e-12 * len(Y)
         while objective(theta - step) > ceiling:
             step /= 2
         theta = theta - step
@@ -98,8 +100,16 @@ def _mean(family: str, eta: np.ndarray) -> np.ndarray:
 def _solve_hessian(
     family: str, A: np.ndarray, mean: np.ndarray, penalty: np.ndarray, gradient: np.ndarray
 ) -> np.ndarray:
-    """H⁻¹·gradient by Cholesky. Softmax couples its columns, so there that only preconditions."""
+    """H⁻¹·gradient by Cholesky, or by conjugate gradients for sparse data.
+
+    Softmax couples its columns, so there Cholesky only preconditions.
+    """
     variance = mean if family == "poisson" else mean * (1 - mean)
+    if issparse(A):
+        system = LinearOperator(
+            (len(penalty),) * 2, lambda v: A.T @ (variance[:, 0] * (A @ v)) + penalty[:, 0] * v
+        )
+        return cg(system, gradient[:, 0], rtol=1e-4)[0][:, None]
     factors = []
     for column in variance.T:
         weighted = A * np.sqrt(column)[:, None]

@@ -17,7 +17,7 @@ _REGION = re.compile(r"(<!-- benchmarks:([\w-]+) -->).*?(<!-- /benchmarks:\2 -->
 
 
 def regions(results: Results) -> dict[str, str]:
-    compared = ("main", "small", "float32", "unkind")
+    compared = ("main", "small", "float32", "unkind", "sparse")
     return {name: tables.details(results, suite(name)) for name in compared} | {
         "summary": tables.summary(results, suite("main")),
         "scaling": tables.scaling(results, suite("scaling")),

@@ -63,7 +63,7 @@ class Runner:
                     entry["error"] = None
                     if workload.checked:
                         entry["error"] = coefficient_error(problem, coef, entry["fold"])
-                    entry["data_bytes"] = problem.X.nbytes + problem.y.nbytes
+                    entry["data_bytes"] = file.stat().st_size
                     if name == "jaxreg":
                         rate = entry["matmul_flops"] = self.matmul_rate(problem.X.dtype.name)
                         entry["floor_seconds"] = floor_flops(problem) / rate

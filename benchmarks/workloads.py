@@ -106,6 +106,12 @@ def _unkind() -> list[Workload]:
     ]
 
 
+def _sparse() -> list[Workload]:
+    """The peers are those that can be made as accurate as jaxreg, and lbfgs at its default."""
+    peers = ("sklearn-newton-cg-tight", "sklearn-lbfgs-tight", "sklearn-sag-tight", _LBFGS[1])
+    return [Workload("sparse-text", "sparse", datasets.text_like, peers, 3)]
+
+
 def _scaling() -> list[Workload]:
     linear = Shape("linear", 20_000, 200, 20, 20, (1e0, 1e6))
     logistic = Shape("logistic", 20_000, 100, 1, 50, (1e-2, 1e5))
@@ -151,7 +157,7 @@ def _smoke() -> list[Workload]:
 
 WORKLOADS = {
     workload.name: workload
-    for group in (_main, _small, _float32, _unkind, _scaling, _large, _quick, _smoke)
+    for group in (_main, _small, _float32, _unkind, _sparse, _scaling, _large, _quick, _smoke)
     for workload in group()
 }
 SUITES = list(dict.fromkeys(workload.suite for workload in WORKLOADS.values()))

@@ -31,6 +31,11 @@ def _glm(solver: str, tol: float = 1e-4) -> Library:
     return Library("sklearn_glm", description, {"solver": solver, "tol": tol})
 
 
+def _parallel(solver: str, tol: float) -> Library:
+    description = f"`LogisticRegressionCV`; {solver}, `tol={tol:.0e}`, one fold per core"
+    return Library("sklearn_glm", description, {"solver": solver, "tol": tol, "n_jobs": -1})
+
+
 LIBRARIES = {
     "jaxreg": Library("jaxreg_cv", "`cross_validate` at its defaults", compiles=True),
     "sklearn-ridgecv-eigen": _ridge_cv("eigen"),
@@ -39,11 +44,10 @@ LIBRARIES = {
     "sklearn-newton-cholesky-tight": _glm("newton-cholesky", 1e-8),
     "sklearn-newton-cg": _glm("newton-cg"),
     "sklearn-lbfgs": _glm("lbfgs"),
-    "sklearn-lbfgs-parallel": Library(
-        "sklearn_glm",
-        "`LogisticRegressionCV`; lbfgs, default tolerance, one fold per core",
-        {"solver": "lbfgs", "tol": 1e-4, "n_jobs": -1},
-    ),
+    "sklearn-lbfgs-parallel": _parallel("lbfgs", 1e-4),
+    "sklearn-lbfgs-tight": _parallel("lbfgs", 1e-12),
+    "sklearn-newton-cg-tight": _parallel("newton-cg", 1e-10),
+    "sklearn-sag-tight": _parallel("sag", 1e-7),
     "himalaya": Library("himalaya_cv", "`RidgeCV`, or `KernelRidgeCV` on wide data"),
     "glum": Library("glum_path", "one warm-started path per fold, default tolerance"),
     "adelie": Library(

@@ -10,7 +10,7 @@ from scipy.sparse import issparse
 
 from jaxreg.data.hosts import Hosts, Split
 from jaxreg.data.layout import ROWS, Layout
-from jaxreg.data.sharded import Sharded, row_devices
+from jaxreg.data.sharded import Sharded
 from jaxreg.data.sources import Source, Stream
 from jaxreg.data.sparse import Compressed, Sparse
 
@@ -26,6 +26,16 @@ def is_streamed(X: Any) -> bool:
     return isinstance(X, np.memmap) or not (isinstance(X, np.ndarray | jax.Array) or issparse(X))
 
 
+def devices_for(X: Any, devices: Sequence[Any] | None) -> Sequence[Any] | None:
+    """Where to fit. An array stays on its devices, in their order, unless others are asked for."""
+    X = X.own if isinstance(X, Split) else X
+    if not isinstance(X, jax.Array) or not X.is_fully_addressable:
+        return devices
+    shards = sorted(X.addressable_shards, key=lambda shard: [i.start or 0 for i in shard.index])
+    home = [shard.device for shard in shards]
+    return home if devices is None or set(devices) == set(home) else devices
+
+
 def open_source(
     X: Any, devices: Sequence[Any] | None, room: float, resident: bool, compressed: bool
 ) -> Source:
@@ -36,12 +46,10 @@ def open_source(
     def on(devices: Sequence[Any] | None) -> Layout:
         return Layout(None if devices is None else Mesh(devices, (ROWS,)), room, resident)
 
-    if isinstance(X, jax.Array):
-        home = row_devices(X)
-        if home is None or (devices is not None and set(devices) != set(home)):
-            home = devices = devices or sorted(X.devices(), key=lambda device: device.id)
-        if len(X) % len(home) == 0:
-            return Sharded(X, on(home))
+    devices = devices_for(X, devices)
+    if devices and isinstance(X, jax.Array):
+        if len(X) % len(devices) == 0:
+            return Sharded(X, on(devices))
         X = np.asarray(X)  # JAX cannot shard these rows evenly.
     if issparse(X):
         return Compressed(X, on(devices and devices[:1])) if compressed else Sparse(X, on(devices))

@@ -15,13 +15,6 @@ from jaxreg.data.layout import Layout, Part, along, filled
 from jaxreg.data.sources import Source, Summary
 
 
-def row_devices(X: Array) -> list[Any] | None:
-    """X's devices in the order of its rows, or None unless it is sharded by rows alone."""
-    shards = sorted(X.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-    even = shards[0].data.shape == (len(X) / len(shards), X.shape[1])
-    return [shard.device for shard in shards] if even else None
-
-
 @partial(jax.jit, static_argnums=0)
 def _own_rows(mesh: Mesh, X: Array, places: Array) -> Array:
     spec = along(0)

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxreg.data.kinds import devices_for
 from jaxreg.families import Family
 from jaxreg.fitting.inputs import as_devices
 from jaxreg.fitting.processes import pooled, spans_processes
@@ -75,8 +76,7 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
     ]
     known = [p.name for p in named + options]
 
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+    def bind(*args: Any, **kwargs: Any) -> dict[str, Any]:
         for name in kwargs.keys() - known:
             close = difflib.get_close_matches(FOREIGN.get(name, name), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
@@ -87,11 +87,15 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
                 "vmap. Use jaxreg.solve there."
             )
         given = dict(signature.bind(*args, **kwargs).arguments)
-        given |= given.pop("options", {})
+        rest = given.pop("options", {})
+        return given | rest
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
         with jax.enable_x64(True):
-            if spans_processes(given["X"], given.get("devices")):
-                given = pooled(given)
-            devices = as_devices(given.get("devices"))
+            arguments = functools.partial(bind, *args, **kwargs)
+            given = pooled(arguments) if spans_processes(kwargs.get("devices")) else arguments()
+            devices = devices_for(given["X"], as_devices(given.get("devices")))
             with jax.default_device(devices[0]) if devices else nullcontext():
                 return function(**given)  # type: ignore[call-arg]
 

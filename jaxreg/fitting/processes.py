@@ -1,7 +1,7 @@
 """On `jax.distributed`, turn each process's own rows into one problem that all of them solve."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,19 +26,20 @@ class Share(NamedTuple):
     common: dict[str, Any]  # what must be the same in every process
 
 
-def spans_processes(X: Any, devices: Sequence[Any] | None) -> bool:
-    if jax.process_count() == 1 or isinstance(X, Split):
+def spans_processes(devices: Any) -> bool:
+    if jax.process_count() == 1:
         return False
     return not (isinstance(devices, Sequence) and set(devices) <= set(jax.local_devices()))
 
 
-def pooled(arguments: dict[str, Any]) -> dict[str, Any]:
+def pooled(bind: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """The arguments for all the rows. A fault in any process's raises in every process."""
     try:
+        arguments = bind()
         X, names = inputs.as_matrix(arguments["X"])
         share: Share | Exception = _share(X, names, arguments)
     except Exception as error:  # Whatever it is, the others must not be left waiting.
-        share = TypeError(error) if isinstance(error, TypeError) else ValueError(str(error))
+        share = (TypeError if isinstance(error, TypeError) else ValueError)(str(error))
     shares = exchange(share)
     for process, found in enumerate(shares):
         if isinstance(found, Exception):

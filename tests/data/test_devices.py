@@ -1,0 +1,97 @@
+"""Rows sharded over several devices. JAX fixes their number at start-up, so a child runs these."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import reference
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from samples import LAMS, any_best_lam, assert_solves, sample, thirds
+
+import jaxreg
+
+pytestmark = any_best_lam
+DUMP = os.environ.get("JAXREG_TEST_DUMP")
+in_child = pytest.mark.skipif(not DUMP, reason="runs in the child process that has three devices")
+
+
+@pytest.mark.skipif(bool(DUMP), reason="this is the child")
+def test_on_three_simulated_devices(tmp_path):
+    environment = os.environ | {
+        "JAXREG_TEST_DUMP": str(tmp_path),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "3",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text",
+    }
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert child.returncode == 0, child.stdout[-4000:]
+    assert " 1 skipped" in child.stdout
+
+
+@pytest.mark.parametrize("devices", ["cpu", [], [0], jax.devices()[:1] * 2])
+def test_devices_must_be_a_list_of_distinct_devices(devices):
+    with pytest.raises((TypeError, ValueError), match="devices must"):
+        jaxreg.fit(*sample("linear"), devices=devices)
+
+
+def compiled_programs():
+    return {path: path.read_text() for path in Path(DUMP).glob("*after_optimizations.txt")}
+
+
+def sharded(X, devices):
+    with jax.enable_x64(True):
+        return jax.device_put(X, NamedSharding(Mesh(devices, ("data",)), PartitionSpec("data")))
+
+
+@in_child
+@pytest.mark.parametrize("family", ["linear", "logistic"])
+@pytest.mark.parametrize("placed", [False, True])
+def test_sharded_rows_are_never_gathered_and_give_the_right_answer(family, placed):
+    # No other array has 37 or 38 columns, and 3001 rows do not divide evenly.
+    X, y = reference.make_data(family, 3000 if placed else 3001, 37)
+    before, folds = compiled_programs(), np.arange(len(X)) * 3 // len(X)
+    given = sharded(X, jax.devices()[::-1]) if placed else X
+    result = jaxreg.cross_validate(
+        given, y, LAMS, cv=folds, family=family, devices=None if placed else jax.devices()
+    )
+    assert_solves(result.sweep, X, y, family)
+    coef, intercept = reference.solve(X[folds != 1], y[folds != 1], LAMS[0], family)
+    losses = reference.held_out_loss(family, X @ coef + intercept, y)
+    assert result.loss[1, 0] == pytest.approx(losses[folds == 1].mean())
+
+    programs = compiled_programs()
+    assert any("all-reduce" in text for path, text in programs.items() if path not in before)
+    for text in programs.values():
+        assert not re.search("all-gather|all-to-all|collective-permute", text)
+        for result_types in re.findall(r"= (.*) all-reduce\(", text):
+            assert not re.search(r"\d{3,},3[78]\]", result_types)
+
+
+@in_child
+@pytest.mark.parametrize("shape", ["tall", "wide"])
+def test_scores_and_predictions_follow_the_rows(shape):
+    X, y = sample("linear", shape)
+    for cv in (thirds(X), "loo"):
+        given = {"cv": cv, "metric": "pearson", "keep_predictions": True}
+        expected = jaxreg.cross_validate(X, y, LAMS, **given)
+        found = jaxreg.cross_validate(sharded(X, jax.devices()), y, LAMS, **given)
+        np.testing.assert_allclose(found.mean_score, expected.mean_score, rtol=1e-9)
+        np.testing.assert_allclose(found.predictions, expected.predictions, rtol=1e-9)
+
+
+@in_child
+def test_an_array_on_another_device_is_fitted_there():
+    X, y = sample("linear")
+    with jax.enable_x64(True):
+        placed = jax.device_put(X, jax.devices()[2])
+    with jax.transfer_guard_device_to_device("disallow_explicit"):
+        fit = jaxreg.fit(placed, y, 1.0)
+    assert_solves(fit, X, y, tol=1e-10)
+    np.testing.assert_allclose(fit.predict(placed), fit.predict(X))

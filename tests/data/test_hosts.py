@@ -1,0 +1,89 @@
+"""Real fits in two processes, with every address on loopback."""
+
+import os
+import pickle
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+from samples import any_best_lam, assert_solves
+
+import jaxreg
+
+SCRIPT = Path(__file__).with_name("host.py")
+TESTS = SCRIPT.parent.parent
+
+
+def launch(scenario, folder):
+    """Each process's exit status and output."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, [TESTS, TESTS.parent])),
+        "JAX_PLATFORMS": "cpu",
+    }
+    logs = [folder / f"{process}.log" for process in range(2)]
+    children = []
+    try:
+        for process, path in enumerate(logs):
+            with path.open("w") as log:
+                command = [sys.executable, SCRIPT, str(process), str(port), scenario, folder]
+                children.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+        statuses = [child.wait(timeout=400) for child in children]
+    finally:
+        for child in children:
+            child.kill()
+    return statuses, [path.read_text() for path in logs]
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hosts")
+    statuses, logs = launch("fits", folder)
+    assert statuses == [0, 0], "\n".join(log[-3000:] for log in logs)
+    return [pickle.loads((folder / f"{process}.pickle").read_bytes()) for process in range(2)]
+
+
+@any_best_lam
+def test_every_process_gets_the_result_of_all_the_rows(outcomes):
+    jobs = runpy.run_path(str(SCRIPT))["jobs"]()
+    for (X, by_row, given, _), first, second in zip(jobs, *(o[0] for o in outcomes), strict=True):
+        expected = jaxreg.cross_validate(X, **by_row, **given)
+        np.testing.assert_array_equal(first.best.classes, expected.best.classes)
+        for field in ("lams", "best_lam", "mean_loss", "mean_score", "predictions"):
+            np.testing.assert_array_equal(getattr(first, field), getattr(second, field))
+            if getattr(expected, field) is not None:
+                np.testing.assert_allclose(getattr(first, field), getattr(expected, field), 1e-5)
+        np.testing.assert_array_equal(first.best.coef, second.best.coef)
+        assert reference.relative_error(first.best.coef, expected.best.coef) < 2e-6
+
+
+def test_bad_input_in_one_process_raises_in_both(outcomes):
+    first, second = (faults for _, faults, _ in outcomes)
+    assert first == second
+    causes = [
+        "In process 1: y has 44 rows but X has 45",
+        "NaN) at row 47, column 3",
+        "differ in X's columns",
+        "differ in lam",
+        "In process 1: fit() has no option 'alpha'",
+    ]
+    for message, cause in zip(first, causes, strict=True):
+        assert cause in message
+
+
+def test_local_devices_keep_a_fit_to_its_own_process(outcomes):
+    for process, (_, _, alone) in enumerate(outcomes):
+        assert_solves(alone, *reference.make_data("linear", 45, 5, seed=process))
+
+
+def test_a_lost_process_ends_the_other_with_an_error(tmp_path):
+    statuses, logs = launch("lost", tmp_path)
+    assert "first fit done" in logs[0], logs[0][-3000:]
+    assert statuses[0] != 0

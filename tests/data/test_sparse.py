@@ -1,0 +1,145 @@
+"""Sparse X gives the dense answers, by either route, and is never made dense whole."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import reference
+from samples import LAMS, any_best_lam, assert_solves, each_family, options, sample, thirds
+from scipy import sparse
+
+import jaxreg
+
+pytestmark = any_best_lam
+
+# Too little for a kernel of `large`, so it takes the matrix-free route.
+SMALL = 6e6
+
+
+def thinned(X, density=0.4):
+    return X * (np.random.default_rng(0).random(X.shape) < density)
+
+
+def large(family):
+    X, y = reference.make_data(family, 300, 400)
+    X = thinned(X, 0.05)
+    X[:, 0], X[:, 1], X[:, 2] = 0, 7, X[:, 2] + 1e6
+    return X, y
+
+
+def test_a_large_mean_is_centred_without_loss():
+    X = sparse.csr_matrix([[10], [11], [12], [13]])
+    fit = jaxreg.fit(X, [1, 3, 2, 6], 2, sample_weight=[1, 2, 1, 4])
+    np.testing.assert_allclose([*fit.coef, fit.intercept], [4 / 3, -95 / 8], rtol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["array", "matrix"])
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "lil", "dok", "bsr", "dia"])
+def test_every_format_gives_the_dense_fit_and_predictions(layout, kind):
+    X, y = sample("linear")
+    X = thinned(X)
+    stored = getattr(sparse, f"{layout}_{kind}")(X)
+    fit = jaxreg.fit(stored, y, 1.0, standardize=True)
+    assert_solves(fit, X, y, standardize=True, tol=1e-10)
+    np.testing.assert_allclose(fit.predict(stored), fit.predict(X), rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.int64])
+def test_integer_entries_are_not_truncated(dtype):
+    X, y = sample("linear")
+    X = (3 * thinned(X)).astype(dtype)
+    assert_solves(jaxreg.fit(sparse.csr_array(X), y, 1.0), X, y, tol=1e-10)
+
+
+def test_repeated_entries_add_up_and_the_callers_matrix_is_unchanged():
+    X = sparse.csr_array(([1.0, 1, 1, 2, 1], [0, 0, 0, 0, 0], [0, 0, 1, 3, 5]), (4, 1))
+    assert jaxreg.fit(X, [1, 3, 2, 6], 2, standardize=True).coef == pytest.approx(14 / 15)
+    assert X.data.tolist() == [1, 1, 1, 2, 1]
+
+
+@pytest.mark.parametrize("shape", ["tall", "wide"])
+@pytest.mark.parametrize("cv", ["folds", "loo"])
+def test_cross_validation_equals_the_dense_one(shape, cv):
+    X, y = sample("linear", shape)
+    X = thinned(X)
+    cv = thirds(X) if cv == "folds" else cv
+    dense, stored = (jaxreg.cross_validate(x, y, LAMS, cv=cv) for x in (X, sparse.csc_array(X)))
+    np.testing.assert_allclose(stored.mean_loss, dense.mean_loss, rtol=1e-10)
+
+
+@each_family
+@pytest.mark.parametrize(
+    "names", [(), ("sample_weight", "offset", "penalty_factor", "standardize")]
+)
+def test_the_matrix_free_route_solves_every_fold(family, names):
+    X, y = large(family)
+    given, lams, folds = options(family, X, *names), [1.0, 30.0], thirds(X)
+    if names:
+        given["penalty_factor"][[0, 3]] = 1, 0
+    result = jaxreg.cross_validate(
+        sparse.csr_array(X), y, lams, cv=folds, family=family, memory=SMALL, **given
+    )
+    assert result.converged.all()
+    assert_solves(result.sweep[0], X, y, family, **given)
+
+    weight = given.pop("sample_weight", np.ones(len(X)))
+    coef, intercept = reference.solve(X, y, lams[1], family, weight * (folds != 0), **given)
+    losses = reference.held_out_loss(family, X @ coef + intercept + given.get("offset", 0), y)
+    assert result.loss[0, 1] == pytest.approx(np.average(losses, weights=weight * (folds == 0)))
+
+
+def test_dense_data_takes_the_matrix_free_route_too():
+    X, y = large("logistic")
+    given = {"family": "logistic", "fit_intercept": False}
+    X = X[:, 3:]
+    assert_solves(jaxreg.sweep(X, y, [1.0, 30.0], memory=SMALL, **given), X, y, **given)
+
+
+def test_metrics_and_predictions_hold_on_the_matrix_free_route():
+    X, y = large("logistic")
+    given = {"cv": thirds(X), "family": "logistic", "metric": "roc_auc", "keep_predictions": True}
+    result = jaxreg.cross_validate(sparse.csr_array(X), y, [1.0, 30.0], memory=SMALL, **given)
+    for k in range(3):
+        out = thirds(X) == k
+        coef, intercept = reference.solve(X[~out], y[~out], result.best_lam, "logistic")
+        mean = 1 / (1 + np.exp(-X[out] @ coef - intercept))
+        np.testing.assert_allclose(result.predictions[out], mean, atol=1e-5)
+        wins = mean[y[out] == 1, None] > mean[y[out] == 0]
+        assert result.score[k, result.lams == result.best_lam] == pytest.approx(wins.mean(), 1e-3)
+
+
+def test_an_error_hidden_by_near_duplicates_is_found_or_reported():
+    X, y = large("linear")
+    X = np.c_[X[:, 3:202], X[:, 3:202] * (1 + 1e-4 * np.sin(np.arange(300))[:, None]), X[:, :2]]
+    fit = jaxreg.fit(sparse.csr_array(X), y, 1e-4, memory=SMALL)
+    assert_solves(fit, X, y)
+
+
+@pytest.mark.parametrize("call", [{"lams": [0, 1]}, {"lams": [1], "cv": "loo"}])
+def test_what_needs_a_factorisation_is_refused_with_its_size(call):
+    X, y = large("linear")
+    with pytest.raises(ValueError, match=r"needs \d.* MB, but the budget is 6.0 MB"):
+        jaxreg.cross_validate(sparse.csr_array(X), y, memory=SMALL, **call)
+
+
+def test_a_matrix_of_80_gb_if_dense_is_fitted_in_little_memory():
+    rng, m, n = np.random.default_rng(0), 50_000, 200_000
+    X = sparse.random_array((m, n), density=2e-5, format="csr", rng=rng)
+    y = X @ rng.standard_normal(n)
+    tracemalloc.start()
+    fit = jaxreg.fit(X, y, 1.0)
+    residual = fit.predict(X) - y
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3e8
+    assert np.linalg.norm(X.T @ residual + fit.coef) < 1e-5 * np.linalg.norm(fit.coef)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_bad_entry_is_located(value):
+    X, y = sample("linear")
+    fit, X = jaxreg.fit(X, y), thinned(X)
+    X[17, 3] = value
+    for call in (lambda X: jaxreg.fit(X, y), fit.predict):
+        with pytest.raises(ValueError, match="row 17, column 3"):
+            call(sparse.coo_array(X))
