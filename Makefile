@@ -17,7 +17,7 @@ lint: $(VENV)/.test
 
 # Runs the notebooks and stores their pictures in them.
 notebooks: $(VENV)/.test
-	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+	PATH="$(abspath $(BIN)):$$PATH" TQDM_MININTERVAL=3600 jupyter execute --inplace notebooks/*.ipynb
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -198,7 +198,9 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         budget,
         devices,
     )
-    problem.check_classes(weight, "the rows with a positive weight", "Give it weight, or drop it.")
+    problem.check_classes(
+        weight, "the rows with a positive weight", "Give the class weight, or drop it."
+    )
     return problem
 
 
