@@ -89,7 +89,7 @@ def _(cv: CrossValidation) -> Summary:
         return values.reshape(len(cv.lams), count)[best, np.arange(count)]
 
     where = "at best_lam" + (", averaged over targets" if count > 1 else "")
-    error = "" if count > 1 else f" +/- {at_best(cv.std_error)[0]:.2g}"
+    error = "" if count > 1 else f" +/- {_number(at_best(cv.std_error)[0], 2)}"
     facts = {
         "lams": _span(cv.lams),
         "best_lam": _span(cv.best_lam) + _edge(cv),
@@ -149,7 +149,7 @@ def _(draws: Bootstrap) -> Summary:
         # A repr must not warn. Its heading and last line say what the warnings would.
         with warnings.catch_warnings(action="ignore"):
             low, high = replace(draws, coef=draws.coef[:, j]).interval()
-        return f"{_number(fit.coef[j])} [{low:.3g}, {high:.3g}]"
+        return f"{_number(fit.coef[j])} [{_number(low, 3)}, {_number(high, 3)}]"
 
     facts = {"fit": f"lam {_span(fit.lam)}", "coef": f"shape {draws.coef.shape}"}
     if fit.coef.ndim == 1:
@@ -168,11 +168,11 @@ def _(errors: StandardErrors) -> Summary:
     if fit.coef.ndim == 1:
 
         def both(j: int) -> str:
-            return f"{_number(fit.coef[j])} +/- {errors.coef[j]:.2g}"
+            return f"{_number(fit.coef[j])} +/- {_number(errors.coef[j], 2)}"
 
         facts["coef"] = _by_feature(fit, both, most=2)
         if fit._setup.fit_intercept:
-            facts["intercept"] = f"{_number(fit.intercept)} +/- {errors.intercept:.2g}"
+            facts["intercept"] = f"{_number(fit.intercept)} +/- {_number(errors.intercept, 2)}"
     facts["degrees_of_freedom"] = _span(errors.degrees_of_freedom)
     return Summary([*_fitted(fit), f"{errors.kind} errors"], facts)
 
@@ -248,8 +248,10 @@ def _some(items: list[str], total: int) -> str:
     return ", ".join(items) + (f" and {total - len(items):,} more" if total > len(items) else "")
 
 
-def _number(value: Any) -> str:
-    return f"{float(value) + 0.0:.4g}"  # adding zero turns -0.0 into 0.0
+def _number(value: Any, digits: int = 4) -> str:
+    """Rounded first and written after, so that two digits of 123 are 120 and not 1.2e+02."""
+    rounded = float(f"{float(value):.{digits}g}") + 0.0  # adding zero turns -0.0 into 0.0
+    return f"{rounded:.4g}"
 
 
 def _mean(values: Any) -> str:

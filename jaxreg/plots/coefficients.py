@@ -16,7 +16,9 @@ MOST_LINES = 150
 MOST_WORK = 1e10
 
 
-def paths(sweep: Sweep, ax: Axes | None = None, *, features: Any = None, output: Any = None) -> Axes:
+def paths(
+    sweep: Sweep, ax: Axes | None = None, *, features: Any = None, output: Any = None
+) -> Axes:
     """Each coefficient against λ. The largest are named and the rest are grey.
 
     Args:
@@ -75,7 +77,9 @@ def _outputs(sweep: Sweep, output: Any) -> tuple[Host, str]:
     kind, count = naming.output_kind(sweep._setup), sweep.intercept[0].size
     if output is not None:
         if kind is None:
-            raise ValueError("output picks a softmax class or a target, but this sweep has neither.")
+            raise ValueError(
+                "output picks a softmax class or a target, but this sweep has neither."
+            )
         labels = naming.outputs(sweep._setup, count)
         place = canvas.find("output", output, labels, by_position=kind == "target")
         return np.array([place]), f"coefficient for {kind} {canvas.literal(labels[place])}"

@@ -59,7 +59,7 @@ def fitted(
     """
     canvas.expect("model", model, (Fit, Sweep), "A CrossValidation has them as .best and .sweep.")
     canvas.check_axes(ax)
-    if np.ndim(offset):
+    if offset is not None and np.ndim(offset):
         raise ValueError("offset must be one number here, since the curve has rows of its own.")
     raw, names = _inputs(X)
     place, truth, y_name = _target(model, y, len(raw), target)
@@ -246,7 +246,8 @@ def _boundaries(ax: Axes, fits: list[Fit], sides: list[Host], eta: Host, X: Host
         ax.imshow(regions, extent=extent, origin="lower", aspect=ax.get_aspect())
     for k, label in enumerate(classes):
         ax.scatter(
-            *X[y == k].T,
+            X[y == k, 0],
+            X[y == k, 1],
             s=_dot_size(len(X)),
             color=colours[k],
             marker=MARKERS[(k + k // len(palette)) % len(MARKERS)],
@@ -268,7 +269,9 @@ def _levels(
     if len(fits) == 1:
         extent = (sides[0][0], sides[0][-1], sides[1][0], sides[1][-1])
         ax.imshow(means[0], extent=extent, origin="lower", aspect=ax.get_aspect(), **shades)
-    points = ax.scatter(*X.T, s=_dot_size(len(X)), c=y, edgecolors="0.4", linewidths=0.3, **shades)
+    points = ax.scatter(
+        X[:, 0], X[:, 1], _dot_size(len(X)), y, edgecolors="0.4", linewidths=0.3, **shades
+    )
     bar = ax.figure.colorbar(points, ax=ax)
     bar.set_label(f"{name}, with lines at {level:.3g}", usetex=False)
     for mean, style in zip(means, _styles(fits, "black"), strict=True):

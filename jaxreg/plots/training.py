@@ -92,8 +92,8 @@ def learning_curve(
         spread = np.average((by_fold - held_out[:, None]) ** 2, axis=1, weights=found.weight)
         error = np.sqrt(spread / (len(found.weight) - 1))
 
-    ax, converged = canvas.axes(ax), found.converged.all(axis=1)
-    lams = np.unique(lam)
+    converged: Any = found.converged.all(axis=1)
+    ax, lams = canvas.axes(ax), np.unique(lam)
     prefix = f"{canvas.lam_label(lams[0])}, " * (len(lams) == 1)
     canvas.held_out_and_training(ax, found.rows, held_out, error, train, prefix)
     canvas.mark_unconverged(ax, found.rows, converged)

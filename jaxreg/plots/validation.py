@@ -59,7 +59,7 @@ def validation_curve(
     else:
         error = np.linalg.norm(canvas.drawable(picked(cv.std_error))[:, defined], axis=1)
         error /= defined.sum()
-    converged = picked(cv.converged).reshape(-1, len(lams), len(chosen)).all(axis=0)
+    converged: Any = picked(cv.converged).reshape(-1, len(lams), len(chosen)).all(axis=0)
     train = None
     if cv.sweep is not None:
         converged &= picked(cv.sweep.converged)
