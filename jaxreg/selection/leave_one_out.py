@@ -88,7 +88,7 @@ def _refits(problem: Problem, rows: Host, lams: Host) -> Iterator[Piece]:
 
 
 def _tabulate(piece: Piece, row: int, place: int, eta: Host, converged: Host) -> None:
-    eta[:, piece.lams, piece.targets, place] = predictions(piece, np.array([row]))[..., 0]
+    eta[..., place][:, piece.lams, piece.targets] = predictions(piece, np.array([row]))[..., 0]
     converged[piece.lams, piece.targets] &= piece.converged
 
 
