@@ -21,7 +21,8 @@ def default_grid(problem: Problem) -> Host:
     kept = (factor > 0) & ~design.blank
     # The λ at which the penalty on a column matches the pull of one row.
     pull = design.spread[kept] ** 2 / factor[kept] if kept.any() else np.ones(1)
-    rows = np.count_nonzero(weight)
+    # A weight of 2 must give the grid of the row written twice. Fractions count as whole rows.
+    rows = max(np.count_nonzero(weight), weight.sum())
     pull = pull * typical_curvature(problem) * weight.sum() / rows
     low = min(1e-2 * np.median(pull), pull.min()) * max(len(pull) / rows, 1)
     return lattice(max(low, 1e-12 * np.median(pull)), 10 * rows * pull.sum())
@@ -30,5 +31,7 @@ def default_grid(problem: Problem) -> Host:
 def typical_curvature(problem: Problem) -> float:
     """A typical second derivative of the loss."""
     if problem.likelihood.name == "poisson":
-        return float(np.median(problem.response.values.mean(axis=0, dtype=np.float64))) or 1.0
+        # Unlike a matrix product, einsum converts the counts without copying them all.
+        means = np.einsum("i,it->t", problem.weight / problem.weight.sum(), problem.response.values)
+        return float(np.median(means)) or 1.0
     return problem.likelihood.max_curvature or 1.0
