@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -57,6 +58,15 @@ def as_arrays(
     )
 
 
+def refuse_negative(**arguments: ArrayLike | None) -> None:
+    """Raise for a negative or non-finite value, where no trace hides it."""
+    for name, value in arguments.items():
+        if value is None or any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(value)):
+            continue
+        if not np.all(np.isfinite(value) & (np.asarray(value) >= 0)):
+            raise ValueError(f"{name} must be finite and at least 0, but is {value}.")
+
+
 def theta_shape(likelihood: Likelihood, X: Array, y: ArrayLike) -> tuple[int, ...]:
     """The shape of θ. For softmax it depends on the values of `y`, which a trace hides."""
     if not likelihood.joint:
@@ -97,6 +107,10 @@ def check_theta(likelihood: Likelihood, theta: Array, data: Arrays) -> None:
             f"theta has shape {theta.shape}, but X and y need {(rows, *data.y.shape[1:])}: the "
             "intercept, then one entry per feature. X carries no column of ones."
         )
+    if data.offset.shape[1] not in (1, outputs := theta.size // rows):
+        raise ValueError(
+            f"offset has {data.offset.shape[1]} columns, but the model has {outputs} outputs."
+        )
 
 
 def cost(
@@ -122,6 +136,7 @@ def cost(
     """
     likelihood = resolve(family)
     data = as_arrays(X, y, sample_weight, penalty_factor, offset)
+    refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor)
     theta, lam = jnp.asarray(theta), jnp.asarray(lam)
     check_theta(likelihood, theta, data)
     if lam.shape not in ((), data.y.shape[1:]):
