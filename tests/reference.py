@@ -131,3 +131,46 @@ def make_data(family, m, n, seed=0, targets=None, classes=3):
     else:
         y = rng.poisson(np.exp(0.5 + 0.6 * eta))
     return X, y if targets else y[:, 0]
+
+
+def on_rows(options, rows):
+    """The options for a fit on these rows."""
+    per_row = ("sample_weight", "offset")
+    return {k: v[rows] if k in per_row and v is not None else v for k, v in options.items()}
+
+
+def predictor(X, solution, offset=None):
+    """η for these rows: (rows,), or (rows, classes)."""
+    coef, intercept = solution
+    return np.asarray(X, float) @ coef + intercept + (0 if offset is None else offset)
+
+
+def mean(family, eta):
+    if family == "softmax":
+        return softmax(eta, axis=-1)
+    return {"linear": np.asarray, "logistic": expit, "poisson": np.exp}[family](eta)
+
+
+def held_out_predictor(X, y, lam, train, test, family="linear", **options):
+    """η on the `test` rows, from a separate fit on a copy of the `train` rows."""
+    solution = solve(X[train], y[train], lam, family, **on_rows(options, train))
+    return predictor(X[test], solution, on_rows(options, test).get("offset"))
+
+
+def fold_losses(X, y, lams, pairs, family="linear", **options):
+    """(folds, λ): the weighted mean held-out loss, by one fit for each."""
+    losses = np.empty((len(pairs), len(lams)))
+    for k, (train, test) in enumerate(pairs):
+        weight = on_rows(options, test).get("sample_weight")
+        for i, lam in enumerate(lams):
+            eta = held_out_predictor(X, y, lam, train, test, family, **options)
+            losses[k, i] = np.average(held_out_loss(family, eta, y[test]), weights=weight)
+    return losses
+
+
+def left_out_predictor(X, y, lam, family="linear", **options):
+    """Each row's η from a fit on all the others."""
+    rows = np.arange(len(y))
+    return np.concatenate(
+        [held_out_predictor(X, y, lam, rows != i, rows == i, family, **options) for i in rows]
+    )

@@ -1,0 +1,31 @@
+"""A few dozen cases of the property test, and proof that it can fail."""
+
+import fuzz
+import pytest
+
+import jaxreg
+
+SWEEP, FOLDS, WIDE = fuzz.SMALL[1], fuzz.SMALL[3], fuzz.SMALL[6]
+
+
+@pytest.mark.parametrize("family", fuzz.FAMILIES)
+@pytest.mark.parametrize("plan", [SWEEP, FOLDS, WIDE], ids=["sweep", "folds", "wide"])
+def test_a_fit_matches_the_reference_or_says_that_it_did_not_converge(family, plan):
+    verdicts = {seed: fuzz.judge(seed) for seed in fuzz.seeds_of(plan, family, 4)}
+    kinds = [verdict for verdict, _ in verdicts.values()]
+    assert fuzz.WRONG not in kinds and kinds.count(fuzz.MATCHED) >= 2, verdicts
+
+
+@pytest.mark.parametrize("part, field", [("sweep", "intercept"), (None, "loss")])
+def test_a_slightly_wrong_answer_is_caught(monkeypatch, part, field):
+    cross_validate = jaxreg.cross_validate
+
+    def spoiled(*args, **kwargs):
+        result = cross_validate(*args, **kwargs)
+        getattr(getattr(result, part) if part else result, field)[:] += 1e-2
+        return result
+
+    seed = fuzz.seeds_of(FOLDS, "logistic", 1)[0]
+    assert fuzz.judge(seed)[0] == fuzz.MATCHED
+    monkeypatch.setattr(jaxreg, "cross_validate", spoiled)
+    assert fuzz.judge(seed)[0] == fuzz.WRONG
