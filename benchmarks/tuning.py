@@ -17,7 +17,7 @@ import jaxreg
 from benchmarks.synthetic import FOLDS, Shape, generate, interleaved_folds
 
 # himalaya's grid for each draw: two values a decade, around the best λ of this data.
-ALPHAS = np.logspace(-1, 4, 11)
+ALPHAS = np.logspace(-1, 3, 9)
 
 
 class Size(NamedTuple):
@@ -28,7 +28,7 @@ class Size(NamedTuple):
     draws: int
 
 
-FULL = Size(rows=1200, features=200, targets=(1, 100), groups=(3, 10, 100), draws=100)
+FULL = Size(rows=1000, features=150, targets=(1, 100), groups=(3, 10, 100), draws=100)
 TINY = Size(rows=120, features=11, targets=(1,), groups=(3,), draws=3)
 
 

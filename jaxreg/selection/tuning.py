@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any, Unpack
 
+import jax
 import numpy as np
 
 from jaxreg.data.arrays import Host, slices
@@ -22,7 +23,7 @@ from jaxreg.selection.tuning_groups import Bands, read_groups
 from jaxreg.selection.tuning_linear import BandedRidge, Refit, targets_that_fit
 from jaxreg.selection.tuning_passes import Table
 from jaxreg.selection.tuning_result import Tuning
-from jaxreg.selection.tuning_search import Objective, search
+from jaxreg.selection.tuning_search import Found, Objective, search
 from jaxreg.selection.tuning_wide import KernelRidge, Kernels
 from jaxreg.selection.validation import Curves, Validation
 
@@ -64,31 +65,23 @@ def tune_penalties(
     labels, membership = read_groups(
         feature_groups, problem.X.shape[1], problem.setup.feature_names
     )
+    problem.require_squares("tune_penalties")
     validation = Validation(problem, cv, groups, seed)
     bands = Bands(problem, membership)
     _warn_optimistic(validation, len(labels))
     single_lam, single_loss = _best_single(validation)
 
-    lams = np.tile(single_lam[:, None], len(labels))
-    rested, n_iter = np.zeros(problem.targets, bool), np.zeros(problem.targets, int)
-    final = _blank(problem, problem.targets)
-    with progress_bar(problem.targets, problem.progress) as bar:
-        problem.tick = lambda: bar.update(0)
-        for part, objective in objectives(validation, cv, bands):
-            lams[part], rested[part], n_iter[part] = search(
-                objective, lams[part], *bands.limits(lams[part]), bar.update
-            )
-            if isinstance(objective, BandedRidge):
-                _store(final, part, objective.refit(lams[part]))
-            del objective  # Or two would count against the memory.
-            for t in part.start + np.flatnonzero(~final.verified[part]):
-                _store(final, slice(t, t + 1), _refit(validation, t, lams[t, membership]))
-
-        converged = rested & final.verified
-        for t in np.flatnonzero(~(final.verified & (final.loss <= single_loss))):
-            lams[t] = single_lam[t]
-            _store(final, slice(t, t + 1), _refit(validation, t, lams[t, membership]))
-            final.loss[t] = single_loss[t]
+    start = np.tile(single_lam[:, None], len(labels))
+    (lams, rested, n_iter), final = _search(validation, cv, bands, start, single_loss)
+    for t in np.flatnonzero(~final.verified):
+        _store(final, slice(t, t + 1), _refit(validation, t, lams[t, membership]))
+    converged = rested & final.verified
+    # The search's own losses were not verified. If they misled it, the start stands.
+    misled = ~(final.verified & (final.loss <= single_loss)) & (lams != start).any(axis=1)
+    for t in np.flatnonzero(misled):
+        lams[t] = start[t]
+        _store(final, slice(t, t + 1), _refit(validation, t, lams[t, membership]))
+    mean_loss = np.where((lams == start).all(axis=1), single_loss, final.loss)
     _warn_unconverged(problem, converged)
 
     def shaped(values: Host) -> Any:
@@ -99,7 +92,7 @@ def tune_penalties(
         feature_groups=labels,
         membership=membership,
         lams=lams,
-        mean_loss=shaped(final.loss),
+        mean_loss=shaped(mean_loss),
         single_lam=shaped(single_lam),
         single_loss=shaped(single_loss),
         converged=shaped(converged),
@@ -132,6 +125,28 @@ def _best_single(validation: Validation) -> tuple[Host, Host]:
     return grid[choice.best], losses[choice.best, np.arange(len(choice.best))]
 
 
+def _search(
+    validation: Validation, cv: Any, bands: Bands, start: Host, start_loss: Host
+) -> tuple[Found, Refit]:
+    """Every target's λ, and the final fits of those for which they come cheaply."""
+    problem, parts = validation.problem, []
+    final, device = _blank(problem), problem.devices[0] if problem.devices else None
+    with progress_bar(problem.targets, problem.progress) as bar, jax.default_device(device):
+        problem.tick = lambda: bar.update(0)
+        for part, objective in objectives(validation, cv, bands):
+            found = search(objective, start[part], *bands.limits(start[part]), bar.update)
+            if isinstance(objective, BandedRidge):
+                refit = objective.refit(found.lams)
+                worse = refit.verified & (refit.loss > start_loss[part])
+                if (found.lams != start[part])[worse].any():
+                    found.lams[worse] = start[part][worse]
+                    refit = objective.refit(found.lams)
+                _store(final, part, refit)
+            parts.append(found)
+            del objective  # Or two would count against the memory.
+    return Found(*map(np.concatenate, zip(*parts, strict=True))), final
+
+
 def objectives(validation: Validation, cv: Any, bands: Bands) -> Iterator[tuple[slice, Objective]]:
     """The targets in batches, each with the cheapest way to its held-out loss and gradient."""
     problem, folds = validation.problem, validation.folds
@@ -155,7 +170,8 @@ def objectives(validation: Validation, cv: Any, bands: Bands) -> Iterator[tuple[
             yield slice(t, t + 1), Refitting(problem, folds, bands, data, t, one_step)
 
 
-def _blank(problem: Problem, targets: int) -> Refit:
+def _blank(problem: Problem) -> Refit:
+    targets = problem.targets
     shape = targets, problem.columns
     return Refit(
         np.full(targets, np.nan),

@@ -29,9 +29,9 @@ class Refitting:
     ) -> None:
         self.problem, self.folds, self.bands, self.data = problem, folds, bands, data
         self.target, self.one_step = target, one_step
-        self.width = data.width if isinstance(data, Table) else sum(data.free.shape)
-        apart = problem.wide and problem.setup.standardize
-        self.size = 1 if apart else even(folds.size, folds_that_fit(problem, self.width))
+        self.width = data.width if isinstance(data, Table) else sum(data.apart.shape)
+        own_kernels = problem.wide and problem.setup.standardize
+        self.size = 1 if own_kernels else even(folds.size, folds_that_fit(problem, self.width))
         self.last: Host | None = None
         self.kept: tuple[Fits, Host, Host, float] | None = None
 
@@ -86,7 +86,7 @@ class Refitting:
 
     def _wide(self, kernels: Kernels, batch: slice, lams: Host) -> Host | float:
         train, test = self._weights(batch)
-        kernel, inverse = kernels.at(lams, batch.start, train[0])
+        kernel = kernels.at(lams, batch.start, train[0])
         root, safe = Root(kernels, kernel), self._intercept_only(train)
         fits = Fits(
             self.problem, Table(self.problem, root.take, self.width), self.target, train, test
@@ -97,5 +97,6 @@ class Refitting:
             return np.nan
         self.last = root.export(theta)
         loss, left, right = fits.left_out(theta) if self.one_step else fits.held_out(theta)
-        grad = kernels.gradient(inverse, root.amounts(left), root.amounts(right))
+        direct = (left * right)[..., : root.count].sum(axis=(0, 1))
+        grad = kernels.gradient(kernel, root.amounts(left), root.amounts(right), direct)
         return np.r_[test.sum(), loss, grad]

@@ -86,13 +86,19 @@ class Bands:
         # The λ at which a column's penalty matches its pull on the loss.
         size = stiffness * design.widen(design.spread / design.scale) ** 2
         self._pull, self._wide = size / np.where(self.free, np.inf, factor), problem.wide
+        # The columns that stay out of a kernel: the free ones, and a few that would swamp it.
+        self.apart = self.free.copy()
+        if problem.wide:
+            ranked = np.sort(self._pull)[::-1]
+            rest = ranked[problem.rows // 4 :].sum()
+            self.apart |= self._pull > 1e3 * (rest or np.inf)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def columns(self) -> list[Host]:
-        """Each group's penalised columns."""
-        return [part[~self.free[part]] for part in np.split(self._order, self._starts[1:])]
+        """Each group's columns, without those that are apart."""
+        return [part[~self.apart[part]] for part in np.split(self._order, self._starts[1:])]
 
     def ridge(self, factor: Host, lams: Host) -> Host:
         """λ (..., groups) → the penalty (..., width), without the floor."""
@@ -111,6 +117,6 @@ class Bands:
         weakest = np.minimum.reduceat(
             np.where(self._pull > 0, self._pull, np.inf)[self._order], self._starts
         )
-        # A kernel adds up all the columns, so there the strongest ones set the rounding.
-        low = np.where(whole > 0, 1e-8 * whole if self._wide else 1e-10 * weakest, np.inf)
+        # A kernel adds up its columns, so there the strongest ones set the rounding.
+        low = np.maximum(1e-10 * weakest, 1e-8 * self.total(self._pull * ~self.apart) * self._wide)
         return np.minimum(low, start), np.maximum(1e8 * whole, start)

@@ -2,7 +2,7 @@
 
 A fold is its moments: G and c of its training rows, G′ and c′ of its held-out rows. With the
 penalty R, θ solves (G + R)·θ = c, and the adjoint v solves (G + R)·v = G′θ − c′. The loss's
-derivative in the log of column j's penalty is −2·Rⱼ·θⱼ·vⱼ, so two solves serve any number of groups.
+derivative in log Rⱼ is −2·Rⱼ·θⱼ·vⱼ, so two solves serve any number of groups.
 
 A few targets each factorise G + R. Many share G, and take conjugate gradient steps together as
 one matrix product. Each group's columns are first rotated until its block of G is diagonal, which
@@ -21,9 +21,11 @@ from scipy import linalg, sparse
 from jaxreg.data.arrays import EPS, Host, even, outer_gram, padded, product, slices
 from jaxreg.data.design import row_blocks
 from jaxreg.data.folds import Folds
+from jaxreg.fitting.budget import SQUARES
 from jaxreg.fitting.problem import Problem
 from jaxreg.objective import matmul
 from jaxreg.selection.tuning_groups import Bands
+from jaxreg.selection.tuning_passes import spare_bytes
 from jaxreg.solvers.conjugate import conjugate_gradients
 
 # From this many targets on, conjugate gradients beat a factorisation for each.
@@ -111,10 +113,12 @@ class BandedRidge:
         self.held_out = sum(self._weights(k)[1].sum() for k in range(folds.size))
 
         each = 8 * width * ((2 + 2 * self.many) * width + 5 * count)
-        self.room = (0.75 * problem.scratch - 8 * 4 * width**2) // each
+        # Half of the budget's square matrices are for the fold that is being worked on.
+        squares = SQUARES / 2 + problem.budget.spare_squares
+        self.room = (problem.scratch / 2 + spare_bytes(problem) + squares * 8 * width**2) // each
         self.kept: dict[int, Fold] = {}
         self.cells: list[tuple[int, Moments]] = []
-        if folds.labels is not None and folds.size < min(self.room, 32):
+        if folds.labels is not None and folds.size <= min(self.room, 32):
             # Each row is read once, and a fold is a sum of cells.
             labels, samples = np.unique(folds.labels, return_index=True)
             cells = [self._sum(problem.weight * (folds.labels == label)) for label in labels]

@@ -15,7 +15,7 @@ from jax import Array
 from scipy import linalg
 
 from jaxreg.data.arrays import EPS, Host, bucket, even, padded, slices
-from jaxreg.data.blocks import DenseBlock
+from jaxreg.data.dense import DenseBlock
 from jaxreg.families import Likelihood
 from jaxreg.fitting.problem import Problem
 from jaxreg.objective import matmul
@@ -30,6 +30,11 @@ JOINT_HESSIAN = 700
 AIM, ENOUGH = 1e-6, 1e-4
 
 
+def spare_bytes(problem: Problem) -> int:
+    """What the budget holds for the solvers' copy of X, which does not exist during the search."""
+    return problem.budget.resident * problem.rows * problem.design.shape[1] * problem.dtype.itemsize
+
+
 class Table:
     """A matrix in equal blocks of rows. Those that fit stay on the device; the rest are reread."""
 
@@ -41,7 +46,8 @@ class Table:
             self.size = bucket(self.size)
         self.parts = slices(problem.rows, self.size)
         # Wide data leaves room for its kernels.
-        self.room = problem.scratch * (0.3 if problem.wide else 0.5) // (8 * self.size * width)
+        room = spare_bytes(problem) + problem.scratch * (0.3 if problem.wide else 0.5)
+        self.room = room // (8 * self.size * width)
         self.kept: dict[int, DenseBlock] = {}
 
     def block(self, i: int) -> DenseBlock:
@@ -140,7 +146,7 @@ _advance = jax.jit(advance)
 
 
 class Fits:
-    """The loss's Hessian does not depend on λ, so it is summed again only once it has gone stale."""
+    """The loss's Hessian does not depend on λ, so it is summed again only when it is stale."""
 
     def __init__(
         self, problem: Problem, table: Table, target: int, train: Host, test: Host

@@ -20,6 +20,8 @@ MOST_STEPS = 200
 HISTORY = 8
 # The most that one step changes a log λ.
 LONGEST = 3.0
+# A plateau ends where a group's gradient reaches this share of the loss.
+EDGE = 1e-4
 # A target rests after this many steps in a row that gain under this share of its loss per group.
 PATIENCE, NEGLIGIBLE = 3, 3e-6
 
@@ -42,6 +44,7 @@ class _Walk(NamedTuple):
     peak: Host  # the largest that each group's gradient has been
     bend: Host  # each group's curvature
     stride: Host  # grows for a group whose gradient keeps its sign
+    leap: Host  # the way to the edge of a plateau, for a group that is leaving one
     length: Host  # shrinks while steps fail
     idle: Host  # steps in a row without a gain
     moves: Host  # (targets, history, groups): the newest first
@@ -62,7 +65,7 @@ def search(
     walk = _Walk(
         np.arange(count),
         *(np.log(low), np.log(high), np.log(start), loss, grad, np.abs(grad), np.abs(grad)),
-        *(np.ones_like(grad), np.ones(count), np.zeros(count, int), ring, ring),
+        *(np.ones_like(grad), 0 * start, np.ones(count), np.zeros(count, int), ring, ring),
     )
     going = np.isfinite(loss) & np.isfinite(grad).all(axis=1)
     while True:
@@ -72,7 +75,8 @@ def search(
             return found
         trial = np.clip(walk.point + _step(walk), walk.low, walk.high)
         walk = _judge(walk, trial, *objective(np.exp(trial), walk.target))
-        found.lams[walk.target] = np.exp(walk.point)
+        moved = (walk.point == trial).all(axis=1)
+        found.lams[walk.target[moved]] = np.exp(trial[moved])
         found.rested[walk.target] = walk.idle >= PATIENCE
         found.n_iter[walk.target] += 1
         going = (walk.idle < PATIENCE) & (found.n_iter[walk.target] < MOST_STEPS)
@@ -104,7 +108,8 @@ def _step(walk: _Walk) -> Host:
         vector += (amounts[i] - gains[:, i] * _dot(changes[:, i], vector)) * moves[:, i]
 
     step, plain = (np.clip(-x, -LONGEST, LONGEST) for x in (vector, grad * diagonal))
-    return walk.length[:, None] * np.where(_dot(step, grad) < 0, step, plain)
+    step = np.where(_dot(step, grad) < 0, step, plain)
+    return walk.length[:, None] * np.where(np.abs(walk.leap) > np.abs(step), walk.leap, step)
 
 
 def _judge(walk: _Walk, trial: Host, loss: Host, grad: Host) -> _Walk:
@@ -122,8 +127,10 @@ def _judge(walk: _Walk, trial: Host, loss: Host, grad: Host) -> _Walk:
         return np.where(_dot(move, change)[..., None] > 0, longer, ring)
 
     steady = (grad * move < 0) & (walk.grad * move < 0)
-    # A group that is leaving a plateau has gained nothing yet, but its gradient grows fast.
+    # A group that is leaving a plateau has gained nothing yet, but its gradient grows as fast as
+    # exp(move), which says how far it is from mattering.
     waking = steady & (fading < 0.7) & (np.abs(grad) * np.sqrt(fading) > walk.peak)
+    far = np.log(_ratio(EDGE * np.abs(walk.loss)[:, None], np.abs(kept(grad, walk.grad))).clip(1))
     little = NEGLIGIBLE * grad.shape[1] * np.abs(walk.loss)
     idle = np.where(better, walk.loss - loss, -_dot(walk.grad, move)[:, 0]) <= little
     return walk._replace(
@@ -138,8 +145,9 @@ def _judge(walk: _Walk, trial: Host, loss: Host, grad: Host) -> _Walk:
         stride=np.where(
             steady, np.minimum(1.5 * walk.stride, LONGEST), (walk.stride / 2).clip(0.25, 1)
         ),
+        leap=waking * np.sign(move) * far,
         length=np.where(better, np.minimum(2 * walk.length, 1), walk.length / 3),
-        idle=np.where(idle & ~(better & waking.any(axis=1)), walk.idle + 1, 0),
+        idle=np.where(idle & ~waking.any(axis=1), walk.idle + 1, 0),
         moves=pushed(walk.moves, move),
         changes=pushed(walk.changes, change),
     )

@@ -1,11 +1,12 @@
 """Wide data, through the rows × rows kernel K = A·R⁻¹·Aᵀ of its penalised columns.
 
 A coefficient vector is R⁻¹·Aᵀ·α for some amounts α of the rows. So is an adjoint, with amounts γ,
-and the loss's derivative in the log of column j's penalty is −(Aᵀα)ⱼ·(Aᵀγ)ⱼ / Rⱼ.
+and the loss's derivative in the log of column j's penalty is −(Aᵀα)ⱼ·(Aᵀγ)ⱼ / Rⱼ. Free columns, and
+any that would swamp the kernel, stay apart from it with coefficients of their own.
 """
 
 from itertools import combinations_with_replacement
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -20,6 +21,12 @@ from jaxreg.selection.tuning_passes import Table
 WORTH_KEEPING = 8
 
 
+class Kernel(NamedTuple):
+    matrix: Host
+    inverse: Host  # (width,): R⁻¹, and 0 for the columns apart
+    ridge: Host  # their own penalties
+
+
 class Kernels:
     """Keeps each group's kernel where they fit, so that a new λ costs only their sum."""
 
@@ -32,10 +39,10 @@ class Kernels:
                 "exactly whatever λ is. Penalise more of them."
             )
         self.table = Table(problem, problem.design.take, width)
-        self.free = np.concatenate(
-            [self._strip(i)[:, bands.free] for i in range(len(self.table.parts))]
-        )
-        self.room = problem.scratch / 4 // (8 * len(bands) * m**2)
+        strips = map(self._strip, range(len(self.table.parts)))
+        self.apart = np.concatenate([strip[:, bands.apart] for strip in strips])
+        self.floor = bands.floor[bands.apart]
+        self.room = (problem.scratch / 4 / (8 * m**2) + problem.budget.spare_squares) // len(bands)
         self.room *= width >= WORTH_KEEPING * len(bands)
         self.kept: dict[int, tuple[Host, Host]] = {}
 
@@ -56,53 +63,56 @@ class Kernels:
                 kernel[parts[j], parts[i]] = block.T
         return kernels
 
-    def at(self, lams: Host, fold: int, weight: Host) -> tuple[Host, Host]:
-        """K and R⁻¹ for a fold with these training weights. Only standardising makes it its own."""
-        key = fold * self.problem.setup.standardize
-        if key in self.kept:
-            inverse, kernels = self.kept[key]
+    def at(self, lams: Host, fold: int, weight: Host) -> Kernel:
+        """For a fold with these training weights. Only standardising makes it the fold's own."""
+        key, bands = fold * self.problem.setup.standardize, self.bands
+        factor, parts = self.kept.get(key) or (self.problem.factor(weight), None)
+        ridge = bands.ridge(factor, lams)
+        inverse = 1 / np.where(bands.apart, np.inf, ridge)
+        if parts is None and len(self.kept) < self.room:
+            parts = self._products(bands.ridge(inverse, lams), bands.columns())
+            self.kept[key] = factor, parts
+        if parts is None:
+            matrix = self._products(inverse, [slice(None)])[0]
         else:
-            inverse = 1 / np.where(self.bands.free, np.inf, self.problem.factor(weight))
-            if len(self.kept) >= self.room:
-                inverse = self.bands.ridge(inverse, 1 / lams)
-                return self._products(inverse, [slice(None)])[0], inverse
-            kernels = self._products(inverse, self.bands.columns())
-            self.kept[key] = inverse, kernels
-        return np.tensordot(1 / lams, kernels, 1), self.bands.ridge(inverse, 1 / lams)
+            matrix = np.tensordot(1 / lams, parts, 1)
+        return Kernel(matrix, inverse, ridge[bands.apart])
 
-    def gradient(self, inverse: Host, left: Host, right: Host) -> Host:
-        """(groups,), summed over pairs of amounts (pairs, rows)."""
-        total = np.zeros(len(inverse))
-        for some in slices(len(left), even(len(left), self.problem.scratch / 512 / len(inverse))):
+    def gradient(self, kernel: Kernel, left: Host, right: Host, direct: Host) -> Host:
+        """(groups,), from pairs α and γ (pairs, rows), and Σ θⱼ·vⱼ for the columns apart."""
+        total = np.zeros(len(kernel.inverse))
+        for some in slices(len(left), even(len(left), self.problem.scratch / 512 / len(total))):
             both = np.concatenate([left[some], right[some]])
-            combined = sum(
-                both[:, part] @ self._strip(i) for i, part in enumerate(self.table.parts)
-            )
+            combined = np.zeros((len(both), len(total)))
+            for i, part in enumerate(self.table.parts):
+                combined += both[:, part] @ self._strip(i)
             total += np.einsum("pj,pj->j", *np.split(combined, 2))
-        return -self.bands.total(total * inverse)
+        total *= kernel.inverse
+        total[self.bands.apart] = kernel.ridge * direct
+        return -self.bands.total(total)
 
 
 class Root:
-    """The free columns, then L with L·Lᵀ = K: the same model as tall data with a plain ridge."""
+    """The columns apart, then L with L·Lᵀ = K: the same model as tall data with a plain ridge."""
 
-    def __init__(self, kernels: Kernels, kernel: Host) -> None:
-        m, self.count = kernels.free.shape
-        lower, order, rank, _ = linalg.lapack.dpstrf(kernel, lower=True)
+    def __init__(self, kernels: Kernels, kernel: Kernel) -> None:
+        m, self.count = kernels.apart.shape
+        lower, order, rank, _ = linalg.lapack.dpstrf(kernel.matrix, lower=True)
         self.pivots, lower = order[:rank] - 1, np.tril(lower[:, :rank])
         scale = np.sqrt((lower**2).mean(axis=0))
         lower /= scale
         self.triangle, self.axes = lower[:rank], slice(self.count, self.count + rank)
         # Columns of zeros make up the rank, so that the shape stays the same at every λ.
         self.matrix, self.ridge = np.zeros((m, self.count + m)), np.ones(self.count + m)
-        self.matrix[:, : self.count], self.matrix[order - 1, self.axes] = kernels.free, lower
-        self.ridge[: self.count] = kernels.bands.floor[kernels.bands.free]
+        self.matrix[:, : self.count], self.matrix[order - 1, self.axes] = kernels.apart, lower
+        self.ridge[: self.count] = kernel.ridge + kernels.floor
         self.ridge[self.axes] = scale**-2.0
 
     def take(self, index: Host, size: int) -> Host:
         return padded(self.matrix[index], size)
 
     def export(self, theta: Host) -> Host:
-        """θ's free part, then what the rest adds to each row's η. That means the same at any λ."""
+        """θ apart, then what the rest adds to each row's η, which means the same at any λ."""
         added = theta[..., self.axes] @ self.matrix[:, self.axes].T
         return np.concatenate([theta[..., : self.count], added], axis=-1)
 
@@ -140,33 +150,35 @@ class KernelRidge:
         loss, total, grad = 0.0, 0.0, np.zeros_like(lams)
         for batch in slices(size, 1 if problem.setup.standardize else 32):
             pairs = [problem.weight * self.folds.pair(k) for k in range(batch.start, batch.stop)]
-            kernel, inverse = self.kernels.at(lams[0], batch.start, pairs[0][0])
+            kernel = self.kernels.at(lams[0], batch.start, pairs[0][0])
             try:
-                losses, left, right = zip(*(self._fold(kernel, *p) for p in pairs), strict=True)
+                found = [self._fold(kernel, train, test) for train, test in pairs]
             except linalg.LinAlgError:
                 return np.full(1, np.nan), grad
-            loss, total = loss + sum(losses), total + sum(test.sum() for _, test in pairs)
-            grad += self.kernels.gradient(inverse, np.stack(left), np.stack(right))
+            losses, left, right, direct = map(np.stack, zip(*found, strict=True))
+            loss, total = loss + losses.sum(), total + sum(test.sum() for _, test in pairs)
+            grad += self.kernels.gradient(kernel, left, right, direct.sum(axis=0))
             problem.tick()
         return np.array([loss / total]), grad / total
 
-    def _fold(self, kernel: Host, train: Host, test: Host) -> tuple[float, Host, Host]:
-        """The summed loss, α and γ."""
-        rows, free, bands = np.flatnonzero(train), self.kernels.free, self.kernels.bands
-        square = kernel[rows][:, rows]
+    def _fold(self, kernel: Kernel, train: Host, test: Host) -> tuple[Host, ...]:
+        """The summed loss, α, γ, and θⱼ·vⱼ for the columns apart."""
+        rows, apart = np.flatnonzero(train), self.kernels.apart
+        square = kernel.matrix[rows][:, rows]
         square.flat[:: len(rows) + 1] += 1 / train[rows]
         lower = linalg.cho_factor(square.T, lower=True, overwrite_a=True, check_finite=False)
-        through = linalg.cho_solve(lower, free[rows], check_finite=False)
-        schur = free[rows].T @ through + np.diag(bands.floor[bands.free])
+        through = linalg.cho_solve(lower, apart[rows], check_finite=False)
+        schur = apart[rows].T @ through + np.diag(kernel.ridge + self.kernels.floor)
 
         def solve(wanted: Host, balance: Any) -> tuple[Host, Host]:
-            """α and β with (K + W⁻¹)·α + free·β = wanted, and freeᵀ·α = balance."""
+            """α and β with (K + W⁻¹)·α + apart·β = wanted, and apartᵀ·α − R·β = balance."""
             beta, amounts = np.linalg.solve(schur, wanted[rows] @ through - balance), 0 * train
-            rest = wanted[rows] - free[rows] @ beta
+            rest = wanted[rows] - apart[rows] @ beta
             amounts[rows] = linalg.cho_solve(lower, rest, check_finite=False)
             return amounts, beta
 
         alpha, beta = solve(self.y, 0)
-        error = kernel @ alpha + free @ beta - self.y
+        error = kernel.matrix @ alpha + apart @ beta - self.y
         slope = 2 * test * error
-        return test @ error**2, alpha, slope - solve(kernel @ slope, slope @ free)[0]
+        absorbed, adjoint = solve(kernel.matrix @ slope, slope @ apart)
+        return test @ error**2, alpha, slope - absorbed, -beta * adjoint

@@ -15,7 +15,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxreg.data.blocks import DenseBlock
+from jaxreg.data.dense import DenseBlock
 from jaxreg.families import Family, Likelihood, resolve
 from jaxreg.objective import Arrays, as_arrays
 from jaxreg.solvers.coordinates import Axes, Compression, Scaling

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg.data.arrays import even, noise
-from jaxreg.data.blocks import DenseBlock
+from jaxreg.data.dense import DenseBlock
 from jaxreg.families import Likelihood
 from jaxreg.solvers.conjugate import conjugate_gradients
 from jaxreg.solvers.coordinates import Axes
@@ -137,7 +137,7 @@ class Newton:
         return self.kind.build(sums, self.goal, self.axes.rounding)
 
     def _start(self) -> Array:
-        """The best of a few intercepts. A custom family's link is unknown, so try the usual ones."""
+        """The best intercept under the usual links, since a custom family's is unknown."""
         y, weight, offset = self.rows
 
         def mean(values: Array) -> Array:

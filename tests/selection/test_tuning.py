@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import reference
 from banded import held_out_loss, label_pairs, make_bands
+from scipy import sparse
 from scipy.optimize import minimize
 
 import jaxreg
@@ -77,18 +78,16 @@ def test_wide_data_ends_at_a_minimum():
 
 def test_a_useless_group_is_shut_off_without_overflow_in_float32():
     X, y, bands = make_bands("linear", M, N)
-    # Within each fold, these columns are unrelated to y and to all the others.
-    for _, test in PAIRS:
-        basis = np.linalg.qr(np.c_[np.ones(40), y[test], X[test][:, bands < 2]])[0]
-        X[np.ix_(test, bands == 2)] -= 0.99 * basis @ (basis.T @ X[test][:, bands == 2])
-    X, y = (X * np.where(bands == 2, 1e15, 1)).astype(np.float32), y
+    # These columns follow y in one fold and oppose it in the next, so any use of them does harm.
+    X[:, bands == 2] = 1e18 * (X[:, bands == 2] + ((FOLDS - 1) * (y - y.mean()))[:, None])
+    X = X.astype(np.float32)
     tuned = jaxreg.tune_penalties(X, y, bands, cv=FOLDS)
-    assert tuned.best.coef.dtype == np.float32 and np.isfinite(tuned.lams).all()
+    assert tuned.best.coef.dtype == np.float32 and 1e40 < tuned.lams[2] < np.inf
     without = jaxreg.tune_penalties(X * (bands < 2), y, bands, cv=FOLDS)
     assert tuned.mean_loss <= without.mean_loss * (1 + 1e-4)
 
 
-@pytest.mark.parametrize("scales", [[1e-4, 1, 1e4], [1e4, 1, 1e-4]])
+@pytest.mark.parametrize("scales", [[1e-4, 1, 1e4], [1e9, 1, 1e-9], [1e-20, 1e20, 1]])
 def test_groups_in_other_units_reach_the_same_loss(scales):
     X, y, bands = make_bands("linear", M, N)
     plain, scaled = (
@@ -151,6 +150,18 @@ def test_every_way_to_name_the_groups_gives_the_same_result():
         assert tuned.feature_groups.tolist() == ["a", "b", "c"]
         np.testing.assert_allclose(tuned.lams, wanted, rtol=1e-6)
     assert tuned.best.feature_names == list(frame.columns)
+
+
+def test_sparse_data_gives_what_dense_data_does():
+    X, y, bands = make_bands("linear", M, N)
+    X *= X > 0.5
+    assert_reports_the_truth(jaxreg.tune_penalties(sparse.csr_array(X), y, bands, cv=FOLDS), X, y)
+
+
+def test_a_budget_too_small_for_a_gram_matrix_is_refused():
+    X, y, bands = make_bands("linear", 400, 300)
+    with pytest.raises(ValueError, match="tune_penalties factorises X.* Raise memory="):
+        jaxreg.tune_penalties(X, y, bands, memory=2e6)
 
 
 def test_free_constant_and_collinear_groups_keep_the_single_lambda():

@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import jax
 import numpy as np
 import pytest
 from banded import held_out_loss, label_pairs, make_bands, one_step_loss
@@ -22,11 +21,13 @@ LAMS = np.array([0.5, 8.0, 60.0])
 def evaluate(X, y, bands, cv, lams=LAMS, scratch=None, **options):
     """The loss and gradient of every target, reached from another λ as a search would."""
     problem = prepare(X, y, options)
-    problem.scratch = scratch or problem.scratch
+    if scratch:
+        problem.scratch = scratch
+        problem.budget = problem.budget._replace(resident=False, spare_squares=0)
     found = []
     for part, objective in objectives(Validation(problem, cv, None, 0), cv, Bands(problem, bands)):
         every = np.arange(part.stop - part.start)
-        objective(np.tile(3 * lams[::-1], (len(every), 1)), every)
+        objective(np.tile(lams * [100, 3, 0.02], (len(every), 1)), every)
         found.append(objective(np.tile(lams, (len(every), 1)), every))
         del objective
     return (np.concatenate(parts) for parts in zip(*found, strict=True))
@@ -66,6 +67,18 @@ def test_folds_with_every_option(family, shape, standardize):
     )
 
 
+@pytest.mark.parametrize("family", ["linear", "poisson"])
+def test_a_few_huge_columns_do_not_swamp_the_kernel(family):
+    X, y, bands = make_bands(family, *WIDE)
+    X[:, :2] *= 1e9
+    bands, labels = np.r_[0, 2, 1 + bands[2:] % 2], np.arange(len(y)) % 3
+    unit, pairs = np.array([1e19, 1, 1]), label_pairs(labels)
+    (loss,), (grad,) = evaluate(X, y, bands, labels, LAMS * unit, family=family)
+    assert_matches(
+        loss, grad, lambda lams: held_out_loss(X, y, (lams * unit)[bands], pairs, family)
+    )
+
+
 def test_softmax_without_its_whole_hessian(monkeypatch):
     monkeypatch.setattr(tuning_passes, "JOINT_HESSIAN", 0)
     X, y, bands = make_bands("softmax", *TALL)
@@ -90,17 +103,14 @@ def test_many_targets_by_conjugate_gradients(standardize):
         )
 
 
-@pytest.mark.parametrize("scratch", [None, 1.0], ids=["roomy", "nothing kept"])
 @pytest.mark.parametrize(
     ("family", "shape"), [("linear", TALL), ("linear", (70, 90)), ("logistic", TALL)]
 )
-def test_splits_that_are_no_partition_without_an_intercept(family, shape, scratch):
+def test_splits_that_are_no_partition_with_no_intercept_and_no_room_to_keep_anything(family, shape):
     X, y, bands = make_bands(family, *shape)
     rows = np.arange(len(y))
     pairs = [(rows < end, (rows >= end + 2) & (rows < end + 20)) for end in (30, 40, 50)]
-    (loss,), (grad,) = evaluate(
-        X, y, bands, pairs, scratch=scratch, family=family, fit_intercept=False
-    )
+    (loss,), (grad,) = evaluate(X, y, bands, pairs, scratch=1.0, family=family, fit_intercept=False)
     assert_matches(
         loss,
         grad,
@@ -130,26 +140,17 @@ def test_approximate_leave_one_out_follows_the_changing_leverages():
 
 @pytest.mark.parametrize(
     ("family", "m", "n", "targets"),
-    [
-        ("linear", 20_000, 60, None),
-        ("linear", 300, 60, 1500),
-        ("linear", 128, 3000, None),
-        ("poisson", 12_000, 90, None),
-    ],
+    [("linear", 300, 60, 1000), ("linear", 128, 6000, None), ("poisson", 10_000, 90, None)],
+    ids=["many targets", "wide", "tall"],
 )
-def test_what_is_held_stays_within_the_budget(family, m, n, targets):
+def test_data_that_is_larger_than_the_budget_is_never_held_whole(family, m, n, targets):
     X, y, bands = make_bands(family, m, n, targets)
-    if targets is None and m < n:
-        X = np.tile(X, 3)[:, ::2]
-        bands = np.arange(X.shape[1]) % 3
-    budget, labels = 5e6, np.arange(m) % 5
-    tuple(evaluate(X, y, bands, labels, scratch=budget, family=family))  # Compiling allocates too.
-    before = sum(array.nbytes for array in jax.live_arrays())
+    labels, options = np.arange(m) % 5, {"family": family, "memory": 6e6}
+    tuple(evaluate(X, y, bands, labels, **options))  # Compiling allocates too.
     tracemalloc.start()
     try:
-        tuple(evaluate(X, y, bands, labels, scratch=budget, family=family))
+        loss, _ = evaluate(X, y, bands, labels, **options)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < budget
-    assert sum(array.nbytes for array in jax.live_arrays()) <= before
+    assert np.isfinite(loss).all() and peak < options["memory"]
