@@ -23,7 +23,7 @@ def published(data_dir):
 
 @pytest.fixture(scope="session")
 def read(data_dir):
-    return lambda name: pd.read_csv(data_dir / name, float_precision="round_trip")
+    return lambda name: pd.read_csv(data_dir / name)
 
 
 @pytest.fixture
