@@ -36,23 +36,30 @@ class Curvature:
     """Works in the axes of the data, where wide or collinear columns need no care."""
 
     def __init__(self, problem: Problem, lams: Host) -> None:
+        problem.require_squares("Finding the Hessian")
         size = problem.columns * min(problem.design.shape)
         if problem.columns > 1 and size > JOINT_HESSIAN:
             raise ValueError(
                 "This needs softmax's whole Hessian, so classes × features may be at most "
                 f"{JOINT_HESSIAN}, but is {size}. For error bars, bootstrap has no such limit."
             )
+        # The Hessian, its factor, its inverse and their products.
+        problem.budget.require(8 * 8 * size**2, "The Hessian", "or use fewer features")
         self.problem, self.likelihood = problem, problem.likelihood
         self.spectra = Spectra(problem, lams / typical_curvature(problem), 1e-6)
         self.weight = np.zeros(0)
 
     def _find_axes(self, target: int) -> None:
         """Targets share their axes unless their weights differ."""
-        weight = self.problem.weights(np.ones(self.problem.rows), [target])[0]
+        problem = self.problem
+        weight = problem.weights(np.ones(problem.rows), [target])[0]
         if not np.array_equal(weight, self.weight):
             self.weight, self.axes = weight, self.spectra.of_all_rows(weight)
             if self.likelihood.name != "linear":
-                self.data = Blocks(self.axes, np.float64)
+                # The budget planned for a copy in the problem's precision, which may be smaller.
+                spare = 8 * np.prod(self.axes.shape) <= problem.budget.memory / 2
+                keep = problem.dtype == np.float64 or bool(spare)
+                self.data = Blocks(self.axes, np.float64, problem.columns, keep)
 
     def _rows(self, eta: Host, target: int) -> Rows:
         return Rows(*map(self.data.put, (self.problem.y([target])[0], self.weight, eta)))

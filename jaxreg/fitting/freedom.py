@@ -37,9 +37,8 @@ def problem_of(
         },
     )
     outputs = np.shape(model.intercept)[model._leading :]
-    if problem.targets * problem.columns != np.prod(outputs) or not np.array_equal(
-        problem.response.classes, setup.classes
-    ):  # type: ignore[arg-type]
+    same_classes = np.array_equal(np.asarray(problem.response.classes), np.asarray(setup.classes))
+    if problem.targets * problem.columns != np.prod(outputs) or not same_classes:
         raise ValueError(
             "y has other targets or classes than the fit. Pass the data that was fitted."
         )

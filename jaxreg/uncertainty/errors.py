@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg.data.arrays import Host, even, slices
+from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.curvature import Curvature, inverse_root
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
 from jaxreg.fitting.freedom import problem_of
@@ -102,8 +103,11 @@ class _Errors:
         self.groups, self.copies, self.whole = groups, copies, whole
         self.linear = problem.likelihood.name == "linear"
         self.lams = np.broadcast_to(fit.lam, problem.targets)
-        self.curvature = Curvature(problem, self.lams[None])
         width = (len(fit.coef) + 1) * problem.columns
+        if whole:
+            size = 8 * (problem.targets + 1) * width**2
+            check_result(size, "The covariance", "Leave out keep_covariance.")
+        self.curvature = Curvature(problem, self.lams[None])
         self.spread = np.full((problem.targets, *[width] * (1 + whole)), np.nan)
         self.freedom, self.left, self.dispersion = np.full((3, problem.targets), np.nan)
         self.deficient = False

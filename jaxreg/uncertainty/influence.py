@@ -137,8 +137,8 @@ def spread(
         for part in slices(len(vectors), size):
             moves = padded(vectors[part] @ inverse, size).reshape(size * classes, -1)
             coef, intercept = design.in_user_units(np.asarray(axes.lift(moves)))
-            moves = np.column_stack([intercept, coef]).reshape(size, classes, -1)
-            moves = moves[: part.stop - part.start].swapaxes(1, 2).reshape(-1, width)
+            by_class = np.column_stack([intercept, coef]).reshape(size, classes, -1)
+            moves = by_class[: part.stop - part.start].swapaxes(1, 2).reshape(-1, width)
             if whole:
                 for covariance, amount in zip(total, amounts[:, part], strict=True):
                     covariance += (moves.T * amount) @ moves

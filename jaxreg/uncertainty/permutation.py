@@ -5,6 +5,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxreg.data.arrays import Host, even, slices
+from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.feedback import ConvergenceWarning, progress_bar, warn
 from jaxreg.fitting.grid import default_grid
 from jaxreg.fitting.inputs import as_lams
@@ -57,6 +58,7 @@ def permutation_test(
     """
     problem = prepare(X, y, options)
     count, seed = 1 + whole_number("permutations", permutations, 1), whole_number("seed", seed, 0)
+    check_result(32 * count * problem.targets, "The scores", "Use fewer permutations or targets.")
     own = None if lams is None else np.unique(as_lams("lams", lams))
     weighted = options.get("sample_weight") is not None or options.get("class_weight") is not None
     score = None

@@ -9,6 +9,7 @@ from jaxreg.data.arrays import Host, slices
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.api import fit_problem
 from jaxreg.fitting.assembly import SweepBuilder
+from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.feedback import ConvergenceWarning, warn
 from jaxreg.fitting.inputs import as_weights
 from jaxreg.fitting.lanes import solve_lanes, warn_unconverged
@@ -53,6 +54,8 @@ def bootstrap(
     problem = prepare(X, y, options)
     draws, seed = whole_number("draws", draws, 2), whole_number("seed", seed, 0)
     units = as_units(groups, problem.weight)
+    numbers = draws * problem.targets * problem.columns * (problem.X.shape[1] + 1)
+    check_result(problem.dtype.itemsize * numbers, "The draws", "Use fewer draws or targets.")
     fit = fit_problem(problem, lam)
     lams = np.reshape(fit.lam, (1, -1))
 
@@ -134,13 +137,13 @@ class _Resamples:
         y = problem.y(targets, np.flatnonzero(self.counts(draw)))
         if problem.likelihood.classifies:
             present = [(y == code).any(axis=1) for code in range(max(problem.columns, 2))]
-            return ~np.all(present, axis=0)
+            return ~np.logical_and.reduce(present)
         return ~y.any(axis=1) & (problem.likelihood.name == "poisson")
 
 
 def _warn_failed(resamples: _Resamples, lams: Host, converged: Host, exhausted: bool) -> None:
     problem, lacking = resamples.problem, np.zeros_like(converged)
-    for draw in np.flatnonzero(~converged.all(axis=1)):
+    for draw in np.flatnonzero(~converged.all(axis=1)).tolist():
         failed = np.flatnonzero(~converged[draw])
         lacking[draw, failed] = resamples.lack_outcome(draw, failed)
     if lacking.any():

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 from reference import make_data
 
 import jaxreg
-from jaxreg.fitting import problem
 
 M, N = 60, 4
 RNG = np.random.default_rng(1)
@@ -155,7 +154,8 @@ def test_frequency_weights_are_repeated_rows(family, kind):
     X, y = make_data(family, M, N)
     counts = np.arange(M) % 3
     rows = np.repeat(np.arange(M), counts)
-    errors = errors_of(X, y, 3.0, kind, family, {"sample_weight": counts}, frequency_weights=True)
+    data = {"sample_weight": counts, "offset": 0 * OFFSET if family == "softmax" else None}
+    errors = errors_of(X, y, 3.0, kind, family, data, frequency_weights=True)
     assert_covariance(errors, by_hand(X[rows], y[rows], 3.0, family, kind))
 
 
@@ -206,15 +206,16 @@ def test_columns_are_matched_by_name():
     assert_allclose(errors.coef, errors_of(X, y, 1.0).coef)
 
 
-def test_small_blocks_change_no_answer(monkeypatch):
-    budget, rows = 1e6, 3000
+def test_a_small_budget_changes_no_answer_or_is_refused():
+    budget, rows = 3e6, 3000
     X, y = make_data("linear", rows, 100)
     groups = np.minimum(np.arange(rows) % 1000, 700)  # One group spans several blocks.
     model = jaxreg.fit(X, y, 5.0)
-    monkeypatch.setattr(problem, "SCRATCH", budget)
     for labels in (None, groups):
         errors = jaxreg.standard_errors(model, X, y, groups=labels, memory=budget)
         assert_covariance(errors, by_hand(X, y, 5.0, "linear", "sandwich", labels))
+    with pytest.raises(ValueError, match="Raise memory="):
+        jaxreg.standard_errors(model, X, y, memory=budget / 3)
 
 
 def test_wide_data_needs_no_matrix_of_features_by_features():

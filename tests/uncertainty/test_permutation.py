@@ -8,7 +8,6 @@ from reference import make_data
 from sklearn import model_selection
 
 import jaxreg
-from jaxreg.fitting import problem
 from jaxreg.fitting.problem import prepare
 from jaxreg.uncertainty.shuffles import Shuffles
 
@@ -147,6 +146,13 @@ def test_stratified_folds_keep_the_level():
     assert_uniform(np.array([p_values(X, y, 3, family="logistic") for X, y in data]), [0.25, 0.5])
 
 
+def test_stratified_folds_stay_stratified():
+    X, y = make_data("softmax", M, N)
+    shuffles = shuffles_of(X, y, family="softmax")
+    cells = [3 * shuffles.observed.folds.labels + y[shuffles.source(k)] for k in range(20)]
+    assert len(np.unique(cells, axis=0)) == 20 and len(np.unique(np.sort(cells), axis=0)) == 1
+
+
 def test_an_offset_that_explains_y_is_no_evidence_for_x():
     X, _ = make_data("linear", M, N)
     y = 3 * OFFSET[:, :1] + np.random.default_rng(0).standard_normal((M, 600))
@@ -240,13 +246,12 @@ def test_wide_data_on_the_default_grid():
     assert result.best_lam < np.median(result.null_lams)
 
 
-def test_memory_does_not_grow_with_the_permutations(monkeypatch):
+def test_memory_does_not_grow_with_the_permutations():
     budget, rows, count = 4e6, 2000, 800
     X, y = make_data("linear", rows, N)
-    monkeypatch.setattr(problem, "SCRATCH", budget)
-    few = jaxreg.permutation_test(X, y, LAMS, permutations=39, cv=3)
+    few = jaxreg.permutation_test(X, y, LAMS, permutations=39, cv=3, memory=budget)
     tracemalloc.start()
-    result = jaxreg.permutation_test(X, y, LAMS, permutations=count - 1, cv=3)
+    result = jaxreg.permutation_test(X, y, LAMS, permutations=count - 1, cv=3, memory=budget)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < budget < 8 * rows * count / 3

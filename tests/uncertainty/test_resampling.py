@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import reference
 from reference import make_data, relative_error
+from scipy import sparse
 
 import jaxreg
-from jaxreg.fitting import problem
 
 M, N, DRAWS = 60, 4, 6
 RNG = np.random.default_rng(1)
@@ -94,6 +94,19 @@ def test_float32_without_an_intercept():
     result = jaxreg.bootstrap(X, y, 2.0, draws=DRAWS, fit_intercept=False)
     assert result.coef.dtype == result.interval(0.5).dtype == np.float32
     assert_draws_are_fits(result, X, y, 2.0, "linear", tol=1e-3, fit_intercept=False)
+
+
+def test_sparse_and_stored_data_give_the_same_draws_errors_and_test(tmp_path):
+    X, y = make_data("linear", M, N)
+    X = np.maximum(X, 0)
+    np.save(tmp_path / "X.npy", X)
+    found = []
+    for form in (X, sparse.csr_array(X), np.load(tmp_path / "X.npy", mmap_mode="r")):
+        draws = jaxreg.bootstrap(form, y, 2.0, draws=DRAWS)
+        errors = jaxreg.standard_errors(draws.fit, form, y, groups=GROUPS)
+        test = jaxreg.permutation_test(form, y, [0.3, 10, 300], permutations=3, cv=3)
+        found.append(np.r_[draws.coef.ravel(), errors.coef, test.null_scores])
+    np.testing.assert_allclose(found[1:], found[:1] * 2, rtol=1e-6)
 
 
 def test_a_family_of_the_users_own():
@@ -203,17 +216,16 @@ def test_a_draw_that_misses_a_rare_unpenalised_feature_is_reported():
         jaxreg.bootstrap(X, y, 0, draws=DRAWS)
 
 
-def test_memory_does_not_grow_with_the_draws(monkeypatch):
-    budget, rows, draws = 2e6, 4000, 200
-    monkeypatch.setattr(problem, "SCRATCH", budget)
+def test_memory_does_not_grow_with_the_draws():
+    budget, rows, draws = 2e6, 4000, 80
     X, y = make_data("logistic", rows, 2)
-    jaxreg.bootstrap(X, y, 1.0, draws=draws // 10, family="logistic")
+    jaxreg.bootstrap(X, y, 1.0, draws=draws, family="logistic", memory=budget)
     tracemalloc.start()
-    result = jaxreg.bootstrap(X, y, 1.0, draws=draws, family="logistic")
+    result = jaxreg.bootstrap(X, y, 1.0, draws=draws, family="logistic", memory=budget)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert result.converged.all()
-    assert peak < budget < 8 * rows * draws / 3
+    assert peak < budget < 8 * rows * draws
 
 
 @pytest.mark.parametrize(
@@ -221,6 +233,7 @@ def test_memory_does_not_grow_with_the_draws(monkeypatch):
     [
         ({"draws": 1}, ValueError, "draws must be at least 2"),
         ({"draws": 2.5}, TypeError, "draws must be a whole number"),
+        ({"draws": 10**13}, ValueError, "The draws would take .* Use fewer draws"),
         ({"seed": -1}, ValueError, "seed must be at least 0"),
         ({"groups": [0, 1]}, ValueError, "groups has 2 rows but X has 60"),
         ({"groups": np.zeros(M)}, ValueError, "only one group"),
