@@ -28,7 +28,7 @@ class Size(NamedTuple):
     draws: int
 
 
-FULL = Size(rows=1000, features=150, targets=(1, 100), groups=(3, 10, 100), draws=100)
+FULL = Size(rows=1000, features=120, targets=(1, 100), groups=(3, 10, 100), draws=100)
 TINY = Size(rows=120, features=11, targets=(1,), groups=(3,), draws=3)
 
 

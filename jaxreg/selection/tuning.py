@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from typing import Any, Unpack
 
-import jax
 import numpy as np
 
 from jaxreg.data.arrays import Host, slices
@@ -73,12 +72,12 @@ def tune_penalties(
 
     start = np.tile(single_lam[:, None], len(labels))
     (lams, rested, n_iter), final = _search(validation, cv, bands, start, single_loss)
-    for t in np.flatnonzero(~final.verified):
+    for t in np.flatnonzero(~final.verified).tolist():
         _store(final, slice(t, t + 1), _refit(validation, t, lams[t, membership]))
     converged = rested & final.verified
     # The search's own losses were not verified. If they misled it, the start stands.
     misled = ~(final.verified & (final.loss <= single_loss)) & (lams != start).any(axis=1)
-    for t in np.flatnonzero(misled):
+    for t in np.flatnonzero(misled).tolist():
         lams[t] = start[t]
         _store(final, slice(t, t + 1), _refit(validation, t, lams[t, membership]))
     mean_loss = np.where((lams == start).all(axis=1), single_loss, final.loss)
@@ -130,8 +129,8 @@ def _search(
 ) -> tuple[Found, Refit]:
     """Every target's λ, and the final fits of those for which they come cheaply."""
     problem, parts = validation.problem, []
-    final, device = _blank(problem), problem.devices[0] if problem.devices else None
-    with progress_bar(problem.targets, problem.progress) as bar, jax.default_device(device):
+    final = _blank(problem)
+    with progress_bar(problem.targets, problem.progress) as bar:
         problem.tick = lambda: bar.update(0)
         for part, objective in objectives(validation, cv, bands):
             found = search(objective, start[part], *bands.limits(start[part]), bar.update)

@@ -105,7 +105,7 @@ class BandedRidge:
         self.shift = np.zeros(count)
         if problem.setup.fit_intercept:
             # About their means, so that a large one cancels no digits. A constant becomes zero.
-            self.shift = self._y(problem.weight.argmax()[None])[0]
+            self.shift = self._y(np.array([problem.weight.argmax()]))[0]
             parts = (
                 problem.weight[rows] @ self._y(rows) for rows, _ in self._blocks(problem.weight)
             )

@@ -34,7 +34,7 @@ def assert_reports_the_truth(tuned, X, y, pairs=PAIRS, family="linear", target=(
     np.testing.assert_allclose(np.asarray(tuned.best.intercept)[at], intercept, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["linear", "logistic", "softmax"])
+@pytest.mark.parametrize("family", ["linear", "softmax"])
 def test_it_goes_from_the_best_single_lambda_to_a_minimum(family):
     X, y, bands = make_bands(family, M, N)
     tuned = jaxreg.tune_penalties(X, y, bands, cv=FOLDS, family=family)

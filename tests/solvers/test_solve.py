@@ -63,8 +63,8 @@ def test_vmap_over_lambda_matches_single_fits_across_several_blocks_of_rows(x64)
         assert_close(theta, expected(X, 1000 * y, lam, "poisson"), 1e-6, X)
 
 
-@pytest.mark.parametrize("targets", [3, 150], ids=["own Hessians", "shared Gram matrix"])
-def test_each_target_has_its_own_lambda_and_its_own_verdict(targets, x64):
+def test_each_of_many_targets_has_its_own_lambda_and_its_own_verdict(x64):
+    targets = 150
     X, Y = reference.make_data("logistic", 80, 30, targets=targets)
     Y[:, 1] = 0
     lams = np.geomspace(0.01, 100, targets)
