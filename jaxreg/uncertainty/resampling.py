@@ -138,7 +138,7 @@ class _Resamples:
         if problem.likelihood.classifies:
             present = [(y == code).any(axis=1) for code in range(max(problem.columns, 2))]
             return ~np.logical_and.reduce(present)
-        return ~y.any(axis=1) & (problem.likelihood.name == "poisson")
+        return (np.count_nonzero(y, axis=1) == 0) & (problem.likelihood.name == "poisson")
 
 
 def _warn_failed(resamples: _Resamples, lams: Host, converged: Host, exhausted: bool) -> None:
