@@ -59,7 +59,8 @@ def peer(family, lam, total_weight=ROWS):
         return linear_model.PoissonRegressor(alpha=lam / total_weight, **tight)
     if family == "linear":
         return linear_model.Ridge(alpha=lam)
-    return linear_model.LogisticRegression(C=1 / lam, **tight)
+    model = linear_model.LogisticRegression(**tight)
+    return model.set_params(**{"alpha": lam} if hasattr(model, "alpha") else {"C": 1 / lam})
 
 
 def assert_alike(found, expected):

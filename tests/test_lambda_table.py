@@ -14,7 +14,9 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+import reference
 from numpy.testing import assert_allclose
+from scipy.special import expit
 from sklearn import linear_model
 from sklearn.datasets import load_iris
 from sklearn.preprocessing import StandardScaler
@@ -80,11 +82,15 @@ def stacked(intercept, coef):
 def fit_sklearn(row, variant):
     tight = {"solver": "newton-cholesky", "tol": 1e-9}
     model = {
-        "Ridge": linear_model.Ridge(alpha=THEIRS),
-        "TweedieRegressor(power=0)": linear_model.TweedieRegressor(power=0, alpha=THEIRS, **tight),
-        "LogisticRegression": linear_model.LogisticRegression(C=THEIRS, **tight),
-        "PoissonRegressor": linear_model.PoissonRegressor(alpha=THEIRS, **tight),
-    }[row.model]
+        "Ridge": linear_model.Ridge(),
+        "TweedieRegressor(power=0)": linear_model.TweedieRegressor(power=0, **tight),
+        "LogisticRegression": linear_model.LogisticRegression(**tight),
+        "PoissonRegressor": linear_model.PoissonRegressor(**tight),
+    }[row.model.split("`")[0]]
+    parameter = row.from_lam.split()[0]
+    if not hasattr(model, parameter):
+        pytest.skip(f"{parameter} is not a parameter in this version of scikit-learn")
+    model.set_params(**{parameter: THEIRS})
     weight = VARIANTS[variant].get("sample_weight")
     if variant != "standardized":
         model.fit(X, Y[row.family], sample_weight=weight)
@@ -190,6 +196,7 @@ def test_the_table_covers_every_library_and_family():
     assert {row.family for row in read_table()} == Y.keys()
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # The table has both of its spellings.
 @pytest.mark.parametrize(("row", "variant"), CASES)
 def test_the_converted_lambda_gives_the_same_model(row, variant):
     y, options = Y[row.family], dict(VARIANTS[variant])
@@ -215,5 +222,5 @@ def test_the_recorded_glmnet_fits_are_what_glmnet_gives(tmp_path):
 
 def test_a_softmax_of_two_classes_is_logistic_at_half_the_lambda():
     two = jaxreg.fit(X, Y["logistic"], 4, family="softmax")
-    theirs = linear_model.LogisticRegression(C=1 / 2, solver="newton-cholesky", tol=1e-9)
-    assert_allclose(two.predict_proba(X), theirs.fit(X, Y["logistic"]).predict_proba(X), atol=1e-5)
+    coef, intercept = reference.solve(X, Y["logistic"], 2, "logistic")
+    assert_allclose(two.predict_proba(X)[:, 1], expit(X @ coef + intercept), atol=1e-5)

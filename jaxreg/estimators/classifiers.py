@@ -51,7 +51,8 @@ class Classifier(ClassifierMixin, Estimator):
 class LogisticRegression(Classifier, OneLambda):
     """Logistic regression with an L2 penalty: multinomial, if y has more than two classes.
 
-    `lam` is scikit-learn's `1/C`. The other parameters are the options of `jaxreg.fit`.
+    `lam` is scikit-learn's `1/C`, which is its `alpha` from version 1.10. The other parameters are
+    the options of `jaxreg.fit`.
 
     Attributes:
         classes_: The labels in sort order.
