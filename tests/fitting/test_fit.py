@@ -63,7 +63,7 @@ def test_float32_data_is_fitted_to_its_own_tol(family, shape):
 )
 def test_x_or_dtype_alone_decides_the_precision(given, dtype, expected, x64):
     X, y = sample("linear")
-    X = (X > X.mean(axis=0)).astype(given)
+    X = (X.mean(axis=0) < X).astype(given)
     with jax.enable_x64(x64):
         fit = jaxreg.fit(X, y, dtype=dtype)
     assert type(fit.coef) is np.ndarray and fit.coef.dtype == expected
