@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxreg.data.arrays import Host
 
+STRIDE = np.log(10)
+
 
 def positions(lams: Host) -> Host:
     """log λ for sorted λ, with λ = 0 placed well below the rest."""
@@ -50,6 +52,8 @@ def next_nodes(x: Host, nodes: Host, values: Host, count: int) -> Host:
     doubt = np.linalg.norm(exact - rough, axis=1) / (np.linalg.norm(exact, axis=1) + 1e-300)
     # Where the two agree only because both took the nearest node, the gaps decide.
     doubt = np.where(doubt > 0, doubt, gaps(nodes)) + 1e-300
+    # A start from far above is a poor one, so the nodes walk down to the smallest λ.
+    doubt[x < min(nodes[0] - STRIDE, x.max(initial=-np.inf))] = 1e-300
     chosen: list[int] = []
     for _ in range(min(count, len(x))):
         doubt[chosen] = -1

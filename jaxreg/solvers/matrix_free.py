@@ -28,8 +28,6 @@ from jaxreg.solvers.quasi_newton import (
 )
 
 MOST_STEPS = 500
-# Rare columns of one row act together, and dividing each by all of its own curvature hides that.
-DIAGONAL_SHARE = 0.1
 
 
 class Step(NamedTuple):
@@ -106,7 +104,7 @@ def _begin(
 
     dtype = diagonal.dtype
     ridge, residual = jnp.minimum(goal.ridge, 1e30).astype(dtype), (grad / each(size)).astype(dtype)
-    inverse = 1 / (ridge + DIAGONAL_SHARE * diagonal + 1e-30)
+    inverse = 1 / (ridge + diagonal + 1e-30)
     first = dot(residual, residual * inverse)
     system = System(ridge, inverse, size, first, (0.1 / excess) ** 2, size**2 / scales.loss)
     going = active & (excess > 0.9)
