@@ -4,7 +4,7 @@ The last resort for a lane that the ladder of methods cannot verify is its fold'
 axes, in float64, where collinear columns do no harm.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import product
 from typing import Any
 
@@ -42,14 +42,20 @@ def solve_iterative(problem: Problem, folds: Folds, lams: Host) -> Iterator[Piec
     segments = slices(len(lams), even(len(lams), problem.scratch / 3 / solutions))
 
     data = None if apart else _blocks(problem, problem.weight, lams)
-    for fold_part, target_part in product(
-        slices(folds.size, fold_count), slices(problem.targets, target_count)
+    # Among many folds or draws, the last batch's mean solution is a good start for the next.
+    start = None
+    for target_part, fold_part in product(
+        slices(problem.targets, target_count), slices(folds.size, fold_count)
     ):
         batch = _Batch(problem, folds, fold_part, target_part, (fold_count, target_count))
         if apart:
             data = _blocks(problem, batch.weight[0], lams)
         for segment in segments:
-            yield from batch.solve(data, for_targets(lams, batch.targets)[segment], segment.start)
+            grid = for_targets(lams, batch.targets)[segment]
+            mean = yield from batch.solve(data, grid, segment.start, start)
+            start = (
+                mean if fold_part.stop < folds.size and len(segments) == 1 and not apart else None
+            )
 
 
 def _blocks(problem: Problem, weight: Host, lams: Host) -> Blocks | None:
@@ -119,12 +125,25 @@ class _Batch:
         )
         return lanes
 
-    def solve(self, data: Blocks | None, lams: Host, first: int) -> Iterator[Piece]:
+    def _mean(self, lanes: Lanes) -> Host:
+        """(λ, targets, classes, width), over the folds that converged. NaN where none did."""
+        sound = lanes.converged.reshape(-1, *self.shape, 1, 1)
+        theta = lanes.theta.reshape(len(sound), *self.shape, *lanes.theta.shape[2:])
+        with np.errstate(invalid="ignore"):
+            return theta.sum(axis=1, where=sound) / sound.sum(axis=1)
+
+    def solve(
+        self, data: Blocks | None, lams: Host, first: int, start: Host | None
+    ) -> Generator[Piece, None, Host]:
+        """Yields the pieces, and returns their `_mean`."""
         problem, design = self.problem, self.problem.design
         places = first + np.arange(len(lams))
         count = self.target_part.stop - self.target_part.start
         frame = design if data is None else data.frame
         lanes = self._lanes(frame, lams, slice(None))
+        if start is not None:
+            start = np.tile(start, (1, self.shape[0], 1, 1))
+            np.copyto(lanes.theta, start, where=lanes.wanted[..., None, None] & ~np.isnan(start))
         if data is not None:
             climb(problem, data, lanes)
         retry = lanes.wanted & ~lanes.converged & (lanes.passes < problem.max_iter)
@@ -171,3 +190,4 @@ class _Batch:
                     yield piece(k, one, rest, np.s_[:], spectrum, open_)._replace(
                         lams=places[again]
                     )
+        return self._mean(lanes)
