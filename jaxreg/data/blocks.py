@@ -75,7 +75,8 @@ class Blocks:
     """A frame's rows: the one copy of X if the budget holds it, or else read anew on each pass."""
 
     def __init__(self, frame: Frame, dtype: DTypeLike, classes: int = 1, keep: bool = True) -> None:
-        self.frame, self.layout, self.dtype = frame, frame.layout, np.dtype(dtype)
+        self.frame, self.layout = frame, frame.layout
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
         m, width = frame.shape
         self.size = self.layout.size(m, width, block_rows(classes))
         self.parts = self.layout.parts(np.arange(m), self.size)

@@ -54,7 +54,7 @@ class Sharded(Source):
         return self.parts(index, self.size(len(index), self.shape[1], np.inf))
 
     def summary(self, weight: Host) -> Summary:
-        shift = self.read(weight.argmax()[None])[0].astype(np.float64)
+        shift = self.read(weight.argmax(0, keepdims=True))[0].astype(np.float64)
         sums = sum(
             np.asarray(
                 _sums(self._raw(part.rows), shift, self.put(part.masked(weight[part.rows]), 0))

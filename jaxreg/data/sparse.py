@@ -28,7 +28,7 @@ class Sparse(Source):
 
     def summary(self, weight: Host) -> Summary:
         X, n = self.X, self.shape[1]
-        shift = self.read(weight.argmax()[None])[0].astype(np.float64)
+        shift = self.read(weight.argmax(0, keepdims=True))[0].astype(np.float64)
         by_entry, moved = np.repeat(weight, np.diff(X.indptr)), X.data - shift[X.indices]
         # The weight of a column's zeros, which must be exactly none where it has none.
         full = np.bincount(X.indices, by_entry > 0, n) == np.count_nonzero(weight)

@@ -87,6 +87,8 @@ class SweepBuilder:
             lams,
             coef if isinstance(coef, Factored) else shaped(coef, -1, *outputs),
             shaped(self.intercept, *outputs),
-            *(shaped(array, *targets) for array in (self.converged, self.n_iter, self.train_loss)),
-            problem.setup,  # type: ignore[call-arg]
+            shaped(self.converged, *targets),
+            shaped(self.n_iter, *targets),
+            shaped(self.train_loss, *targets),
+            problem.setup,
         )

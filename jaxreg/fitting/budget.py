@@ -114,7 +114,7 @@ def plan(X: Any, classes: int, dtype: np.dtype, memory: float, factorise: bool =
     matrix_free = squares > memory or not worthwhile
     compressed = matrix_free and stored is not None
     lane = 8 * classes * (LANE_PER_FEATURE * n + LANE_PER_ROW * m) * matrix_free
-    fixed += 64 * share * stored if compressed else 0 if matrix_free else SQUARES * square
+    fixed += 64 * share * (stored or 0) if compressed else 0 if matrix_free else SQUARES * square
     spare = memory - fixed
 
     copy = share * m * (n + 1) * dtype.itemsize

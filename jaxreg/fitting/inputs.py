@@ -260,7 +260,7 @@ def lists_pairs(cv: Any) -> bool:
 def as_bytes(memory: Any) -> float | None:
     if memory is not None and (isinstance(memory, bool) or not isinstance(memory, numbers.Real)):
         raise TypeError(f"memory must be a number of bytes, such as 2e9, not {memory!r}.")
-    if memory is not None and not memory > 0:
+    if memory is not None and not float(memory) > 0:
         raise ValueError(f"memory must be a positive number of bytes, but is {memory}.")
     return None if memory is None else float(memory)
 

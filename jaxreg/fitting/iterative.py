@@ -4,6 +4,7 @@ The last resort for a lane that the ladder of methods cannot verify is its fold'
 axes, in float64, where collinear columns do no harm.
 """
 
+import math
 from collections.abc import Generator, Iterator
 from itertools import product
 from typing import Any
@@ -181,7 +182,7 @@ class _Batch:
                 if again.any():
                     if axes is None or problem.class_weight is not None:
                         spectrum = orthogonal_spectrum(design, self.weight[p], self.factor[p])
-                        small = 8 * np.prod(spectrum.shape) <= problem.scratch / 2
+                        small = 8 * math.prod(spectrum.shape) <= problem.scratch / 2
                         axes = Blocks(spectrum, np.float64, problem.columns, keep=small)
                     rest = self._lanes(spectrum, lanes.lams[again, one], one)
                     rest.passes += lanes.passes[again, one]

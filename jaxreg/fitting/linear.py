@@ -64,7 +64,7 @@ class Targets:
         self.shift = np.zeros(self.count)
         if problem.setup.fit_intercept:
             # Starting from one row's value makes a constant target exactly zero.
-            self.shift = self.take(problem.weight.argmax()[None])[0]
+            self.shift = self.take(problem.weight.argmax(0, keepdims=True))[0]
             blocks = row_blocks(np.arange(problem.rows), self.count)
             total = sum(problem.weight[rows] @ self.take(rows) for rows, _ in blocks)
             mean = total / problem.weight.sum()
@@ -174,7 +174,8 @@ def solve_linear(problem: Problem, folds: Folds, lams: Host, want_loss: bool) ->
     by_cells = folds.labels is not None and folds.size <= 32
     by_cells &= folds.size * square <= problem.scratch / 2 + problem.budget.spare_squares * square
     parts = target_parts(problem, 10 + folds.size * by_cells)
-    spectra, found = Spectra(problem, lams, problem.tol), {}
+    spectra = Spectra(problem, lams, problem.tol)
+    found: dict[int, tuple[Any, Host, bool]] = {}
     for part in parts:
         targets = Targets(problem, part)
         sums = _fold_moments(targets, folds, by_cells, want_loss)
@@ -215,7 +216,7 @@ def _fold_moments(
     """Each fold's moments over its training rows and, if wanted, its held-out rows."""
     design, weight = targets.problem.design, targets.problem.weight
     if by_cells:
-        labels, sample = np.unique(folds.labels, return_index=True)  # type: ignore[arg-type]
+        labels, sample = np.unique(np.asarray(folds.labels), return_index=True)
         members = [np.flatnonzero((folds.labels == label) & (weight > 0)) for label in labels]
         cells = targets.moments_of(design, weight, members)
 

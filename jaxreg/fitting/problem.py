@@ -150,14 +150,14 @@ def _pick(array: Host, rows: Any, columns: Any) -> Host:
 
 
 def prepare(X: Any, y: Any, options: Options) -> Problem:
-    given = DEFAULTS | options
+    given: dict[str, Any] = {**DEFAULTS, **options}
     likelihood = resolve(given["family"])
     X, names = inputs.as_matrix(X)
     m, n = X.shape
     dtype, devices = _precision(given["dtype"], X.dtype), inputs.as_devices(given["devices"])
-    memory = inputs.as_bytes(given["memory"])
+    asked = inputs.as_bytes(given["memory"])
     # Processes have already agreed on theirs.
-    memory = given["memory"] if isinstance(X, Split) else available(memory, devices)
+    memory = given["memory"] if isinstance(X, Split) else available(asked, devices)
     budget = plan(X, 1, dtype, memory)  # A job that is far too large is refused before y is read.
     response = encode(likelihood, y, m)
     weight = inputs.as_weights(given["sample_weight"], m)

@@ -119,7 +119,8 @@ class Model(Shown):
         likelihood = resolve(self.family)
         axis = -1 if likelihood.joint else 0
         with jax.enable_x64(True):
-            return np.moveaxis(np.array(likelihood.family.mean(np.moveaxis(eta, axis, 0))), 0, axis)
+            mean = likelihood.family.mean(jax.numpy.moveaxis(eta, axis, 0))
+            return np.moveaxis(np.array(mean), 0, axis)
 
     def predict(self, X: Any, *, offset: Any = None) -> Host:
         """Labels for the logistic and softmax families, and the mean for the others."""

@@ -41,7 +41,7 @@ def intercept_only(
         elif offset is not None:
             eta -= ((weight * offset).sum(axis=-1) / total).T
     eta = np.nan_to_num(eta, posinf=FAR, neginf=-FAR)
-    return eta - eta.mean(axis=1, keepdims=True) * likelihood.joint, solvable
+    return eta - eta.mean(axis=1, keepdims=True) * likelihood.joint, np.asarray(solvable)
 
 
 @partial(jax.jit, static_argnums=0)

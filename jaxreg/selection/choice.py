@@ -40,7 +40,7 @@ def choose(validation: Validation, curves: Curves, per_target: bool) -> Choice:
             error = error[:, some].mean(axis=1, keepdims=True)
         else:
             error = np.linalg.norm(error[:, some], axis=1, keepdims=True) / some.sum()
-        sound = sound[:, some].all(axis=1, keepdims=True)
+        sound = np.asarray(sound[:, some].all(axis=1, keepdims=True))
 
     cost = np.where((sound | ~sound.any(axis=0)) & ~np.isnan(cost), cost, np.inf)
     least = cost.min(axis=0)

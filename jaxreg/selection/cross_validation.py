@@ -158,7 +158,7 @@ def cross_validate(
     def chosen(places: Host) -> Any:
         return places if many and per_target else places[0]
 
-    sweep = builder and builder.build(lams, order)
+    sweep = builder.build(lams, order) if builder else None
     first = np.unique(order, return_index=True)[1]
     predictions = None
     if keep_predictions:
@@ -181,7 +181,7 @@ def cross_validate(
         lam_1se=plain(grid[chosen(choice.one_se)]),
         converged=shaped(curves.converged if by_fold else curves.converged[0]),
         predictions=predictions,
-        best=sweep and sweep._select(first[chosen(choice.best)]),
+        best=None if sweep is None else sweep._select(first[chosen(choice.best)]),
         sweep=sweep,
         _setup=problem.setup,
     )

@@ -93,8 +93,8 @@ def _from_pairs(splits: Iterable[Any], m: int) -> Folds:
         return 1 - held_out if train is None else np.bincount(train, minlength=m), held_out
 
     labels = np.full(m, -1)
-    for k, (train, test) in enumerate(pairs):
-        if train is not None or np.any(labels[test] >= 0):
+    for k, (own_train, test) in enumerate(pairs):
+        if own_train is not None or np.any(labels[test] >= 0):
             return Folds(len(pairs), pair)
         labels[test] = k
     return partition(labels, len(pairs))

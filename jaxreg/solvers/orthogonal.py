@@ -55,10 +55,10 @@ def _centred_triangle(design: Design, weight: Host) -> tuple[Host, Host]:
         block[:, first:] -= mean
         triangle = np.vstack([triangle, block * np.sqrt(weight[rows] / weight.sum())[:, None]])
         if len(triangle) > first + n:
-            triangle = np.linalg.qr(triangle, mode="r")
+            triangle = np.asarray(np.linalg.qr(triangle, mode="r"))
     # The ones go through the factorisation too, to take out what rounding left of the means.
     if first:
-        triangle = np.linalg.qr(triangle, mode="r")
+        triangle = np.asarray(np.linalg.qr(triangle, mode="r"))
         mean += triangle[0, 1:] / triangle[0, 0]
     return mean, triangle[first:, first:]
 

@@ -78,8 +78,8 @@ class Shared(NamedTuple):
     def build(sums: Any, goal: Goal, rounding: Array) -> "Shared":
         gram, total, scales = sums
         anchor = _anchor(goal, scales)
-        axes = diagonalise(_definite(gram) / total, goal.factor.mean(axis=0), anchor)
-        return Shared(*(part[None] for part in axes), scales)  # type: ignore[call-arg]
+        basis, fit, penalty = diagonalise(_definite(gram) / total, goal.factor.mean(axis=0), anchor)
+        return Shared(basis[None], fit[None], penalty[None], scales)
 
     def apply(self, grad: Array, lams: Array) -> Array:
         count, _, classes, width = grad.shape
