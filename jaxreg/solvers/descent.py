@@ -87,8 +87,9 @@ def gradient_descent(
     `lam` is vmapped. This is for teaching: `fit` is much faster, and checks its answer.
 
     >>> import jaxreg
-    >>> jaxreg.gradient_descent([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2).theta.round(3)
-    Array([1.5, 1. ], dtype=float32)
+    >>> theta = jaxreg.gradient_descent([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2).theta
+    >>> [round(value, 3) for value in theta.tolist()]
+    [1.5, 1.0]
     """
     likelihood = resolve(family)
     data = as_arrays(X, y, penalty_factor=penalty_factor)
@@ -162,8 +163,9 @@ def normal_equation(
     independent. An array of `lam` is vmapped. This is for teaching: `fit` checks its answer.
 
     >>> import jaxreg
-    >>> jaxreg.normal_equation([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2).round(3)
-    Array([1.5, 1. ], dtype=float32)
+    >>> theta = jaxreg.normal_equation([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2)
+    >>> [round(value, 3) for value in theta.tolist()]
+    [1.5, 1.0]
     """
     data = as_arrays(X, y, penalty_factor=penalty_factor)
     refuse_negative(lam=lam, penalty_factor=penalty_factor)

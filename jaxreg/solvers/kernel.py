@@ -56,7 +56,7 @@ class KernelSpectrum:
         return DenseBlock(self.layout.put(self.matrix[rows].astype(dtype, copy=False), 0))
 
     def lift(self, coords: Any) -> Host:
-        flat = np.reshape(coords, (-1, len(self.fit)))
+        flat = np.asarray(coords).reshape(-1, len(self.fit))
         theta = self.kernel.design.combine(flat @ self.dual.T) * self.kernel.inverse
         theta[:, self.kernel.inverse == 0] = flat @ self.free.T
         return theta.reshape(*coords.shape[:-1], -1)
