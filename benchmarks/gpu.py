@@ -58,7 +58,7 @@ def find_device() -> dict[str, Any]:
 def run_tests(paths: list[str], log: Path, seconds: float) -> str:
     """One of "passed", "failed" and "not finished"."""
     # The tests start processes of their own, which need room on the card.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment = {"XLA_FLAGS": "", **os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with log.open("w") as file:
         tests = subprocess.Popen(
             [sys.executable, "-m", "pytest", "-v", "-n", str(min(machine.cores(), 8)), *paths],

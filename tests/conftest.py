@@ -6,6 +6,13 @@ import jax
 import pandas as pd
 import pytest
 
+# The tests' fits are tiny, and most of their time would go to XLA's optimiser. An empty XLA_FLAGS
+# tests the programs as users compile them.
+QUICK = ["--xla_backend_optimization_level=0"]
+if jax.__version_info__ < (0, 11):
+    QUICK.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
+
 
 @pytest.fixture(scope="session")
 def data_dir():

@@ -1,6 +1,5 @@
 """scikit-learn's own checks."""
 
-import jax
 import pytest
 from sklearn.utils import estimator_checks
 
@@ -8,15 +7,6 @@ from jaxreg import estimators
 
 # Each shape of the checks' data compiles anew. One λ and two folds keep that to a few programs.
 SMALL = {"lams": [0.5], "cv": 2}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation():
-    """These fits are tiny, and nearly all their time goes to XLA's optimiser."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @estimator_checks.parametrize_with_checks(

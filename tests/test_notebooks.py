@@ -33,8 +33,6 @@ def test_a_notebook_runs_without_warnings_and_draws_its_stored_pictures(
 ):
     # The kernel must draw into the notebook, whatever backend the tests were given.
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    # Beside other tests, the threads of a small factorisation spin for far longer than they work.
-    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     notebook = nbformat.read(path, as_version=4)
     stored = pictures(notebook)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()

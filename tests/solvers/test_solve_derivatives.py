@@ -15,16 +15,6 @@ import jaxreg
 NAMES = ("X", "y", "lam", "sample_weight", "penalty_factor", "offset")
 
 
-def jit(function):
-    """`jax.jit`, without the optimisations that take most of the time to compile, if it can be."""
-    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-    try:
-        jax.jit(jnp.negative, compiler_options=options)(1.0)
-    except jax.errors.JaxRuntimeError:
-        return jax.jit(function)
-    return jax.jit(function, compiler_options=options)
-
-
 def arguments_and_directions(family, m, n, outputs):
     """A point with a free column, and for each argument a direction to move it in."""
     many = {"classes": outputs} if family == "softmax" else {"targets": outputs}
@@ -76,7 +66,7 @@ def test_first_and_second_derivatives_in_every_argument(family, m, n, outputs, x
         return (mix * (theta + theta**2 / 10)).sum()
 
     # Forward over reverse, as in `jax.hessian`, with the gradient kept.
-    both = jit(jax.jacfwd(lambda t: (jax.grad(ours)(t),) * 2, has_aux=True))
+    both = jax.jit(jax.jacfwd(lambda t: (jax.grad(ours)(t),) * 2, has_aux=True))
     hessian, grad = both(np.zeros(6))
     h = 1e-4
     steps = h * np.eye(6)
@@ -96,7 +86,7 @@ def test_large_softmax_on_wide_data_is_right_in_reverse_over_reverse(x64):
     def ours(lam):
         return (mix * jaxreg.solve(X, y, lam, family="softmax")[1:]).sum()
 
-    slope, bend = jit(jax.value_and_grad(jax.grad(ours)))(2.0)
+    slope, bend = jax.jit(jax.value_and_grad(jax.grad(ours)))(2.0)
     low, middle, high = (
         (mix * reference.solve(X, y, lam, "softmax")[0]).sum() for lam in (1.999, 2, 2.001)
     )
@@ -115,14 +105,14 @@ def test_repeated_eigenvalues_have_finite_derivatives_in_float32():
 
     lams = np.array([1.0, 0.0])
     wanted = [2 / (2 + lams), -2 / (2 + lams) ** 2, 4 / (2 + lams) ** 3]
-    np.testing.assert_allclose(jit(jax.vmap(three))(lams), np.dstack([wanted] * 2), rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(jax.vmap(three))(lams), np.dstack([wanted] * 2), rtol=1e-5)
 
 
 def test_a_row_without_weight_has_its_influence_unless_it_overflows(x64):
     X, y = reference.make_data("poisson", 30, 4)
     weight = np.r_[0, 0, np.ones(28)]
     X[1] = 1e4 * np.sign(reference.solve(X, y, 1, "poisson", weight)[0])
-    in_X, in_weight = jit(
+    in_X, in_weight = jax.jit(
         jax.grad(lambda X, w: jaxreg.solve(X, y, 1, family="poisson", sample_weight=w)[1], (0, 1))
     )(X, weight)
     before, after = (
