@@ -8,8 +8,11 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/choose_lambda.py
 
 # Beside other tests, the threads of a small factorisation spin for far longer than they work.
+# Without stored bytecode, each process that a test starts spends seconds on its imports.
+test: export OPENBLAS_NUM_THREADS = 1
+test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/.test
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

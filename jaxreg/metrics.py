@@ -33,6 +33,10 @@ class Scored(NamedTuple):
         values = values - jnp.where(self.weight > 0, values, -jnp.inf).max(axis=-1, keepdims=True)
         return values - self.mean(values)[..., None]
 
+    def of_several(self, score: Array) -> Array:
+        """NaN in place of a score that compares rows with each other, where there is just one."""
+        return jnp.where((self.weight > 0).sum(axis=-1) > 1, score, jnp.nan)
+
     @property
     def label(self) -> Any:
         return self.eta.argmax(axis=0) if len(self.eta) > 1 else self.eta[0] > 0
@@ -85,13 +89,13 @@ def _r2(likelihood: Likelihood, data: Scored) -> Array:
         data.mean(data.centred(data.y) ** 2),
     )
     # A constant target scores 1 if it is hit and 0 otherwise, as in scikit-learn.
-    return jnp.where(spread > 0, 1 - missed / spread, missed == 0)
+    return data.of_several(jnp.where(spread > 0, 1 - missed / spread, missed == 0))
 
 
 def _pearson(likelihood: Likelihood, data: Scored) -> Array:
     guess, truth = data.centred(likelihood.family.mean(data.eta[0])), data.centred(data.y)
     spread = jnp.sqrt(data.total(guess**2)) * jnp.sqrt(data.total(truth**2))
-    return jnp.where(spread == 0, 0, data.total(guess * truth) / spread)
+    return data.of_several(jnp.where(spread == 0, 0, data.total(guess * truth) / spread))
 
 
 def _roc_auc(data: Scored) -> Host:

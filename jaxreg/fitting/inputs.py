@@ -244,6 +244,8 @@ def as_factors(penalty_factor: Any, n: int, names: Names) -> Host:
 
 
 def as_lams(name: str, value: Any) -> Host:
+    if isinstance(value, str) and not is_number(value):
+        raise TypeError(f"{name} must be numbers, not {value!r}. Give a family as family=.")
     lams = finite(name, value, "position", signed=False).astype(np.float64)
     if lams.ndim > 1 or not lams.size:
         raise ValueError(f"{name} must be one or more numbers, but has shape {lams.shape}.")

@@ -80,13 +80,17 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
         for name in kwargs.keys() - known:
             close = difflib.get_close_matches(FOREIGN.get(name, name), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+            hint += " λ is 1/C." * (name in ("C", "Cs"))
             raise TypeError(f"{function.__name__}() has no option {name!r}. {hint}")
         if any(isinstance(a, jax.core.Tracer) for a in (*args, *kwargs.values())):
             raise TypeError(
                 f"{function.__name__}() returns NumPy arrays and cannot run under jit, grad or "
                 "vmap. Use jaxreg.solve there."
             )
-        given = dict(signature.bind(*args, **kwargs).arguments)
+        try:
+            given = dict(signature.bind(*args, **kwargs).arguments)
+        except TypeError as error:
+            raise TypeError(f"{function.__name__}(): {error}.") from None
         rest = given.pop("options", {})
         return given | rest
 

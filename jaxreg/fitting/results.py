@@ -226,7 +226,22 @@ class Sweep(Model):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, i: int) -> Fit:
+        if np.ndim(i) or not hasattr(i, "__index__"):
+            raise TypeError(f"sweep[i] takes one position, not {i!r}. For a λ, use sweep.at(lam).")
         return self._select(np.arange(len(self))[operator.index(i)])
+
+    def at(self, lam: Any) -> Fit:
+        """The fit at one of `lams`, or at one of them per target, such as `lam_1se`."""
+        lam = inputs.as_lams("lam", lam)
+        if lam.ndim and lam.shape != self.converged.shape[1:]:
+            raise ValueError(f"lam must be a number, or one per target, but has shape {lam.shape}.")
+        same = np.isclose(self.lams, lam[..., None], rtol=1e-12, atol=0)
+        if not same.any(axis=-1).all():
+            raise ValueError(
+                f"λ = {listed(lam[~same.any(axis=-1)])} is not in this sweep's lams. "
+                "jaxreg.fit takes any λ."
+            )
+        return self._select(same.argmax(axis=-1))
 
     def _select(self, index: Any) -> Fit:
         """The fit at one place in `lams`, or at one place per target."""
@@ -244,11 +259,11 @@ class Sweep(Model):
         status = (plain(x) for x in (lam, pick(self.converged), pick(self.n_iter)))
         return Fit(coef, intercept, *status, self._setup)  # type: ignore[call-arg]
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """The coefficient paths."""
+    def plot(self, ax: Axes | None = None, **options: Any) -> Axes:
+        """The coefficient paths. The options are those of `plots.paths`."""
         from jaxreg import plots
 
-        return plots.paths(self, ax)
+        return plots.paths(self, ax, **options)
 
 
 def plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -19,7 +20,7 @@ from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, Setup, Sweep, plain
 from jaxreg.fitting.shown import Shown
 from jaxreg.metrics import scorer
-from jaxreg.selection.choice import Choice, choose, extension
+from jaxreg.selection.choice import Choice, check_metric, choose, extension
 from jaxreg.selection.validation import Validation
 
 if TYPE_CHECKING:
@@ -62,11 +63,11 @@ class CrossValidation(Shown):
     sweep: Sweep | None
     _setup: Setup
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """The validation curve, with its error band, the training loss and both chosen λ."""
+    def plot(self, ax: Axes | None = None, **options: Any) -> Axes:
+        """The validation curve. The options are those of `plots.validation_curve`."""
         from jaxreg import plots
 
-        return plots.validation_curve(self, ax)
+        return plots.validation_curve(self, ax, **options)
 
 
 @fitting_function
@@ -121,6 +122,7 @@ def cross_validate(
     grid = default_grid(problem) if own is None else np.unique(own)
     builder = SweepBuilder(problem, len(grid)) if refit else None
     curves = validation.curves(grid, builder)
+    check_metric(metric, curves)
     choice = choose(validation, curves, per_target)
     for _ in range(MOST_EXTENSIONS if own is None else 0):
         more = extension(grid, choice, curves.converged)
@@ -146,6 +148,8 @@ def cross_validate(
             "The metric is undefined in some folds, as ROC AUC is where the held-out rows have "
             "one class. Those folds are left out of mean_score."
         )
+    if isinstance(lams, numbers.Integral):
+        warn(f"lams={lams} is the single λ to try, not a count. Leave it out for a whole grid.")
     if own is not None:
         _warn_edge(problem, grid, choice)
 

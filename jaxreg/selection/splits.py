@@ -13,7 +13,7 @@ from jaxreg.fitting.options import whole_number
 from jaxreg.fitting.problem import Problem
 
 FORMS = (
-    "a number of folds, one fold label per row, a scikit-learn splitter, a list of "
+    "a number of folds, one fold label per row, a splitter such as KFold(5), a list of "
     "(train, test) index pairs, 'loo' or 'alo'"
 )
 
@@ -24,7 +24,7 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
     codes = None if groups is None else inputs.as_labels("groups", groups, m)[1]
     if isinstance(cv, numbers.Real):
         cv = _splitter(problem, whole_number("cv", cv, 2), codes, seed)
-    if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
+    if isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         raise ValueError(f"cv must be {FORMS}, not {cv!r}.")
     if hasattr(cv, "split") and hasattr(cv, "get_n_splits") or not isinstance(cv, Iterable):
         y = problem.response.values

@@ -14,7 +14,7 @@ from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.problem import prepare
 from jaxreg.fitting.results import plain
 from jaxreg.metrics import scorer
-from jaxreg.selection.choice import choose
+from jaxreg.selection.choice import check_metric, choose
 from jaxreg.selection.leave_one_out import MOST_FITS
 from jaxreg.uncertainty.results import PermutationTest
 from jaxreg.uncertainty.shuffles import Shuffles
@@ -67,7 +67,7 @@ def permutation_test(
     shuffles = Shuffles(problem, options.get("sample_weight"), cv, groups, seed, score)
     # The grid is never extended: one that suited the observed y would favour it.
     grid = default_grid(problem) if own is None else own
-    scores, places, converged = _best_scores(shuffles, grid, count)
+    scores, places, converged = _best_scores(shuffles, grid, count, metric)
 
     if not converged.all():
         warn(
@@ -114,7 +114,9 @@ def _batch_size(shuffles: Shuffles, lams: int, count: int) -> int:
     return even(count, most)
 
 
-def _best_scores(shuffles: Shuffles, grid: Host, count: int) -> tuple[Host, Host, Host]:
+def _best_scores(
+    shuffles: Shuffles, grid: Host, count: int, metric: Any
+) -> tuple[Host, Host, Host]:
     """Each is (shuffles, targets): the best score, its place in the grid, and convergence."""
     problem, size = shuffles.problem, _batch_size(shuffles, len(grid), count)
     shape = count, problem.targets
@@ -128,6 +130,8 @@ def _best_scores(shuffles: Shuffles, grid: Host, count: int) -> tuple[Host, Host
             chosen = np.resize(np.arange(part.start, part.stop), size)
             validation = shuffles.validation(chosen, inner)
             curves = validation.curves(grid)
+            if part.start == 0:
+                check_metric(metric, curves)
             choice = choose(validation, curves, per_target=True)
             cost = np.take_along_axis(choice.cost, choice.best[None], axis=0)
             scores[chosen] = np.where(np.isfinite(cost), -cost, np.nan).reshape(size, -1)

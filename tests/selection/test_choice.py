@@ -5,6 +5,7 @@ import pytest
 import reference
 from numpy.testing import assert_allclose
 from samples import LAMS, any_best_lam, assert_solves, each_family, pairs_of, sample, thirds
+from sklearn.metrics import mean_absolute_error
 
 import jaxreg
 
@@ -114,3 +115,40 @@ def test_a_weight_gives_the_grid_of_repeated_rows(family):
     rows = np.repeat(np.arange(60), weight)
     weighted = jaxreg.sweep(X, y, family=family, sample_weight=weight)
     assert_allclose(weighted.lams, jaxreg.sweep(X[rows], y[rows], family=family).lams)
+
+
+@pytest.mark.parametrize("function", [jaxreg.cross_validate, jaxreg.permutation_test])
+@pytest.mark.parametrize("metric", ["r2", "pearson"])
+def test_a_metric_that_no_fold_defines_is_refused(function, metric):
+    X, y = sample("linear")
+    rows = np.arange(len(X))
+    with pytest.raises(ValueError, match="undefined in every fold.*cv='loo'"):
+        function(X, y, LAMS, cv=np.where(rows < 3, rows, -1), metric=metric)
+
+
+@pytest.mark.filterwarnings("ignore:The best λ")
+def test_an_error_given_as_a_metric_warns_and_its_negative_does_not():
+    X, y = sample("linear")
+    with pytest.warns(UserWarning, match="pass its negative"):
+        jaxreg.cross_validate(X, y, FINE, cv=thirds(X), metric=mean_absolute_error)
+    jaxreg.cross_validate(X, y, FINE, cv=thirds(X), metric=lambda a, b: -mean_absolute_error(a, b))
+
+
+def test_a_count_given_as_lams_warns():
+    X, y = sample("linear")
+    with pytest.warns(UserWarning, match="not a count"):
+        jaxreg.cross_validate(X, y, 10, cv=thirds(X))
+
+
+def test_a_sweep_gives_the_fit_at_one_lam_or_one_per_target():
+    X, y = sample("linear")
+    Y, lams = np.column_stack([y, y[::-1]]), FINE[[20, 3]]
+    sweep = jaxreg.sweep(X, Y, FINE[::-1])
+    assert_allclose(sweep.at(lams).coef, jaxreg.fit(X, Y, lams).coef, rtol=1e-9)
+    assert_allclose(sweep.at(100).coef, jaxreg.fit(X, Y, 100).coef, rtol=1e-9)
+    with pytest.raises(ValueError, match="0.123 is not in"):
+        sweep.at(0.123)
+    with pytest.raises(ValueError, match="one per target"):
+        sweep.at(FINE[:3])
+    with pytest.raises(TypeError, match="sweep.at"):
+        sweep[0.5]

@@ -216,9 +216,13 @@ def test_ties_count_against_significance():
 
 def test_an_undefined_score_counts_against_significance():
     X, y = make_data("linear", M, N)
-    with pytest.warns(UserWarning, match="4 of 4 scores are undefined"):
-        result = jaxreg.permutation_test(X, y, LAMS, permutations=3, metric=lambda a, b: np.nan)
-    assert result.p_value == 1 and np.isnan(result.score)
+
+    def observed_only(truth, guess):
+        return 1.0 if (np.diff([y.tolist().index(value) for value in truth]) > 0).all() else np.nan
+
+    with pytest.warns(UserWarning, match="3 of 4 scores are undefined"):
+        result = jaxreg.permutation_test(X, y, LAMS, permutations=3, metric=observed_only)
+    assert result.p_value == 1 and np.isnan(result.null_scores).all()
 
 
 def test_lanes_that_did_not_converge_are_reported():
