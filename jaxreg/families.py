@@ -99,20 +99,18 @@ def _logistic(eta: Array, y: Array) -> Array:
     return jnp.log1p(jnp.exp(jnp.where(positive, -eta, eta))) + jnp.where(positive, 1 - y, -y) * eta
 
 
-def _over_classes(combine: Any, reduce: Any, values: Array) -> Array:
-    # XLA's CPU backend is slow to reduce over a leading axis, so a short one is spelt out.
-    return functools.reduce(combine, values) if len(values) <= 32 else reduce(values, axis=0)
-
-
 def _softmax(eta: Array, y: Array) -> Array:
-    # logsumexp(η) − η_y, with the subtraction inside, where it does not cancel. The barriers keep
-    # XLA from working out the same exponentials again for each class.
+    # logsumexp(η) − η_y, with the subtraction inside, where it does not cancel. XLA's CPU backend
+    # is slow to reduce over a leading axis, so sums over the classes, and the broadcast whose
+    # derivative is one, are products with ones, and a short maximum is spelt out.
+    ones = jnp.ones((1, len(eta)), eta.dtype)
+    times = partial(jnp.tensordot, axes=1, precision=jax.lax.Precision.HIGHEST)
     chosen = jnp.arange(len(eta)).reshape(-1, *[1] * (eta.ndim - 1)) == y
-    own = _over_classes(jnp.add, jnp.sum, jnp.where(chosen, eta, 0))
-    lead = jax.lax.stop_gradient(_over_classes(jnp.maximum, jnp.max, eta) - own)
-    level, lead = jax.lax.optimization_barrier((own + lead, lead))
-    others = jax.lax.optimization_barrier(jnp.where(chosen, 0, jnp.exp(eta - level)))
-    return jnp.log(_over_classes(jnp.add, jnp.sum, others) + jnp.exp(-lead)) + lead
+    own = times(ones, jnp.where(chosen, eta, 0))
+    top = functools.reduce(jnp.maximum, eta) if len(eta) <= 32 else eta.max(axis=0)
+    lead = jax.lax.stop_gradient(top - own)
+    others = jnp.where(chosen, 0, jnp.exp(eta - times(ones.T, own + lead)))
+    return (jnp.log(times(ones, others) + jnp.exp(-lead)) + lead)[0]
 
 
 def _poisson(eta: Array, y: Array) -> Array:
