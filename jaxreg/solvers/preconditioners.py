@@ -56,7 +56,9 @@ class Shared(NamedTuple):
     It is diagonalised, so it also serves the neighbouring λ.
     """
 
+    # Reading the basis takes most of a step, so it is kept in float32, with rows of unit length.
     basis: Array  # (λ, width, width)
+    lengths: Array  # (λ, 1, 1, width)
     fit: Array  # (λ, width)
     penalty: Array  # (λ, width)
     scales: Scales
@@ -79,16 +81,24 @@ class Shared(NamedTuple):
         gram, total, scales = sums
         anchor = _anchor(goal, scales)
         basis, fit, penalty = diagonalise(_definite(gram) / total, goal.factor.mean(axis=0), anchor)
-        return Shared(basis[None], fit[None], penalty[None], scales)
+        lengths = jnp.linalg.norm(basis, axis=1)
+        basis = (basis / lengths[:, None]).astype(jnp.float32)
+        return Shared(basis[None], lengths[None, None, None], fit[None], penalty[None], scales)
 
     def apply(self, grad: Array, lams: Array) -> Array:
-        count, _, classes, width = grad.shape
-        coords = matmul(grad.reshape(count, -1, width), self.basis).reshape(grad.shape)
+        coords = _rough_product(grad * self.lengths, self.basis)
         step = _divide(coords, self.scales, self.fit, lams, self.penalty[:, None, None])
-        return matmul(step.reshape(count, -1, width), self.basis.mT).reshape(grad.shape)
+        return _rough_product(step, self.basis.mT) * self.lengths
 
     def doubt(self) -> float:
         return 0.0
+
+
+def _rough_product(vectors: Array, basis: Array) -> Array:
+    """Each λ's vectors times its float32 basis, scaled so that none underflows."""
+    size = jnp.abs(vectors).max(axis=-1, keepdims=True) + jnp.finfo(vectors.dtype).tiny
+    flat = (vectors / size).astype(basis.dtype).reshape(len(basis), -1, vectors.shape[-1])
+    return matmul(flat, basis).reshape(vectors.shape) * size
 
 
 def _divide(grad: Array, scales: Scales, fit: Array, lams: Array, penalty: Array) -> Array:
