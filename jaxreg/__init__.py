@@ -11,11 +11,11 @@ from jaxreg.fitting.freedom import degrees_of_freedom
 from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.objective import cost
 from jaxreg.selection.cross_validation import CrossValidation, cross_validate
-from jaxreg.selection.tuning import tune_penalties
-from jaxreg.selection.tuning_result import Tuning
 from jaxreg.solvers.descent import gradient_descent, normal_equation
 from jaxreg.solvers.implicit import solve
 from jaxreg.storage.files import load, save
+from jaxreg.tuning.api import tune_penalties
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.errors import standard_errors
 from jaxreg.uncertainty.permutation import permutation_test
 from jaxreg.uncertainty.resampling import bootstrap

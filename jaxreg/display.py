@@ -19,8 +19,8 @@ from jaxreg.families import resolve
 from jaxreg.fitting.results import Fit, Setup, Sweep
 from jaxreg.naming import counted, short
 from jaxreg.selection.cross_validation import CrossValidation
-from jaxreg.selection.tuning_result import Tuning
 from jaxreg.solvers.descent import Descent
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 MOST_ITEMS = 4

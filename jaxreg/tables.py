@@ -12,8 +12,8 @@ from jaxreg import naming
 from jaxreg.data.arrays import Host
 from jaxreg.fitting.results import Fit, Setup, Sweep
 from jaxreg.selection.cross_validation import CrossValidation
-from jaxreg.selection.tuning_result import Tuning
 from jaxreg.solvers.descent import Descent
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 BACKENDS = ("pandas", "polars")

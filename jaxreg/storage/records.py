@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
 from jaxreg.selection.cross_validation import CrossValidation
-from jaxreg.selection.tuning_result import Tuning
 from jaxreg.solvers.descent import Descent
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 VERSION = 1

@@ -6,9 +6,9 @@ from jaxreg.data.arrays import Host, even, slices
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.start import intercept_only
-from jaxreg.selection.tuning_groups import Bands
-from jaxreg.selection.tuning_passes import Fits, Table, folds_that_fit
-from jaxreg.selection.tuning_wide import Kernels, Root
+from jaxreg.tuning.groups import Bands
+from jaxreg.tuning.passes import Fits, Table, folds_that_fit
+from jaxreg.tuning.wide import Kernels, Root
 
 
 class Refitting:

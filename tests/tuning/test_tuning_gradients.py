@@ -7,10 +7,10 @@ import pytest
 from banded import held_out_loss, label_pairs, make_bands, one_step_loss
 
 from jaxreg.fitting.problem import prepare
-from jaxreg.selection import tuning_passes
-from jaxreg.selection.tuning import objectives
-from jaxreg.selection.tuning_groups import Bands
 from jaxreg.selection.validation import Validation
+from jaxreg.tuning import passes
+from jaxreg.tuning.api import objectives
+from jaxreg.tuning.groups import Bands
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -80,7 +80,7 @@ def test_a_few_huge_columns_do_not_swamp_the_kernel(family):
 
 
 def test_softmax_without_its_whole_hessian(monkeypatch):
-    monkeypatch.setattr(tuning_passes, "JOINT_HESSIAN", 0)
+    monkeypatch.setattr(passes, "JOINT_HESSIAN", 0)
     X, y, bands = make_bands("softmax", *TALL)
     labels = np.arange(len(y)) % 3
     (loss,), (grad,) = evaluate(X, y, bands, labels, family="softmax")

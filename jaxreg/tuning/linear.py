@@ -24,9 +24,9 @@ from jaxreg.data.folds import Folds
 from jaxreg.fitting.budget import SQUARES
 from jaxreg.fitting.problem import Problem
 from jaxreg.objective import matmul
-from jaxreg.selection.tuning_groups import Bands
-from jaxreg.selection.tuning_passes import spare_bytes
 from jaxreg.solvers.conjugate import conjugate_gradients
+from jaxreg.tuning.groups import Bands
+from jaxreg.tuning.passes import spare_bytes
 
 # From this many targets on, conjugate gradients beat a factorisation for each.
 MANY = 8

@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.optimize import minimize
 
 import jaxreg
-from jaxreg.selection import tuning_search
+from jaxreg.tuning import search
 
 M, N = 120, 11
 FOLDS = np.arange(M) % 3
@@ -122,7 +122,7 @@ def test_a_target_without_a_minimum_is_named_and_spoils_no_other():
 
 
 def test_a_search_that_is_cut_short_warns_and_is_still_no_worse(monkeypatch):
-    monkeypatch.setattr(tuning_search, "MOST_STEPS", 3)
+    monkeypatch.setattr(search, "MOST_STEPS", 3)
     X, y, bands = make_bands("linear", M, N)
     with pytest.warns(jaxreg.ConvergenceWarning, match="had not come to rest"):
         tuned = jaxreg.tune_penalties(X, y, bands, cv=FOLDS)

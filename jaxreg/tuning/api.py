@@ -17,14 +17,14 @@ from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, plain
 from jaxreg.selection.choice import choose, extension
 from jaxreg.selection.cross_validation import MOST_EXTENSIONS
-from jaxreg.selection.tuning_general import Refitting
-from jaxreg.selection.tuning_groups import Bands, read_groups
-from jaxreg.selection.tuning_linear import BandedRidge, Refit, targets_that_fit
-from jaxreg.selection.tuning_passes import Table
-from jaxreg.selection.tuning_result import Tuning
-from jaxreg.selection.tuning_search import Found, Objective, search
-from jaxreg.selection.tuning_wide import KernelRidge, Kernels
 from jaxreg.selection.validation import Curves, Validation
+from jaxreg.tuning.general import Refitting
+from jaxreg.tuning.groups import Bands, read_groups
+from jaxreg.tuning.linear import BandedRidge, Refit, targets_that_fit
+from jaxreg.tuning.passes import Table
+from jaxreg.tuning.result import Tuning
+from jaxreg.tuning.search import Found, Objective, search
+from jaxreg.tuning.wide import KernelRidge, Kernels
 
 # With fewer held-out rows than this for each λ, the search fits their noise.
 ROWS_PER_GROUP = 10

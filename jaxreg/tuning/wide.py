@@ -14,8 +14,8 @@ from scipy import linalg
 from jaxreg.data.arrays import Host, even, padded, slices
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.problem import Problem
-from jaxreg.selection.tuning_groups import Bands
-from jaxreg.selection.tuning_passes import Table
+from jaxreg.tuning.groups import Bands
+from jaxreg.tuning.passes import Table
 
 # Below this many columns a group, multiplying the columns is faster than adding groups' kernels.
 WORTH_KEEPING = 8

@@ -1,0 +1,1 @@
+"""One λ per feature group, by the gradient of the cross-validated loss."""
