@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -8,10 +9,23 @@ import pytest
 
 # The tests' fits are tiny, and most of their time would go to XLA's optimiser. An empty XLA_FLAGS
 # tests the programs as users compile them.
-QUICK = ["--xla_backend_optimization_level=0"]
+QUICK = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_multi_thread_eigen=false",
+]
 if jax.__version_info__ < (0, 11):
     QUICK.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
+# Tracing makes millions of short-lived objects, and each full collection walks every import.
+gc.set_threshold(100_000)
+
+
+@pytest.fixture
+def optimised_children(monkeypatch):
+    """For a process whose fits are large enough to repay the optimiser."""
+    monkeypatch.delenv("XLA_FLAGS")
 
 
 @pytest.fixture(scope="session")

@@ -87,7 +87,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
-def test_ctrl_c_stops_a_long_sweep_and_leaves_jax_as_it_was():
+def test_ctrl_c_stops_a_long_sweep_and_leaves_jax_as_it_was(optimised_children):
     import termios
 
     screen, terminal = os.openpty()

@@ -29,12 +29,12 @@ def stderr(notebook):
 
 @each_notebook
 def test_a_notebook_runs_without_warnings_and_draws_its_stored_pictures(
-    path, tmp_path, monkeypatch
+    path, tmp_path, monkeypatch, request
 ):
     # The kernel must draw into the notebook, whatever backend the tests were given.
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    # These fits are large enough to repay XLA's optimiser.
-    monkeypatch.delenv("XLA_FLAGS")
+    if "probe" in path.stem:
+        request.getfixturevalue("optimised_children")
     notebook = nbformat.read(path, as_version=4)
     stored = pictures(notebook)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
