@@ -69,8 +69,18 @@ def some_problems(array: Any, problems: Any) -> Any:
     return array if array is None or array.shape[-2] == 1 else array[..., problems, :]
 
 
+def _probe(number: int, classes: int, width: int) -> Host:
+    """A random direction that spares no coefficient, and sums to zero over softmax's classes."""
+    probe = noise(number + 1, classes, width)[-1]
+    if classes == 1:
+        return probe + np.sign(probe) / 2
+    probe += np.where(probe >= np.median(probe, axis=0), 0.75, -0.75)
+    return probe - probe.mean(axis=0)
+
+
 _advance = jax.jit(advance)
 _builder = partial(jax.jit, static_argnums=0)(lambda kind, *args: kind.build(*args))
+_apply = jax.jit(lambda inverse, *args: inverse.apply(*args))
 _stack = jax.jit(lambda parts: jax.tree.map(lambda *leaves: jax.numpy.concatenate(leaves), *parts))
 
 
@@ -109,7 +119,7 @@ class Waves:
 
         # Short waves are filled with repeats, so that one compiled program serves them all.
         index = np.resize(anchors, wave)
-        aim = np.full(lanes.lams[index].shape, self.tol / (1 if self.method.newton else MARGIN))
+        aim = np.full(lanes.lams[index].shape, self._aim())
         miss = self._settle(index, aim * strict, None)
         if not self.method.newton:
             aim = self._calibrate(index, aim)
@@ -126,6 +136,13 @@ class Waves:
             found = self._settle(index, tol * (strict if as_nodes else 1), inverse)
             if as_nodes:
                 self.nodes, miss = np.union1d(self.nodes, chosen), found
+
+    def _aim(self) -> float:
+        if not self.method.newton:
+            return self.tol / MARGIN
+        # Down an exponential tail, Newton's step stays the same size for up to thirty steps. A
+        # loose `tol` would take one of them for the whole error.
+        return min(self.tol, max(self.tol / 30, 1e-6)) if self.method.kind is Exact else self.tol
 
     def _least_sure(self, todo: Host, wave: int) -> Host:
         """The next nodes, judged by a sample of the coefficients."""
@@ -238,6 +255,16 @@ class Waves:
     def _borrow(self, anchors: Host) -> Any:
         return _stack([self.built[anchor][0] for anchor in anchors])
 
+    def _blur(self, inverse: Any, goal: Goal) -> Host:
+        """How far the gradient's rounding moves the minimum, in each norm.
+
+        On nearly dependent columns in float32, a lane finds its way back to the same wrong point.
+        """
+        frame, probe = self.data.frame, _probe(0, *self.lanes.theta.shape[2:])
+        size = 4 * goal.eps * np.asarray(inverse.scales.slope) / np.sqrt(frame.shape[0])
+        moved = _apply(inverse, size[..., None, None] * frame.rounding * probe, goal.lams)
+        return norms(np.asarray(moved), frame.units)
+
     def _calibrate(self, anchors: Host, aim: Host) -> Host:
         """The estimated error that each anchor must reach for its true error to be within `tol`.
 
@@ -253,14 +280,16 @@ class Waves:
         goal = self._goal(anchors, aim)._replace(factor=lanes.factor)
         with np.errstate(all="ignore"):
             floor = norms(rounding_floor(jax.device_get(inverse.scales), goal), units)
+            if self.data.dtype == np.float32:
+                allowed = self.tol * norms(lanes.theta[anchors], units) + 2 * MARGIN * floor
+                lanes.converged[anchors] &= (self._blur(inverse, goal) <= allowed).all(axis=-1)
             doubtful = lanes.converged[anchors]
             aim = aim * doubtful
             for attempt in range(3):
                 theta = lanes.theta[anchors]
                 allowed = self.tol * norms(theta, units) + 2 * MARGIN * floor
                 reach = np.where(units > 0, allowed[..., None] / units, np.inf).min(axis=2)
-                push = noise(attempt + 1, *theta.shape[2:])[-1]
-                push -= push.mean(axis=0) * (len(push) > 1)
+                push = _probe(attempt, *theta.shape[2:])
                 push = push * reach[:, :, None] * min(10, 0.3 / self.tol / np.sqrt(push.size))
                 push = np.nan_to_num(push, posinf=0, neginf=0)
                 again, arrived, _ = self._minimise(
