@@ -120,6 +120,28 @@ def loss_and_gradient(
 rough_loss_and_gradient = partial(loss_and_gradient, rough=True)
 
 
+def coarse_loss_and_gradient(
+    likelihood: Likelihood, block: Any, rows: Rows, theta: Array
+) -> tuple[Array, Array]:
+    """All in float32, which is enough far from the minimum and takes under half the time."""
+    block, rows = jax.tree.map(lambda x: x.astype(jnp.float32), (block, rows))
+    return loss_and_gradient(likelihood, block, rows, theta)
+
+
+def resume(state: State, active: Any) -> State:
+    """Go on with exact gradients after coarse ones. Only θ and the history are trusted."""
+    theta, direction = np.asarray(state.theta), np.asarray(state.direction)
+    near = (np.asarray(state.error) < 1)[..., None, None]
+    fresh = begin(theta, theta + np.where(near, direction, 0), active, 0)
+    return fresh._replace(
+        passes=state.passes,
+        moves=state.moves,
+        changes=state.changes,
+        gains=state.gains,
+        clock=state.clock,
+    )
+
+
 def dot(a: Array, b: Array) -> Array:
     return (a * b).sum(axis=(-2, -1))
 

@@ -4,6 +4,7 @@ The first wave, the anchors, starts cold and provides the preconditioners. Each 
 from an interpolation of the earlier ones, so most lanes need only the pass that verifies them.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,8 +24,10 @@ from jaxreg.solvers.quasi_newton import (
     Rows,
     advance,
     begin,
+    coarse_loss_and_gradient,
     loss_and_gradient,
     norms,
+    resume,
     rough_loss_and_gradient,
     rounding_floor,
 )
@@ -35,6 +38,10 @@ MOST_NODES = 64
 MARGIN = 4.0
 # A Hessian serves until θ is this far from where it was measured.
 REACH = 0.25
+# Far from the minimum, gradients are in float32: down to this error, for at most so many passes.
+COARSE, COARSE_PASSES = 3e-5, 15
+# They repay their compiling where a pass at one λ has more multiplications than this.
+COARSE_WORK = 1e7
 
 
 class Method(NamedTuple):
@@ -106,6 +113,9 @@ class Waves:
         )
         self.share = (lanes.wanted.any(axis=0) / lanes.weight.sum(axis=1)).astype(data.dtype)
         self.x = interpolation.positions(lanes.lams[:, 0])
+        work = math.prod((*data.frame.shape, *lanes.theta.shape[1:3]))
+        self.coarse = data.dtype == np.float64 and not method.newton and max_iter > 1
+        self.coarse &= work > COARSE_WORK and data.stack is not None  # Or reading is the cost.
         # For each anchor: its preconditioner, and the θ at which that was built.
         self.built: dict[int, tuple[Any, Host]] = {}
 
@@ -120,7 +130,7 @@ class Waves:
         # Short waves are filled with repeats, so that one compiled program serves them all.
         index = np.resize(anchors, wave)
         aim = np.full(lanes.lams[index].shape, self._aim())
-        miss = self._settle(index, aim * strict, None)
+        miss = self._settle(index, aim * strict, None, far=True)
         if not self.method.newton:
             aim = self._calibrate(index, aim)
 
@@ -133,7 +143,7 @@ class Waves:
             tol = np.minimum(aim[(above - 1).clip(0)], aim[above])
             nearest = anchors[np.abs(x[index, None] - x[anchors]).argmin(axis=1)]
             inverse = self._borrow(nearest) if self.built else None
-            found = self._settle(index, tol * (strict if as_nodes else 1), inverse)
+            found = self._settle(index, tol * (strict if as_nodes else 1), inverse, miss > 0.1)
             if as_nodes:
                 self.nodes, miss = np.union1d(self.nodes, chosen), found
 
@@ -151,7 +161,7 @@ class Waves:
         sample = lanes.theta[..., 1::stride][self.nodes][:, sound].reshape(len(self.nodes), -1)
         return todo[interpolation.next_nodes(self.x[todo], self.x[self.nodes], sample, wave)]
 
-    def _settle(self, index: Host, tol: Host, inverse: Any) -> float:
+    def _settle(self, index: Host, tol: Host, inverse: Any, far: bool = False) -> float:
         """Minimise the lanes at these λ that are still open and have a positive `tol`.
 
         Returns the largest relative error of their starts.
@@ -162,7 +172,7 @@ class Waves:
         if not active.any():
             return np.inf
         safe, guess = self._start(index)
-        theta, converged, passes = self._minimise(index, safe, guess, active, tol, inverse)
+        theta, converged, passes = self._minimise(index, safe, guess, active, tol, inverse, far)
         for i, problem in np.argwhere(active):
             lanes.theta[index[i], problem] = theta[i, problem]
         lanes.converged[index] |= converged
@@ -196,30 +206,44 @@ class Waves:
         return Goal(self.lanes.lams[index], self.factor, self.units, tol, passes, eps, loss_eps)
 
     def _minimise(
-        self, index: Host, safe: Host, guess: Host, active: Host, tol: Host, inverse: Any
+        self,
+        index: Host,
+        safe: Host,
+        guess: Host,
+        active: Host,
+        tol: Host,
+        inverse: Any,
+        far: bool = False,
     ) -> tuple[Host, Host, Host]:
         """θ, whether it converged, and the passes. Without `inverse`, the wave builds its own."""
         kind, newton, _ = self.method
-        goal, own = jax.device_put(self._goal(index, tol)), inverse is None
-        term = loss_and_gradient if newton else rough_loss_and_gradient
+        goal, own = self._goal(index, tol), inverse is None
+        stages: list[tuple[Any, Goal]] = [
+            (loss_and_gradient if newton else rough_loss_and_gradient, goal)
+        ]
+        if far and self.coarse:
+            passes, eps = np.minimum(goal.passes // 2, COARSE_PASSES), goal.loss_eps
+            coarse = goal._replace(tol=np.maximum(tol, COARSE), passes=passes, eps=eps)
+            stages.insert(0, (coarse_loss_and_gradient, coarse))
         state = begin(safe, guess, active, 0 if newton else HISTORY)
         clock, review = 0, 0
-        while active.any():
-            value, grad = self.data.total(term, self.likelihood, self.rows, state.trial)
-            if isinstance(kind, Conjugate):
-                point = state.trial, grad
-                inverse = kind.step(
-                    self.likelihood, self.data, self.rows, point, goal, active, self.tick
-                )
-            elif newton:
-                inverse = _builder(kind, self._measure([state.trial])[0], goal, self.rounding)
-            elif own and clock == review:
-                stale = self._refresh(index, np.asarray(state.theta if clock else safe), tol)
-                inverse, review = self._borrow(index), 2 * clock + 4
-                state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
-            state = _advance(state, value, grad, inverse, goal)
-            active, clock = np.asarray(state.active), clock + 1
-            self.tick()
+        for term, goal in stages:
+            state, goal = resume(state, active) if clock else state, jax.device_put(goal)
+            while (moving := np.asarray(state.active)).any():
+                value, grad = self.data.total(term, self.likelihood, self.rows, state.trial)
+                if isinstance(kind, Conjugate):
+                    point = state.trial, grad
+                    inverse = kind.step(
+                        self.likelihood, self.data, self.rows, point, goal, moving, self.tick
+                    )
+                elif newton:
+                    inverse = _builder(kind, self._measure([state.trial])[0], goal, self.rounding)
+                elif own and clock == review:
+                    stale = self._refresh(index, np.asarray(state.theta if clock else safe), tol)
+                    inverse, review = self._borrow(index), 2 * clock + 4
+                    state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
+                state, clock = _advance(state, value, grad, inverse, goal), clock + 1
+                self.tick()
         state = state._replace(theta=np.asarray(state.theta), direction=np.asarray(state.direction))
         converged = np.asarray(state.error) <= tol
         return state.solution(converged), converged, np.asarray(state.passes)
