@@ -43,7 +43,9 @@ def tidy(result: Any, backend: Any = "pandas") -> Any:
         if isinstance(column, Labels):
             names = nw.new_series(name, _of_one_type(column.names), backend=backend)  # type: ignore[arg-type]
             flat[name] = nw.maybe_reset_index(names[flat[name]])
-    return nw.from_dict(flat, backend=backend).to_native()  # type: ignore[arg-type]
+    # Without PyArrow, polars cannot take a series that is still wrapped.
+    native = {name: nw.to_native(column, pass_through=True) for name, column in flat.items()}
+    return nw.from_dict(native, backend=backend).to_native()  # type: ignore[arg-type]
 
 
 def _of_one_type(names: Sequence[Any]) -> list[Any]:
