@@ -123,7 +123,7 @@ rough_loss_and_gradient = partial(loss_and_gradient, rough=True)
 def coarse_loss_and_gradient(
     likelihood: Likelihood, block: Any, rows: Rows, theta: Array
 ) -> tuple[Array, Array]:
-    """All in float32, which is enough far from the minimum and takes under half the time."""
+    """All in float32, which is enough far from the minimum and takes about 60% of the time."""
     block, rows = jax.tree.map(lambda x: x.astype(jnp.float32), (block, rows))
     return loss_and_gradient(likelihood, block, rows, theta)
 
