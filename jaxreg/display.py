@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jaxreg import naming
+from jaxreg.arguments import is_known
 from jaxreg.families import resolve
 from jaxreg.fitting.results import Fit, Setup, Sweep
 from jaxreg.naming import counted, short
@@ -107,7 +108,7 @@ def _(cv: CrossValidation) -> Summary:
 @summary.register
 def _(descent: Descent) -> Summary:
     # JAX also fills a pytree with tracers, shapes and axis numbers.
-    concrete = (isinstance(x, np.ndarray | jax.Array) and not _traced(x) for x in descent)
+    concrete = (isinstance(x, np.ndarray | jax.Array) and is_known(x) for x in descent)
     if not all(concrete) or np.ndim(descent.costs) != np.ndim(descent.lam) + 1:
         return Summary(["no values"], {key: repr(x) for key, x in descent._asdict().items()})
     theta, costs = np.asarray(descent.theta), np.asarray(descent.costs)
@@ -194,10 +195,6 @@ def _(test: PermutationTest) -> Summary:
 
 def _fitted(fit: Fit) -> list[str]:
     return _model(fit._setup, np.size(fit.intercept))
-
-
-def _traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
 
 
 def _model(setup: Setup, targets: int) -> list[str]:

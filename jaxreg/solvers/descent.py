@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreg.arguments import Arrays, as_arrays, check_theta, refuse_negative
 from jaxreg.families import Family, Likelihood, resolve
-from jaxreg.objective import Arrays, as_arrays, check_theta, matmul, objective, theta_shape
+from jaxreg.objective import matmul, objective
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,15 +59,6 @@ class Descent(NamedTuple):
         return plots.descent(self, ax)
 
 
-def refuse_negative(**arguments: ArrayLike | None) -> None:
-    """Raise for a negative or non-finite value, where no trace hides it."""
-    for name, value in arguments.items():
-        if value is None or any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(value)):
-            continue
-        if not np.all(np.isfinite(value) & (np.asarray(value) >= 0)):
-            raise ValueError(f"{name} must be finite and at least 0, but is {value}.")
-
-
 def gradient_descent(
     X: ArrayLike,
     y: ArrayLike,
@@ -104,11 +95,24 @@ def gradient_descent(
             "safe. Give a learning_rate or an optimizer."
         )
     if theta is None:
-        theta = jnp.zeros(theta_shape(likelihood, data.X, y))
+        theta = jnp.zeros(_theta_shape(likelihood, data.X, y))
     theta = jnp.asarray(theta, data.X.dtype)
     check_theta(likelihood, theta, data)
     lam = jnp.asarray(lam, data.X.dtype)
     return _descend(likelihood, optimizer, steps, theta, data, lam, learning_rate)
+
+
+def _theta_shape(likelihood: Likelihood, X: Array, y: ArrayLike) -> tuple[int, ...]:
+    """The shape of θ. For softmax it depends on the values of `y`, which a trace hides."""
+    if not likelihood.joint:
+        return (X.shape[1] + 1, *jnp.shape(jnp.asarray(y))[1:])
+    if isinstance(y, jax.core.Tracer):
+        raise ValueError(
+            "The number of softmax classes cannot be read from a traced y. Close over y rather "
+            "than passing it through the transform, or give gradient_descent a starting theta."
+        )
+    with jax.ensure_compile_time_eval():
+        return (X.shape[1] + 1, int(jnp.asarray(y).max()) + 1)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))

@@ -15,11 +15,18 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from jaxreg.arguments import (
+    Arrays,
+    as_arrays,
+    check_offset,
+    is_known,
+    is_label,
+    refuse_labels,
+    refuse_negative,
+)
 from jaxreg.data.dense import DenseBlock
 from jaxreg.families import Family, Likelihood, resolve
-from jaxreg.objective import Arrays, as_arrays
 from jaxreg.solvers.coordinates import Axes, Compression, Scaling
-from jaxreg.solvers.descent import refuse_negative
 from jaxreg.solvers.newton import Hessian, Minimum, Newton, centred
 from jaxreg.solvers.quasi_newton import Rows, predictors
 
@@ -127,8 +134,7 @@ def solve(
     data = as_arrays(X, y, sample_weight, penalty_factor, offset)
     refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor, tol=tol)
     classes = _count_classes(likelihood, y, data, n_classes)
-    if _is_known(y):
-        _refuse_labels(likelihood, classes, np.asarray(y), sample_weight)
+    refuse_labels(likelihood, classes, y, sample_weight)
     dtype, targets = data.X.dtype, data.y.shape[1:]
     lam = jnp.asarray(lam, dtype)
     if lam.shape not in ((), targets):
@@ -136,22 +142,14 @@ def solve(
             f"lam must be a number or one per target, not of shape {lam.shape}. To try several, "
             "use jax.vmap."
         )
-    outputs = classes * int(np.prod(targets))
-    if data.offset.shape[1] not in (1, outputs):
-        raise ValueError(
-            f"offset has {data.offset.shape[1]} columns, but the model has {outputs} outputs."
-        )
-    if _is_known(tol) and tol is not None and not np.all(np.asarray(tol) > 0):
+    check_offset(data, classes * int(np.prod(targets)))
+    if is_known(tol) and tol is not None and not np.all(np.asarray(tol) > 0):
         raise ValueError(f"tol must be positive, but is {tol}.")
     tol = jnp.asarray((1e-6 if dtype == np.float64 else 1e-3) if tol is None else tol, dtype)
     may_be_free = penalty_factor is not None and not (
-        _is_known(penalty_factor) and np.all(np.asarray(penalty_factor) > 0)
+        is_known(penalty_factor) and np.all(np.asarray(penalty_factor) > 0)
     )
     return _solve(likelihood, classes, may_be_free, bool(return_status), data, lam, tol)
-
-
-def _is_known(value: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def _count_classes(likelihood: Likelihood, y: Any, data: Arrays, given: int | None) -> int:
@@ -161,7 +159,7 @@ def _count_classes(likelihood: Likelihood, y: Any, data: Arrays, given: int | No
         return 1
     if data.y.ndim != 1:
         raise ValueError(f"softmax needs one class index per row in y, not shape {data.y.shape}.")
-    if not _is_known(given) or (given is None and not _is_known(y)):
+    if not is_known(given) or (given is None and not is_known(y)):
         raise ValueError(
             "The number of softmax classes cannot be read from a traced value. Pass n_classes, "
             "as a Python integer."
@@ -171,31 +169,6 @@ def _count_classes(likelihood: Likelihood, y: Any, data: Arrays, given: int | No
     if operator.index(given) < 2:
         raise ValueError(f"softmax needs at least two classes, but y or n_classes gives {given}.")
     return operator.index(given)
-
-
-def _is_label(likelihood: Likelihood, classes: int, y: Any) -> Any:
-    """A logistic or Poisson y may be a little out of range, as in a finite difference."""
-    if likelihood.joint:
-        return (y >= 0) & (y < classes) & (y == y.round())
-    low, high = {"logistic": (-0.5, 1.5), "poisson": (-0.5, np.inf)}.get(
-        likelihood.name, (-np.inf, np.inf)
-    )
-    return (y > low) & (y < high)
-
-
-def _refuse_labels(likelihood: Likelihood, classes: int, y: Any, weight: Any) -> None:
-    if not _is_known(weight):
-        return
-    wrong = ~_is_label(likelihood, classes, y.astype(np.float64)).T
-    for *_, row in np.argwhere(wrong if weight is None else wrong & (np.asarray(weight) > 0))[:1]:
-        wanted = {
-            "softmax": f"class indices from 0 to {classes - 1}",
-            "logistic": "labels 0 and 1",
-            "poisson": "counts of at least 0",
-        }.get(likelihood.name, "finite numbers")
-        raise ValueError(
-            f"y must hold {wanted} for the {likelihood.name} family, but has {y[row]} at row {row}."
-        )
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -224,7 +197,7 @@ def _solve(
     theta, error, steps = _minimum(likelihood, classes, cost, _Fixed(axes, compression, tol))
 
     valid = (data.weight >= 0).all() & (data.factor >= 0).all()
-    valid &= (_is_label(likelihood, classes, rows.y) | (rows.weight == 0)).all(axis=1)
+    valid &= (is_label(likelihood, classes, rows.y) | (rows.weight == 0)).all(axis=1)
     valid &= cost.lams[0] > 0 if n >= m else cost.lams[0] >= 0
     error = stop_gradient(jnp.where(valid, error[0], jnp.nan))
     converged = error <= tol
