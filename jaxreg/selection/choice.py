@@ -1,13 +1,16 @@
-"""Read the best λ off the validation curves, and say where the grid is too short."""
+"""Read the best λ off the validation curves, and extend a grid that is too short."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.data.arrays import Host
+from jaxreg.fitting.assembly import SweepBuilder
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.grid import PER_DECADE, lattice
 from jaxreg.selection.validation import Curves, Validation
+
+MOST_EXTENSIONS = 8
 
 
 class Choice(NamedTuple):
@@ -72,7 +75,31 @@ def _last(mask: Host) -> Host:
     return len(mask) - 1 - mask[::-1].argmax(axis=0)
 
 
-def extension(grid: Host, choice: Choice, converged: Host) -> Host:
+def extended(
+    validation: Validation,
+    grid: Host,
+    curves: Curves,
+    per_target: bool,
+    builder: SweepBuilder | None = None,
+) -> tuple[Host, Curves, SweepBuilder | None]:
+    """Grow the grid until each minimum is inside it, or its curve has stopped changing.
+
+    `builder` holds the fits on all rows. None is returned in its place if they must be taken again.
+    """
+    problem = validation.problem
+    for _ in range(MOST_EXTENSIONS):
+        more = _extension(grid, choose(validation, curves, per_target), curves.converged)
+        if not len(more):
+            break
+        grid, order = np.unique(np.concatenate([grid, more]), return_index=True)
+        # A closed form is cheaper to take again, at the end, than to join.
+        extra = SweepBuilder(problem, len(more)) if builder and not problem.closed_form else None
+        curves = curves.join(validation.curves(more, extra), order)
+        builder = builder and extra and builder.joined(extra, order)
+    return grid, curves, builder
+
+
+def _extension(grid: Host, choice: Choice, converged: Host) -> Host:
     """Three more decades at each end where some minimum sits and its curve is still changing."""
     cost = np.where(np.isfinite(choice.cost), choice.cost, np.nan)
     size = np.fmax.reduce(np.abs(cost), axis=0)

@@ -20,13 +20,11 @@ from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, Setup, Sweep, plain
 from jaxreg.fitting.shown import Shown
 from jaxreg.metrics import scorer
-from jaxreg.selection.choice import Choice, check_metric, choose, extension
+from jaxreg.selection.choice import Choice, check_metric, choose, extended
 from jaxreg.selection.validation import Validation
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-MOST_EXTENSIONS = 8
 
 
 @dataclass(eq=False, repr=False)
@@ -123,17 +121,9 @@ def cross_validate(
     builder = SweepBuilder(problem, len(grid)) if refit else None
     curves = validation.curves(grid, builder)
     check_metric(metric, curves)
+    if own is None:
+        grid, curves, builder = extended(validation, grid, curves, per_target, builder)
     choice = choose(validation, curves, per_target)
-    for _ in range(MOST_EXTENSIONS if own is None else 0):
-        more = extension(grid, choice, curves.converged)
-        if not len(more):
-            break
-        grid, order = np.unique(np.concatenate([grid, more]), return_index=True)
-        # A closed form is cheaper to take again, at the end, than to join.
-        extra = SweepBuilder(problem, len(more)) if builder and not problem.closed_form else None
-        curves = curves.join(validation.curves(more, extra), order)
-        builder = builder and extra and builder.joined(extra, order)
-        choice = choose(validation, curves, per_target)
     if refit and builder is None:
         builder = on_all_rows(problem, grid[:, None], quiet=True)
 

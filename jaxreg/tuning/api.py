@@ -15,8 +15,7 @@ from jaxreg.fitting.lanes import warn_deficient
 from jaxreg.fitting.options import Options, fitting_function
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, plain
-from jaxreg.selection.choice import choose, extension
-from jaxreg.selection.cross_validation import MOST_EXTENSIONS
+from jaxreg.selection.choice import choose, extended
 from jaxreg.selection.validation import Curves, Validation
 from jaxreg.tuning.general import Refitting
 from jaxreg.tuning.groups import Bands, read_groups
@@ -109,15 +108,8 @@ def _mean_loss(weight: Host, curves: Curves) -> Host:
 def _best_single(validation: Validation) -> tuple[Host, Host]:
     """Each target's λ and loss, as `cross_validate` finds them."""
     grid = default_grid(validation.problem)
-    curves = validation.curves(grid)
+    grid, curves, _ = extended(validation, grid, validation.curves(grid), per_target=True)
     choice = choose(validation, curves, per_target=True)
-    for _ in range(MOST_EXTENSIONS):
-        more = extension(grid, choice, curves.converged)
-        if not len(more):
-            break
-        grid, order = np.unique(np.concatenate([grid, more]), return_index=True)
-        curves = curves.join(validation.curves(more), order)
-        choice = choose(validation, curves, per_target=True)
     if curves.deficient.any():
         warn_deficient()
     losses = _mean_loss(validation.weight, curves)
