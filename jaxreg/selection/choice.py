@@ -1,12 +1,11 @@
 """Read the best λ off the validation curves, and extend a grid that is too short."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.data.arrays import Host
 from jaxreg.fitting.assembly import SweepBuilder
-from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.grid import PER_DECADE, lattice
 from jaxreg.selection.validation import Curves, Validation
 
@@ -53,21 +52,6 @@ def choose(validation: Validation, curves: Curves, per_target: bool) -> Choice:
     within = (level <= level[at_best] + error[at_best]) & np.isfinite(cost)
     within[at_best] = True
     return Choice(best, _last(within), cost)
-
-
-def check_metric(metric: Any, curves: Curves) -> None:
-    """Refuse a metric that says nothing of λ, and warn of a function that is named like a loss."""
-    if metric is not None and curves.converged.any() and np.isnan(curves.score).all():
-        raise ValueError(
-            "The metric is undefined in every fold, as R² is on one held-out row and ROC AUC on "
-            "one class. Use fewer folds, or cv='loo', which scores all the rows together."
-        )
-    name = getattr(metric, "__name__", "")
-    if name.endswith(("_error", "_loss", "_deviance")) and "neg" not in name:
-        warn(
-            f"The λ with the highest {name} is chosen, since higher counts as better. If it "
-            "measures an error, pass its negative."
-        )
 
 
 def _last(mask: Host) -> Host:

@@ -19,8 +19,8 @@ from jaxreg.fitting.options import Options, fitting_function, flag
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, Setup, Sweep, plain
 from jaxreg.fitting.shown import Shown
-from jaxreg.metrics import scorer
-from jaxreg.selection.choice import Choice, check_metric, choose, extended
+from jaxreg.selection.choice import Choice, choose, extended
+from jaxreg.selection.metric import check_scores, read_metric
 from jaxreg.selection.validation import Validation
 
 if TYPE_CHECKING:
@@ -109,18 +109,13 @@ def cross_validate(
     per_target, refit = flag("per_target", per_target), flag("refit", refit)
     keep_predictions = flag("keep_predictions", keep_predictions)
     own = None if lams is None else np.atleast_1d(as_lams("lams", lams))
-    weighted = options.get("sample_weight") is not None or options.get("class_weight") is not None
-    score = (
-        None
-        if metric is None
-        else scorer(metric, problem.likelihood, problem.response.classes, weighted)
-    )
+    score, metric_name = read_metric(metric, problem, options)
     validation = Validation(problem, cv, groups, seed, score)
 
     grid = default_grid(problem) if own is None else np.unique(own)
     builder = SweepBuilder(problem, len(grid)) if refit else None
     curves = validation.curves(grid, builder)
-    check_metric(metric, curves)
+    check_scores(score, curves)
     if own is None:
         grid, curves, builder = extended(validation, grid, curves, per_target, builder)
     choice = choose(validation, curves, per_target)
@@ -168,9 +163,7 @@ def cross_validate(
         std_error=shaped(validation.std_error(curves.loss, curves.squared_loss)),
         score=shaped(curves.score) if score and by_fold else None,
         mean_score=shaped(validation.pooled(curves.score)) if score else None,
-        metric=metric
-        if metric is None or isinstance(metric, str)
-        else getattr(metric, "__name__", "score"),
+        metric=metric_name,
         best_lam=plain(grid[chosen(choice.best)]),
         lam_1se=plain(grid[chosen(choice.one_se)]),
         converged=shaped(curves.converged if by_fold else curves.converged[0]),

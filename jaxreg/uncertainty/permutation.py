@@ -13,9 +13,9 @@ from jaxreg.fitting.lanes import warn_deficient
 from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.problem import prepare
 from jaxreg.fitting.results import plain
-from jaxreg.metrics import scorer
-from jaxreg.selection.choice import check_metric, choose
+from jaxreg.selection.choice import choose
 from jaxreg.selection.leave_one_out import MOST_FITS
+from jaxreg.selection.metric import check_scores, read_metric
 from jaxreg.uncertainty.results import PermutationTest
 from jaxreg.uncertainty.shuffles import Shuffles
 
@@ -60,14 +60,11 @@ def permutation_test(
     count, seed = 1 + whole_number("permutations", permutations, 1), whole_number("seed", seed, 0)
     check_result(32 * count * problem.targets, "The scores", "Use fewer permutations or targets.")
     own = None if lams is None else np.unique(as_lams("lams", lams))
-    weighted = options.get("sample_weight") is not None or options.get("class_weight") is not None
-    score = None
-    if metric is not None:
-        score = scorer(metric, problem.likelihood, problem.response.classes, weighted)
+    score, metric_name = read_metric(metric, problem, options)
     shuffles = Shuffles(problem, options.get("sample_weight"), cv, groups, seed, score)
     # The grid is never extended: one that suited the observed y would favour it.
     grid = default_grid(problem) if own is None else own
-    scores, places, converged = _best_scores(shuffles, grid, count, metric)
+    scores, places, converged = _best_scores(shuffles, grid, count)
 
     if not converged.all():
         warn(
@@ -94,9 +91,7 @@ def permutation_test(
         best_lam=shaped(grid[places[0]]),
         null_lams=shaped(grid[places[1:]]),
         lams=grid,
-        metric=metric
-        if metric is None or isinstance(metric, str)
-        else getattr(metric, "__name__", "score"),
+        metric=metric_name,
         converged=shaped(converged[0]),
         null_converged=shaped(converged[1:]),
         _setup=problem.setup,
@@ -114,9 +109,7 @@ def _batch_size(shuffles: Shuffles, lams: int, count: int) -> int:
     return even(count, most)
 
 
-def _best_scores(
-    shuffles: Shuffles, grid: Host, count: int, metric: Any
-) -> tuple[Host, Host, Host]:
+def _best_scores(shuffles: Shuffles, grid: Host, count: int) -> tuple[Host, Host, Host]:
     """Each is (shuffles, targets): the best score, its place in the grid, and convergence."""
     problem, size = shuffles.problem, _batch_size(shuffles, len(grid), count)
     shape = count, problem.targets
@@ -131,7 +124,7 @@ def _best_scores(
             validation = shuffles.validation(chosen, inner)
             curves = validation.curves(grid)
             if part.start == 0:
-                check_metric(metric, curves)
+                check_scores(validation.scorer, curves)
             choice = choose(validation, curves, per_target=True)
             cost = np.take_along_axis(choice.cost, choice.best[None], axis=0)
             scores[chosen] = np.where(np.isfinite(cost), -cost, np.nan).reshape(size, -1)
