@@ -1,5 +1,6 @@
 """The arguments of the pure functions. Shapes are always checked, and values unless traced."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from scipy.sparse import issparse
 
 from jaxreg.families import Likelihood
 
@@ -29,6 +31,11 @@ def as_arrays(
     offset: ArrayLike | None = None,
 ) -> Arrays:
     """Convert the arguments and check their shapes, which is all that a trace can see."""
+    if issparse(X):
+        raise TypeError(
+            "X is sparse, and the pure JAX functions take dense arrays. Pass X.toarray(), or use "
+            "jaxreg.fit, which keeps it sparse."
+        )
     X, y = jnp.asarray(X), jnp.asarray(y)
     if X.ndim != 2 or not len(X):
         raise ValueError(
@@ -91,7 +98,22 @@ def refuse_labels(likelihood: Likelihood, classes: int, y: Any, weight: Any = No
         }.get(likelihood.name, "finite numbers")
         raise ValueError(
             f"y must hold {wanted} for the {likelihood.name} family, but has {y[row]} at row {row}."
+            + " Recode them, or use jaxreg.fit, which takes any labels." * likelihood.classifies
         )
+
+
+def count_classes(y: Any) -> int:
+    """The softmax classes that a known y implies."""
+    y = np.nan_to_num(np.asarray(y), posinf=0)
+    count = int(y.max()) + 1
+    if y.min() >= 1:
+        warnings.warn(
+            f"Softmax classes count from 0, but y starts at {y.min()}. Of its {count} classes, "
+            "class 0 has no rows, so the cost has no minimum. Recode y from 0, or use jaxreg.fit, "
+            "which takes any labels.",
+            stacklevel=4,
+        )
+    return count
 
 
 def check_theta(likelihood: Likelihood, theta: Array, data: Arrays) -> None:

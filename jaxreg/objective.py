@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreg.arguments import Arrays, as_arrays, check_theta, refuse_negative
+from jaxreg.arguments import Arrays, as_arrays, check_theta, refuse_labels, refuse_negative
 from jaxreg.families import Family, Likelihood, resolve
 
 
@@ -57,6 +57,8 @@ def cost(
     refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor)
     theta, lam = jnp.asarray(theta), jnp.asarray(lam)
     check_theta(likelihood, theta, data)
+    if likelihood.classifies:
+        refuse_labels(likelihood, theta.shape[-1], y, sample_weight)
     if lam.shape not in ((), data.y.shape[1:]):
         raise ValueError(f"lam must be a number or one per target, not of shape {lam.shape}.")
     return objective(likelihood, theta, data, lam)

@@ -27,3 +27,38 @@ def test_a_metric_named_like_a_loss_warns_before_the_fits(function, monkeypatch)
     monkeypatch.delattr("jaxreg.selection.validation.Validation.curves")
     with pytest.raises(UserWarning, match="highest mean_absolute_error.*pass its negative"):
         function(X, Y, LAMS, metric=mean_absolute_error)
+
+
+@pytest.mark.parametrize(
+    "family, theta, y, wanted",
+    [
+        ("softmax", np.zeros((6, 3)), ROWS % 3 + 1, "indices from 0 to 2 .* 3 at row 2"),
+        ("logistic", np.zeros(6), ROWS % 2 + 1, "labels 0 and 1 .* 2 at row 1"),
+        ("logistic", np.zeros(6), ROWS % 2 * 2 - 1, "labels 0 and 1 .* -1 at row 0"),
+    ],
+)
+def test_cost_and_descent_refuse_labels_out_of_range(family, theta, y, wanted):
+    with pytest.raises(ValueError, match=f"{wanted}. Recode"):
+        jaxreg.cost(theta, X, y, 1, family=family)
+    with pytest.raises(ValueError, match=f"{wanted}. Recode"):
+        jaxreg.gradient_descent(X, y, 1, family=family, theta=theta)
+
+
+@pytest.mark.parametrize("function", [jaxreg.solve, jaxreg.gradient_descent])
+def test_softmax_labels_that_count_from_one_warn(function):
+    with pytest.raises(UserWarning, match="starts at 1.*Recode y from 0"):
+        function(X, ROWS % 3 + 1, 1, family="softmax")
+
+
+def test_the_normal_equation_warns_only_where_it_is_singular():
+    jaxreg.normal_equation(X * [1e6, 1, 1e-6, 1, 1] + [0, 2020, 0, 0, 0], Y, 0)
+    copied, constant = np.c_[X[:, :4], X[:, 0]], np.c_[X[:, :4], np.full(len(X), 0.1)]
+    for dependent in (copied, constant, np.c_[X[:, :2], np.eye(3)[ROWS % 3]]):
+        jaxreg.normal_equation(dependent, Y, 1e-12)
+        with pytest.warns(UserWarning, match="rank-deficient.*positive λ"):
+            jaxreg.normal_equation(dependent, Y, 0)
+
+
+def test_solve_says_what_to_do_with_sparse_x():
+    with pytest.raises(TypeError, match=r"X is sparse.*toarray\(\), or use jaxreg.fit"):
+        jaxreg.solve(sparse.csr_array(X), Y, 1)

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreg.arguments import Arrays, as_arrays, check_theta, refuse_negative
+from jaxreg.arguments import (
+    Arrays,
+    as_arrays,
+    check_theta,
+    count_classes,
+    is_known,
+    refuse_labels,
+    refuse_negative,
+)
 from jaxreg.families import Family, Likelihood, resolve
 from jaxreg.objective import matmul, objective
 
@@ -98,6 +108,8 @@ def gradient_descent(
         theta = jnp.zeros(_theta_shape(likelihood, data.X, y))
     theta = jnp.asarray(theta, data.X.dtype)
     check_theta(likelihood, theta, data)
+    if likelihood.classifies:
+        refuse_labels(likelihood, theta.shape[-1], y)
     lam = jnp.asarray(lam, data.X.dtype)
     return _descend(likelihood, optimizer, steps, theta, data, lam, learning_rate)
 
@@ -106,13 +118,12 @@ def _theta_shape(likelihood: Likelihood, X: Array, y: ArrayLike) -> tuple[int, .
     """The shape of θ. For softmax it depends on the values of `y`, which a trace hides."""
     if not likelihood.joint:
         return (X.shape[1] + 1, *jnp.shape(jnp.asarray(y))[1:])
-    if isinstance(y, jax.core.Tracer):
+    if not is_known(y):
         raise ValueError(
             "The number of softmax classes cannot be read from a traced y. Close over y rather "
             "than passing it through the transform, or give gradient_descent a starting theta."
         )
-    with jax.ensure_compile_time_eval():
-        return (X.shape[1] + 1, int(jnp.asarray(y).max()) + 1)
+    return (X.shape[1] + 1, count_classes(y))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -173,11 +184,20 @@ def normal_equation(
     """
     data = as_arrays(X, y, penalty_factor=penalty_factor)
     refuse_negative(lam=lam, penalty_factor=penalty_factor)
-    return _normal_equation(data, jnp.asarray(lam, data.X.dtype))
+    theta, dependent = _normal_equation(data, jnp.asarray(lam, data.X.dtype))
+    if is_known(dependent) and np.asarray(dependent).any():
+        warnings.warn(
+            "X is rank-deficient in its unpenalised columns (all of them, at λ = 0), so the normal "
+            "equation is singular and rounding decides θ. Use a positive λ and penalty factor, or "
+            "jaxreg.fit, which returns the coefficients of minimum norm.",
+            stacklevel=2,
+        )
+    return theta
 
 
 @jax.jit
-def _normal_equation(data: Arrays, lam: Array) -> Array:
+def _normal_equation(data: Arrays, lam: Array) -> tuple[Array, Array]:
+    """θ, and for each column whether it is free and, to rounding, depends on those before it."""
     if lam.ndim:
         return jax.vmap(partial(_normal_equation, data))(lam)
     # The first equation gives θ₀ from the means. The others are those of least squares on the
@@ -188,4 +208,6 @@ def _normal_equation(data: Arrays, lam: Array) -> Array:
     root = jnp.where(ridge > 0, jnp.sqrt(jnp.where(ridge > 0, ridge, 1)), 0)
     q, r = jnp.linalg.qr(jnp.concatenate([jnp.diag(root), data.X - x_mean]))
     slopes = jax.scipy.linalg.solve_triangular(r, matmul(q[len(root) :].T, data.y - y_mean))
-    return jnp.concatenate([(y_mean - matmul(x_mean, slopes))[None], slopes])
+    rounding = 64 * jnp.finfo(r.dtype).eps * jnp.linalg.norm(data.X, axis=0)
+    dependent = (ridge == 0) & (jnp.abs(jnp.diagonal(r)) <= rounding)
+    return jnp.concatenate([(y_mean - matmul(x_mean, slopes))[None], slopes]), dependent

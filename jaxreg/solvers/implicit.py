@@ -19,6 +19,7 @@ from jaxreg.arguments import (
     Arrays,
     as_arrays,
     check_offset,
+    count_classes,
     is_known,
     is_label,
     refuse_labels,
@@ -133,7 +134,7 @@ def solve(
     likelihood = resolve(family)
     data = as_arrays(X, y, sample_weight, penalty_factor, offset)
     refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor, tol=tol)
-    classes = _count_classes(likelihood, y, data, n_classes)
+    classes = _classes(likelihood, y, data, n_classes)
     refuse_labels(likelihood, classes, y, sample_weight)
     dtype, targets = data.X.dtype, data.y.shape[1:]
     lam = jnp.asarray(lam, dtype)
@@ -152,7 +153,7 @@ def solve(
     return _solve(likelihood, classes, may_be_free, bool(return_status), data, lam, tol)
 
 
-def _count_classes(likelihood: Likelihood, y: Any, data: Arrays, given: int | None) -> int:
+def _classes(likelihood: Likelihood, y: Any, data: Arrays, given: int | None) -> int:
     if not likelihood.joint:
         if given is not None:
             raise ValueError(f"n_classes is for the softmax family, not for {likelihood.name}.")
@@ -165,7 +166,7 @@ def _count_classes(likelihood: Likelihood, y: Any, data: Arrays, given: int | No
             "as a Python integer."
         )
     if given is None:
-        given = int(np.nan_to_num(np.asarray(y), posinf=0).max()) + 1
+        given = count_classes(y)
     if operator.index(given) < 2:
         raise ValueError(f"softmax needs at least two classes, but y or n_classes gives {given}.")
     return operator.index(given)
