@@ -62,3 +62,47 @@ def test_the_normal_equation_warns_only_where_it_is_singular():
 def test_solve_says_what_to_do_with_sparse_x():
     with pytest.raises(TypeError, match=r"X is sparse.*toarray\(\), or use jaxreg.fit"):
         jaxreg.solve(sparse.csr_array(X), Y, 1)
+
+
+@pytest.mark.parametrize("path", ["data.csv", Path("data.csv")])
+@pytest.mark.parametrize("fit", [jaxreg.fit, Ridge().fit])
+def test_a_path_is_not_data(fit, path):
+    with pytest.raises(TypeError, match="not a path .'data.csv'.*read_csv"):
+        fit(path, Y)
+
+
+@pytest.mark.parametrize("name, error", [("cv", ValueError), ("seed", TypeError)])
+def test_none_points_to_the_default(name, error):
+    with pytest.raises(error, match=f"{name} must be .* not None. Leave it out"):
+        jaxreg.cross_validate(X, Y, **{name: None})
+
+
+def test_save_notices_swapped_arguments(tmp_path):
+    with pytest.raises(TypeError, match="swap the arguments"):
+        jaxreg.save(tmp_path / "model.npz", jaxreg.load(SAVED / "cross_validation.npz"))
+
+
+@pytest.mark.parametrize(
+    "estimator, name, hint",
+    [(Ridge, "alpha", "'lam'"), (RidgeCV, "alphas", "'lams'"), (LogisticRegression, "C", "1/C")],
+)
+def test_an_estimator_translates_scikit_learns_parameters(estimator, name, hint):
+    with pytest.raises(TypeError, match=f"{estimator.__name__}.* no option '{name}'.*{hint}"):
+        estimator(**{name: 1})
+
+
+def test_a_subclass_of_an_estimator_may_have_its_own_parameters():
+    class ByAlpha(Ridge):
+        def __init__(self, alpha=1.0):
+            super().__init__(lam=alpha)
+
+    assert ByAlpha(alpha=3).lam == 3
+
+
+def test_a_cross_validation_points_to_its_best_fit():
+    result = pickle.loads(pickle.dumps(jaxreg.load(SAVED / "cross_validation.npz")))
+    for name in ("predict", "coef", "classes"):
+        with pytest.raises(AttributeError, match=rf"use \.best\.{name}"):
+            getattr(result, name)
+    with pytest.raises(AttributeError, match="no attribute 'colour'$"):
+        _ = result.colour

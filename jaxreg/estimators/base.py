@@ -7,7 +7,7 @@ Every parameter has the name and the meaning of an argument of the function that
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from jaxreg.data.arrays import Host
 from jaxreg.fitting.api import fit
-from jaxreg.fitting.options import DEFAULTS
+from jaxreg.fitting.inputs import refuse_path
+from jaxreg.fitting.options import DEFAULTS, refuse_unknown
 from jaxreg.fitting.results import Fit
 from jaxreg.selection.cross_validation import cross_validate
 
@@ -34,6 +35,12 @@ class Estimator(BaseEstimator, ABC):
     memory: float | None = None
     devices: Sequence[Any] | None = None
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # A user's subclass may have parameters of its own.
+        if cls.__module__.startswith("jaxreg."):
+            refuse_unknown(cls.__name__, kwargs, [field.name for field in fields(cls)])
+        return super().__new__(cls)
+
     @abstractmethod
     def _response(self, y: Any, rows: int) -> tuple[Any, str]:
         """y as the fitting functions take it, and the family for it."""
@@ -44,6 +51,7 @@ class Estimator(BaseEstimator, ABC):
         Frames, tensors and arrays on disk go on as they are: a conversion would lose the names of
         their columns, or load them whole. jaxreg checks those, and the values of all.
         """
+        refuse_path(X)
         if type(X) is not np.ndarray and len(getattr(X, "shape", ())) == 2:
             return X
         return check_array(

@@ -1,6 +1,7 @@
 """Turn lists, arrays, tensors and data frames into NumPy arrays, or say what is wrong and where."""
 
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -160,10 +161,19 @@ def _kept_in_place(X: Any) -> Any:
     return X if stored and (isinstance(X, np.memmap) or not isinstance(X, np.ndarray)) else None
 
 
+def refuse_path(X: Any) -> None:
+    if isinstance(X, str | os.PathLike):
+        raise TypeError(
+            f"X must be the data, not a path ({os.fspath(X)!r}). Read the file first, as with "
+            "pandas.read_csv, or numpy.load(path, mmap_mode='r') to leave it on disk."
+        )
+
+
 def as_matrix(X: Any) -> tuple[Any, Names]:
     """X and its column names. Its values are checked when they are first read."""
     if isinstance(X, Split):
         return X, X.names
+    refuse_path(X)
     matrix = _kept_in_place(X)
     if matrix is None:
         matrix = as_numbers("X", X)

@@ -66,6 +66,16 @@ FOREIGN = {"alpha": "lam", "alphas": "lams", "C": "lam", "Cs": "lams", "lambda_"
 FOREIGN |= {"weights": "sample_weight", "scoring": "metric", "random_state": "seed", "nfolds": "cv"}
 
 
+def refuse_unknown(caller: str, given: Mapping[str, Any], known: Sequence[str]) -> None:
+    for name in given.keys() - known:
+        close = difflib.get_close_matches(FOREIGN.get(name, name), known, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+        hint += " λ is 1/C." * (name in ("C", "Cs"))
+        if name in ("alpha", "alphas"):
+            hint += " λ is Ridge's alpha, or PoissonRegressor's times the number of rows."
+        raise TypeError(f"{caller}() has no option {name!r}. {hint}")
+
+
 def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
     """Show the options in the signature, refuse unknown ones, and allow float64 for the call."""
     signature = inspect.signature(function)
@@ -77,11 +87,7 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
     known = [p.name for p in named + options]
 
     def bind(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        for name in kwargs.keys() - known:
-            close = difflib.get_close_matches(FOREIGN.get(name, name), known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
-            hint += " λ is 1/C." * (name in ("C", "Cs"))
-            raise TypeError(f"{function.__name__}() has no option {name!r}. {hint}")
+        refuse_unknown(function.__name__, kwargs, known)
         if any(isinstance(a, jax.core.Tracer) for a in (*args, *kwargs.values())):
             raise TypeError(
                 f"{function.__name__}() returns NumPy arrays and cannot run under jit, grad or "
@@ -116,7 +122,8 @@ def flag(name: str, value: Any) -> bool:
 
 def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1:
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+        hint = " Leave it out for the default." * (value is None)
+        raise TypeError(f"{name} must be a whole number, not {value!r}.{hint}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, but is {value}.")
     return int(value)  # type: ignore[call-overload]

@@ -266,6 +266,18 @@ class Sweep(Model):
         return plots.paths(self, ax, **options)
 
 
+class HasBest(Shown):
+    """A result that is no model itself, and holds its `Fit` as `best`."""
+
+    if not TYPE_CHECKING:  # A type checker would take any attribute to exist.
+
+        def __getattr__(self, name: str) -> Any:
+            message = f"{type(self).__name__!r} object has no attribute {name!r}"
+            if not name.startswith("_") and name in (*dir(Fit), *Fit.__annotations__):
+                message += f". The fitted model is .best, so use .best.{name}."
+            raise AttributeError(message)
+
+
 def plain(value: Any) -> Any:
     """A Python number in place of a NumPy scalar."""
     return value.item() if np.ndim(value) == 0 else value

@@ -17,8 +17,7 @@ from jaxreg.fitting.inputs import as_lams
 from jaxreg.fitting.lanes import warn_deficient, warn_unconverged
 from jaxreg.fitting.options import Options, fitting_function, flag
 from jaxreg.fitting.problem import Problem, prepare
-from jaxreg.fitting.results import Fit, Setup, Sweep, plain
-from jaxreg.fitting.shown import Shown
+from jaxreg.fitting.results import Fit, HasBest, Setup, Sweep, plain
 from jaxreg.selection.choice import Choice, choose, extended
 from jaxreg.selection.metric import check_scores, read_metric
 from jaxreg.selection.validation import Validation
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False, repr=False)
-class CrossValidation(Shown):
+class CrossValidation(HasBest):
     """The held-out loss along λ, and the model that it picks.
 
     Attributes:

@@ -25,7 +25,8 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
     if isinstance(cv, numbers.Real):
         cv = _splitter(problem, whole_number("cv", cv, 2), codes, seed)
     if isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
-        raise ValueError(f"cv must be {FORMS}, not {cv!r}.")
+        hint = " Leave it out for 5 folds." * (cv is None)
+        raise ValueError(f"cv must be {FORMS}, not {cv!r}.{hint}")
     if hasattr(cv, "split") and hasattr(cv, "get_n_splits") or not isinstance(cv, Iterable):
         y = problem.response.values
         # A splitter may convert X, so one that is not in memory shows only its length.

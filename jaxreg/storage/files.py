@@ -47,8 +47,8 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
         raise TypeError(
             f"save(result, path) takes a {', '.join(cls.__name__ for cls in RESULT_TYPES)} as "
             f"result, not a {type(result).__name__}."
-            + " Save the estimator's result_, or pickle it."
-            * hasattr(result, "get_params")
+            + " The result comes first: swap the arguments." * (type(path) in RESULT_TYPES)
+            + " Save the estimator's result_, or pickle it." * hasattr(result, "get_params")
         )
     arrays: dict[str, Host] = {}
     manifest = {"format": "jaxreg", "version": VERSION, "result": encode(result, "", arrays)}

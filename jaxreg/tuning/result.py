@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxreg.data.arrays import Host
-from jaxreg.fitting.results import Fit, Setup
-from jaxreg.fitting.shown import Shown
+from jaxreg.fitting.results import Fit, HasBest, Setup
 
 
 @dataclass(eq=False, repr=False)
-class Tuning(Shown):
+class Tuning(HasBest):
     """One λ per group of features, and the model that they give.
 
     With several targets, each number below becomes an array with one value per target.
