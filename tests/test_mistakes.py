@@ -106,3 +106,9 @@ def test_a_cross_validation_points_to_its_best_fit():
             getattr(result, name)
     with pytest.raises(AttributeError, match="no attribute 'colour'$"):
         _ = result.colour
+
+
+def test_smoothness_is_the_first_suspect_for_a_family_of_ones_own():
+    problem = prepare(X, Y, {"family": jaxreg.Family(lambda eta, y: abs(eta - y))})
+    with pytest.warns(jaxreg.ConvergenceWarning, match="says which. Check .* convex .* smoothed"):
+        warn_unconverged(problem, np.ones((1, 1)), np.zeros((1, 1), bool), exhausted=True)

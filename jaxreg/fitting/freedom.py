@@ -51,7 +51,10 @@ def degrees_of_freedom(
     """tr(H⁻¹·H₀), where H is J's Hessian at the fit and H₀ is that of the loss alone.
 
     It counts the intercept, and falls from the number of parameters at λ = 0 to the number of
-    unpenalised ones. Pass the data that was fitted. The shape is that of `model.converged`.
+    unpenalised ones. The shape is that of `model.converged`.
+
+    Pass the data that was fitted, with the same `sample_weight` and `offset`. A model does not
+    remember its weights, so leaving them out gives another number, without a warning.
 
     >>> import jaxreg
     >>> X, y = [[0], [1], [2], [3]], [1, 3, 2, 6]

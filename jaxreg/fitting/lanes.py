@@ -51,6 +51,11 @@ def warn_unconverged(
         names = problem.response.names or range(problem.targets)
         where += f", for target {listed(names[t] for t in np.flatnonzero(failed.any(axis=0)))}"
     causes = []
+    if problem.likelihood.name == "custom":
+        causes.append(
+            "Check that the family's loss is finite, convex and twice differentiable: one with a "
+            "kink, such as abs or a hinge, must be smoothed."
+        )
     if exhausted:
         causes.append(f"max_iter={problem.max_iter} ran out: raise it.")
     if problem.likelihood.name != "linear":
@@ -61,8 +66,6 @@ def warn_unconverged(
             )
         if failed.all(axis=0).any() and not exhausted:
             causes.append("A target that is all 0 or all 1 in its training rows has no minimum.")
-    if problem.likelihood.name == "custom":
-        causes.append("Check that the family's loss is finite, convex and twice differentiable.")
     if not causes:
         causes.append("The data is too ill-conditioned for this tol: raise λ or tol.")
     warn(
