@@ -13,6 +13,7 @@ import jaxreg
 from jaxreg.estimators import LogisticRegression, Ridge, RidgeCV
 from jaxreg.fitting.lanes import warn_unconverged
 from jaxreg.fitting.problem import prepare
+from jaxreg.uncertainty.shuffles import Shuffles
 
 X, Y = sample("linear")
 ROWS = np.arange(len(X))
@@ -112,3 +113,13 @@ def test_smoothness_is_the_first_suspect_for_a_family_of_ones_own():
     problem = prepare(X, Y, {"family": jaxreg.Family(lambda eta, y: abs(eta - y))})
     with pytest.warns(jaxreg.ConvergenceWarning, match="says which. Check .* convex .* smoothed"):
         warn_unconverged(problem, np.ones((1, 1)), np.zeros((1, 1), bool), exhausted=True)
+
+
+def test_few_groups_warn_where_their_spread_is_estimated():
+    problem, groups = prepare(X, Y, {}), ROWS % 4
+    model = jaxreg.Fit(np.zeros(5), 0.0, 1.0, True, 1, problem.setup)
+    with pytest.raises(UserWarning, match="only 4 groups.*too small"):
+        jaxreg.standard_errors(model, X, Y, groups=groups)
+    with pytest.raises(UserWarning, match="only 4 groups.*too small"):
+        jaxreg.bootstrap(X, Y, 1, groups=groups)
+    Shuffles(problem, None, 2, groups, 0, None)  # A permutation test is valid with any number.

@@ -44,7 +44,7 @@ class Shuffles:
         self.problem, self.seed = problem, seed
         self.weight = as_weights(sample_weight, problem.rows)  # without the class weights
         self.present = np.flatnonzero(self.weight)
-        codes = as_units(groups, self.weight)[self.present]
+        codes = as_units(groups, self.weight, for_spread=False)[self.present]
         splits = isinstance(cv, numbers.Real | str) or hasattr(cv, "split")
         # Folds that the caller lists need no groups, which then serve the shuffling alone.
         self.cv, self.groups = cv, groups if splits else None

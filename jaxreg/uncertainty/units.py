@@ -5,11 +5,18 @@ from typing import Any
 import numpy as np
 
 from jaxreg.data.arrays import Host
+from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.inputs import as_labels
 
+# With fewer groups than this, their spread is badly underestimated.
+FEW_GROUPS = 10
 
-def as_units(groups: Any, weight: Host) -> Host:
-    """Each row's unit, counted from 0. A row without weight is not in the sample, and has −1."""
+
+def as_units(groups: Any, weight: Host, for_spread: bool = True) -> Host:
+    """Each row's unit, counted from 0. A row without weight is not in the sample, and has −1.
+
+    `for_spread` says that errors will be estimated from how the units vary.
+    """
     m, present = len(weight), weight > 0
     labels = np.arange(m) if groups is None else as_labels("groups", groups, m)[1]
     units = np.full(m, -1)
@@ -19,6 +26,12 @@ def as_units(groups: Any, weight: Host) -> Host:
         raise ValueError(
             f"{name} has only one {unit} with a positive weight, which shows nothing of how "
             f"{unit}s vary. At least two are needed."
+        )
+    if for_spread and groups is not None and (count := units.max() + 1) < FEW_GROUPS:
+        warn(
+            f"groups has only {count} groups, too few to show how groups vary, so the errors and "
+            "intervals are likely to be far too small. Read them as a rough guide, or use finer "
+            "groups if those are independent too."
         )
     return units
 
