@@ -13,6 +13,7 @@ import jaxreg
 from jaxreg.estimators import LogisticRegression, Ridge, RidgeCV
 from jaxreg.fitting.lanes import warn_unconverged
 from jaxreg.fitting.problem import prepare
+from jaxreg.selection.splits import make_folds
 from jaxreg.uncertainty.shuffles import Shuffles
 
 X, Y = sample("linear")
@@ -123,3 +124,11 @@ def test_few_groups_warn_where_their_spread_is_estimated():
     with pytest.raises(UserWarning, match="only 4 groups.*too small"):
         jaxreg.bootstrap(X, Y, 1, groups=groups)
     Shuffles(problem, None, 2, groups, 0, None)  # A permutation test is valid with any number.
+
+
+def test_a_fold_that_trains_on_held_out_rows_warns():
+    apart, overlapping = (ROWS[:30], ROWS[40:]), (ROWS[:45], ROWS[40:])
+    with pytest.raises(UserWarning, match="fold 1 trains on 5 of its 20 held-out rows"):
+        jaxreg.cross_validate(X, Y, LAMS, cv=[apart, overlapping])
+    make_folds(prepare(X, Y, {}), [apart, apart, (ROWS, ROWS)], None, 0)
+    make_folds(prepare(X, Y, {"sample_weight": ROWS // 5 != 8}), [overlapping], None, 0)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg.data.arrays import Host
 from jaxreg.data.folds import Folds, partition
 from jaxreg.fitting import inputs
+from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.options import whole_number
 from jaxreg.fitting.problem import Problem
 
@@ -40,7 +41,22 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
         cv = cv if hasattr(cv, "shape") else list(cv)
         folds = _from_pairs(cv, m) if inputs.lists_pairs(cv) else _from_labels(cv, m)
     problem.check_folds(folds)
+    if folds.labels is None:
+        _warn_overlap(folds, problem.weight)
     return folds
+
+
+def _warn_overlap(folds: Folds, weight: Host) -> None:
+    """A fold whose two sides are the same rows is no slip: it asks for the training loss."""
+    for k in range(folds.size):
+        train, test = (part * weight > 0 for part in folds.pair(k))
+        if (train & test).any() and (train != test).any():
+            warn(
+                f"cv: fold {k} trains on {(train & test).sum()} of its {test.sum()} held-out rows, "
+                "so its loss is optimistic and favours too small a λ. Give each row to one side "
+                "of the (train, test) pair."
+            )
+            return
 
 
 def _splitter(problem: Problem, count: int, groups: Host | None, seed: int) -> Any:
