@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.data.arrays import Host, bucket, even, padded, slices, tile_size
+from jaxreg.data.arrays import Host, bucket, even, slices, tile_size
 from jaxreg.data.dense import DenseBlock
 from jaxreg.families import Likelihood
 from jaxreg.fitting.paths import Piece
@@ -125,7 +125,3 @@ def predictions(piece: Piece, rows: Host) -> Host:
 
 def mean_loss(problem: Problem, piece: Piece, multiplicity: Host) -> Host:
     return tally(problem, piece, multiplicity).loss if piece.loss is None else piece.loss
-
-
-def padded_rows(values: Host | None, size: int) -> Any:
-    return None if values is None else padded(values.T, size).T

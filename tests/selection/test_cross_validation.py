@@ -64,6 +64,7 @@ def test_a_splitter_its_pairs_and_its_generator_give_the_same_folds(family, spli
 
 
 @pytest.mark.parametrize("family", ["linear", "poisson"])
+@pytest.mark.filterwarnings("ignore:cv. fold .* trains on")
 def test_a_row_listed_twice_counts_twice(family):
     X, y = sample(family)
     pairs = [tuple(rows) for rows in np.random.default_rng(0).integers(60, size=(3, 2, 50))]
