@@ -72,3 +72,22 @@ def outer_gram(a: Array) -> Array:
     return jnp.block(
         [[*row, *(below[i].T for below in lower[i + 1 :])] for i, row in enumerate(lower)]
     )
+
+
+@jax.jit
+def _add_gram(total: Array, matrix: Array, weight: Array | None) -> Array:
+    return total + outer_gram(matrix.T if weight is None else matrix.T * jnp.sqrt(weight))
+
+
+def add_gram(total: Any, matrix: Array, weight: Array | None = None) -> Any:
+    """total + Aᵀ·diag(weight)·A, outside `jit`.
+
+    On one CPU device NumPy reads the block in place, and its symmetric product takes half the time.
+    """
+    if [device.platform for device in matrix.devices()] != ["cpu"]:
+        return _add_gram(total, matrix, weight)
+    rows = np.asarray(matrix)
+    if weight is not None:
+        root = np.sqrt(np.trim_zeros(np.asarray(weight), "b"))[:, None]
+        rows = rows[: len(root)] if (root == 1).all() else rows[: len(root)] * root
+    return total + rows.T @ rows

@@ -5,16 +5,15 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxreg.data.arrays import (
     EPS,
     Host,
+    add_gram,
     bucket,
     even,
-    outer_gram,
     padded,
     product,
     slices,
@@ -42,10 +41,13 @@ class Moments(NamedTuple):
 
 
 @jax.jit
+def _add_targets(cross: Array, squares: Array, matrix: Array, y: Array, weight: Array) -> Any:
+    return cross + matmul(y.T * weight, matrix), squares + matmul(weight, y * y)
+
+
 def _add_moments(total: Moments, matrix: Array, y: Array, weight: Array) -> Moments:
-    gram = None if total.gram is None else total.gram + outer_gram(matrix.T * jnp.sqrt(weight))
-    cross = matmul(y.T * weight, matrix)
-    return Moments(gram, total.cross + cross, total.squares + matmul(weight, y * y))
+    gram = None if total.gram is None else add_gram(total.gram, matrix, weight)
+    return Moments(gram, *_add_targets(total.cross, total.squares, matrix, y, weight))
 
 
 @jax.jit

@@ -140,5 +140,9 @@ def squared_errors(
     far = jnp.where(near, 0, overlap * penalty[:, None] / jnp.where(near, 1, gap))
     d = 1 / (fit + lams[:, None] * penalty)
     first = 2 * coords * (matmul(coords, far.T) - matmul(cross, basis))
-    second = coords * matmul(coords, jnp.where(near, overlap, 0))
+    second = coords * jax.lax.cond(
+        near.sum() > len(near),
+        lambda: matmul(coords, jnp.where(near, overlap, 0)),
+        lambda: coords * jnp.diagonal(overlap),
+    )
     return squares + matmul(d, first.T) + matmul(d**2, second.T)
