@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import xlogy
 
@@ -92,11 +93,25 @@ def _linear(eta: Array, y: Array) -> Array:
     return (eta - y) ** 2 / 2
 
 
+@jax.custom_jvp
+def _log1p(u: Array) -> Array:
+    """log(1 + u) to rounding for 0 ≤ u ≤ 1, as the series of 2·artanh(u / (2 + u)).
+
+    On a CPU, XLA takes float64 logarithms one at a time, and this series many at once.
+    """
+    s = u / (2 + u)
+    terms = 16 if s.dtype == np.float64 else 7
+    return s * jnp.polyval((2 / np.arange(2 * terms + 1, 0, -2)).astype(s.dtype), s * s, unroll=32)
+
+
+_log1p.defjvps(lambda tangent, _, u: tangent / (1 + u))
+
+
 def _logistic(eta: Array, y: Array) -> Array:
     # softplus(η) − yη, mirrored for η > 0. Both branches are exact identities, so every derivative
     # is right at η = 0, and the tiny slopes of well-separated rows do not cancel.
     positive = eta > 0
-    return jnp.log1p(jnp.exp(jnp.where(positive, -eta, eta))) + jnp.where(positive, 1 - y, -y) * eta
+    return _log1p(jnp.exp(jnp.where(positive, -eta, eta))) + jnp.where(positive, 1 - y, -y) * eta
 
 
 def _softmax(eta: Array, y: Array) -> Array:

@@ -58,6 +58,12 @@ def noise(*shape: int) -> Host:
     return np.random.default_rng(0).standard_normal(shape)
 
 
+def triangle_places(size: int) -> Host:
+    """(size, size): each entry's place among the `tril_indices` of a symmetric matrix."""
+    low, high = np.sort(np.indices((size, size)), axis=0)
+    return high * (high + 1) // 2 + low
+
+
 def outer_gram(a: Array) -> Array:
     """a·aᵀ. XLA does not use the symmetry, so large products are taken tile by tile.
 

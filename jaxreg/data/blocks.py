@@ -96,7 +96,7 @@ class Blocks:
         """Lay out (..., rows) as (blocks, ..., rows of a block), with zeros for the padding."""
         out = aligned((len(self.parts), *values.shape[:-1], self.size), self.dtype)
         for block, (rows, real) in zip(out, self.parts, strict=True):
-            block[:] = values[..., rows]
+            block[:] = values.take(rows, axis=-1)
             block[..., ~real] = 0
         return out if self.stack is None else self.layout.put(out, out.ndim - 1)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.data.arrays import Host, outer_gram, tile_size
+from jaxreg.data.arrays import Host, outer_gram, tile_size, triangle_places
 from jaxreg.objective import matmul
 
 
@@ -47,9 +47,14 @@ class DenseBlock(NamedTuple):
         """Aᵀ·diag(w)·A for every w in (..., rows), with a bounded temporary."""
         rows, width = self.matrix.shape
         flat = weights.reshape(-1, rows)
+        columns = self.matrix.T
+        if width <= 2 * len(flat) and rows * width**2 <= tile_size():
+            # With many weights, one product with every pair of columns is two or three times faster.
+            i, j = np.tril_indices(width)
+            grams = matmul(flat, (columns[i] * columns[j]).T)[:, triangle_places(width)]
+            return grams.reshape(*weights.shape[:-1], width, width)
         most = max(tile_size() // 4 // self.matrix.size, 1)
         batch = max(size for size in range(1, min(most, len(flat)) + 1) if len(flat) % size == 0)
-        columns = self.matrix.T
 
         def some(weights: Array) -> Array:
             return matmul((weights[:, None] * columns).reshape(-1, rows), self.matrix)

@@ -10,7 +10,7 @@ from jaxreg.fitting.budget import LANE_PER_FEATURE, LANE_PER_ROW
 from jaxreg.fitting.problem import Problem
 from jaxreg.solvers.matrix_free import Conjugate
 from jaxreg.solvers.preconditioners import Exact, Shared, TwoLevel
-from jaxreg.solvers.waves import HISTORY, Lanes, Method, Waves
+from jaxreg.solvers.waves import COARSE_WORK, HISTORY, Lanes, Method, Waves
 
 WAVE = 8
 # The most classes × features for which softmax may form a whole Hessian.
@@ -37,7 +37,7 @@ def ladder(problem: Problem, width: int, lanes: int) -> list[Method]:
     if size <= 12 or min(lanes, 48) * problem.rows * size**2 <= 1e8:
         return [NEWTON]
     # The wider the data, the more passes one Hessian per fold is worth.
-    return [shared._replace(patience=max(shared.patience, size // 3)), ANCHORED, NEWTON]
+    return [shared._replace(patience=max(shared.patience, width // 3)), ANCHORED, NEWTON]
 
 
 def lanes_that_fit(problem: Problem, width: int, method: Method) -> int:
@@ -65,7 +65,9 @@ def _wave(problem: Problem, width: int, method: Method, lanes: Lanes, first: boo
         return 1
     # Where a pass is dear, every λ shares each one. Otherwise later waves start from earlier ones.
     most = max(most if problem.budget.streamed else min(most, WAVE), 1)
-    return even(count, most) if problem.budget.streamed else min(count, most)
+    # On small data a fixed wave, padded with repeats, saves compiling for each length of grid.
+    large = problem.rows * width * problems * problem.columns > COARSE_WORK
+    return even(count, most) if problem.budget.streamed or large else min(count, most)
 
 
 def climb(problem: Problem, data: Blocks, lanes: Lanes) -> None:

@@ -3,6 +3,7 @@
 Each kind has `measure`, a block's share of some sums, and `build`, which factorises their total.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array
 from scipy.linalg import helmert
 
-from jaxreg.data.arrays import noise
+from jaxreg.data.arrays import noise, triangle_places
 from jaxreg.families import Likelihood
 from jaxreg.objective import matmul
 from jaxreg.solvers.quasi_newton import Goal, Rows, Scales, predictors
@@ -198,7 +199,8 @@ class TwoLevel(NamedTuple):
 class Exact(NamedTuple):
     """Each lane's own Hessian, scaled to a unit diagonal and factorised."""
 
-    lower: Array  # (λ, problems, classes·width, classes·width), NaN where it is singular
+    # LAPACK reads by columns, so the upper factor reaches it without a copy.
+    upper: Array  # (λ, problems, classes·width, classes·width), NaN where it is singular
     stretch: Array  # (λ, problems, classes·width)
     blur: Array  # like θ: what the gradient's rounding does to the step
     scales: Scales
@@ -209,13 +211,15 @@ class Exact(NamedTuple):
         pairs = row_hessians(likelihood, eta, rows)
         diagonal = jnp.moveaxis(jnp.diagonal(pairs), -1, 0)
         squares = (likelihood.slope(eta, rows.y, rows.weight) ** 2).sum(axis=(0, -1))
-        return block.grams(pairs), squares, measure_scales(likelihood, eta, rows, diagonal)
+        grams = block.grams(pairs[np.tril_indices(len(eta))])
+        return grams, squares, measure_scales(likelihood, eta, rows, diagonal)
 
     @staticmethod
     def build(sums: Any, goal: Goal, rounding: Array) -> "Exact":
         grams, squares, scales = sums
-        classes, _, count, problems, width, _ = grams.shape
+        classes, (_, count, problems, width, _) = scales.curvature.shape[-1], grams.shape
         size = classes * width
+        grams = grams[triangle_places(classes)]
         hessian = grams.transpose(2, 3, 0, 4, 1, 5).reshape(count, problems, size, size)
         ridge = jnp.tile(goal.ridge[:, :, 0], classes)
         hessian += ridge[..., None] * jnp.eye(size, dtype=hessian.dtype)
@@ -233,7 +237,7 @@ class Exact(NamedTuple):
         lower = jax.lax.linalg.cholesky(hessian, symmetrize_input=False)
         # A pivot at the level of rounding hides a direction in which θ could be anything.
         sound = jnp.diagonal(lower, axis1=2, axis2=3).min(axis=-1) ** 2 > 30 * goal.eps
-        exact = Exact(lower, jnp.where(sound[..., None], stretch, jnp.nan), squares, scales)
+        exact = Exact(lower.mT, jnp.where(sound[..., None], stretch, jnp.nan), squares, scales)
         probe = noise(classes, width).astype(hessian.dtype)
         if classes > 1:
             probe -= probe.mean(axis=0)
@@ -242,7 +246,9 @@ class Exact(NamedTuple):
 
     def apply(self, grad: Array, lams: Array) -> Array:
         flat = grad.reshape(self.stretch.shape) * self.stretch
-        solved = jax.scipy.linalg.cho_solve((self.lower, True), flat[..., None])[..., 0]
+        # `cho_solve` would copy the factors, which takes longer than solving.
+        solve = partial(jax.lax.linalg.triangular_solve, self.upper.mT, left_side=True, lower=True)
+        solved = solve(solve(flat[..., None]), transpose_a=True)[..., 0]
         return (solved * self.stretch).reshape(grad.shape)
 
     def doubt(self) -> Array:

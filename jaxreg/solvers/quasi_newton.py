@@ -4,7 +4,6 @@
 own step length and its own verdict, and no sum crosses lanes, so none can spoil another.
 """
 
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -55,7 +54,6 @@ class Goal(NamedTuple):
     tol: Any  # (λ, problems)
     passes: Any  # (λ, problems): how many are allowed
     eps: Any  # of the arithmetic over the rows
-    loss_eps: Any = 0.0  # of the loss's value, if that is rougher
 
     @property
     def ridge(self) -> Array:
@@ -104,20 +102,13 @@ def predictors(block: Any, rows: Rows, theta: Array) -> Array:
 
 
 def loss_and_gradient(
-    likelihood: Likelihood, block: Any, rows: Rows, theta: Array, rough: bool = False
+    likelihood: Likelihood, block: Any, rows: Rows, theta: Array
 ) -> tuple[Array, Array]:
     """A block's share, for all lanes, by two matrix products."""
     eta = predictors(block, rows, theta)
     loss, back = jax.vjp(lambda eta: likelihood.weighted_loss(eta, rows.y, rows.weight), eta)
     (slope,) = back(jnp.ones_like(loss))
-    if rough and not likelihood.joint:
-        loss = likelihood.weighted_loss(*(x.astype(jnp.float32) for x in (eta, *rows[:2])))
     return loss.sum(axis=-1), jnp.moveaxis(block.combine(slope), 0, 2)
-
-
-# The loss's value only guards the step, and a logarithm costs far less in float32. Softmax
-# takes too few of them to gain.
-rough_loss_and_gradient = partial(loss_and_gradient, rough=True)
 
 
 def coarse_loss_and_gradient(
@@ -166,7 +157,7 @@ def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, go
     pull = goal.ridge * state.trial
     value, grad = value + dot(pull, state.trial) / 2, grad + pull
     before, after = dot(state.grad, state.direction), dot(grad, state.direction)
-    slack = 64 * (goal.eps + goal.loss_eps) * (inverse.scales.loss + jnp.abs(value))
+    slack = 64 * goal.eps * (inverse.scales.loss + jnp.abs(value))
     finite = jnp.isfinite(value) & jnp.isfinite(after)
     # Near the minimum the cost changes by less than its rounding, and only the slope can tell.
     lower = value <= state.value + 1e-4 * state.length * before - slack

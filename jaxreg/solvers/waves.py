@@ -22,13 +22,13 @@ from jaxreg.solvers.preconditioners import Exact
 from jaxreg.solvers.quasi_newton import (
     Goal,
     Rows,
+    State,
     advance,
     begin,
     coarse_loss_and_gradient,
     loss_and_gradient,
     norms,
     resume,
-    rough_loss_and_gradient,
     rounding_floor,
 )
 
@@ -36,8 +36,9 @@ HISTORY = 8
 MOST_NODES = 64
 # A borrowed Hessian underestimates the error somewhat, so its lanes aim this far below `tol`.
 MARGIN = 4.0
-# A Hessian serves until θ is this far from where it was measured.
-REACH = 0.25
+# A Hessian serves until θ is this far from where it was measured. A fold's own is nearly exact, so
+# there a small move is its main error.
+SHARED_REACH, OWN_REACH = 0.25, 0.05
 # Far from the minimum, gradients are in float32: down to this error, for at most so many passes.
 COARSE, COARSE_PASSES = 3e-5, 15
 # They repay their compiling where a pass at one λ has more multiplications than this.
@@ -70,6 +71,12 @@ class Lanes:
         outputs = (x[:, some] for x in (self.wanted, self.theta, self.converged, self.passes))
         return Lanes(self.lams[:, some], *inputs, *outputs)
 
+    def inherit(self) -> None:
+        """Start each untried lane where an earlier method left the next larger λ."""
+        for i in reversed(range(len(self.theta) - 1)):
+            fresh = (self.passes[i] == 0) & self.passes[i + 1 :].any(axis=0)
+            self.theta[i, fresh] = self.theta[i + 1, fresh]
+
 
 def some_problems(array: Any, problems: Any) -> Any:
     """Some problems' part of an array (..., problems or 1, rows)."""
@@ -83,6 +90,15 @@ def _probe(number: int, classes: int, width: int) -> Host:
         return probe + np.sign(probe) / 2
     probe += np.where(probe >= np.median(probe, axis=0), 0.75, -0.75)
     return probe - probe.mean(axis=0)
+
+
+def _coarsened(goal: Goal) -> Goal:
+    """The part of a goal that float32 gradients can reach."""
+    return goal._replace(
+        tol=np.maximum(goal.tol, COARSE),
+        passes=np.minimum(goal.passes // 2, COARSE_PASSES),
+        eps=np.float64(np.finfo(np.float32).eps),
+    )
 
 
 _advance = jax.jit(advance)
@@ -121,6 +137,7 @@ class Waves:
 
     def solve(self, wave: int) -> None:
         lanes, x = self.lanes, self.x
+        lanes.inherit()
         todo = np.flatnonzero((lanes.wanted & ~lanes.converged).any(axis=1))
         self.nodes = anchors = todo[interpolation.first_nodes(x[todo], min(wave, len(todo)))]
         todo = np.setdiff1d(todo, anchors)
@@ -143,7 +160,9 @@ class Waves:
             tol = np.minimum(aim[(above - 1).clip(0)], aim[above])
             nearest = anchors[np.abs(x[index, None] - x[anchors]).argmin(axis=1)]
             inverse = self._borrow(nearest) if self.built else None
-            found = self._settle(index, tol * (strict if as_nodes else 1), inverse, miss > 0.1)
+            found = self._settle(
+                index, tol * (strict if as_nodes else 1), inverse, miss > 300 * COARSE
+            )
             if as_nodes:
                 self.nodes, miss = np.union1d(self.nodes, chosen), found
 
@@ -172,7 +191,9 @@ class Waves:
         if not active.any():
             return np.inf
         safe, guess = self._start(index)
-        theta, converged, passes = self._minimise(index, safe, guess, active, tol, inverse, far)
+        state = begin(safe, guess, active, 0 if self.method.newton else HISTORY)
+        terms = [coarse_loss_and_gradient] * (far and self.coarse) + [loss_and_gradient]
+        theta, converged, passes = self._minimise(index, state, tol, inverse, terms)
         for i, problem in np.argwhere(active):
             lanes.theta[index[i], problem] = theta[i, problem]
         lanes.converged[index] |= converged
@@ -202,44 +223,27 @@ class Waves:
     def _goal(self, index: Host, tol: Host) -> Goal:
         passes = np.minimum(self.method.patience, self.max_iter - self.lanes.passes[index])
         eps = np.float64(np.finfo(self.data.dtype).eps)
-        loss_eps = np.float64(0 if self.method.newton else np.finfo(np.float32).eps)
-        return Goal(self.lanes.lams[index], self.factor, self.units, tol, passes, eps, loss_eps)
+        return Goal(self.lanes.lams[index], self.factor, self.units, tol, passes, eps)
 
     def _minimise(
-        self,
-        index: Host,
-        safe: Host,
-        guess: Host,
-        active: Host,
-        tol: Host,
-        inverse: Any,
-        far: bool = False,
+        self, index: Host, state: State, tol: Host, inverse: Any, terms: list[Any]
     ) -> tuple[Host, Host, Host]:
-        """θ, whether it converged, and the passes. Without `inverse`, the wave builds its own."""
-        kind, newton, _ = self.method
-        goal, own = self._goal(index, tol), inverse is None
-        stages: list[tuple[Any, Goal]] = [
-            (loss_and_gradient if newton else rough_loss_and_gradient, goal)
-        ]
-        if far and self.coarse:
-            passes, eps = np.minimum(goal.passes // 2, COARSE_PASSES), goal.loss_eps
-            coarse = goal._replace(tol=np.maximum(tol, COARSE), passes=passes, eps=eps)
-            stages.insert(0, (coarse_loss_and_gradient, coarse))
-        state = begin(safe, guess, active, 0 if newton else HISTORY)
+        """θ, whether it converged, and the passes, with each kind of gradient in `terms` in turn.
+
+        Without `inverse`, the wave builds its own.
+        """
+        active, own = state.active, inverse is None and not self.method.newton
         clock, review = 0, 0
-        for term, goal in stages:
-            state, goal = resume(state, active) if clock else state, jax.device_put(goal)
-            while (moving := np.asarray(state.active)).any():
+        for term in terms:
+            goal = self._goal(index, tol)
+            goal = jax.device_put(_coarsened(goal) if term is coarse_loss_and_gradient else goal)
+            state = resume(state, active) if clock else state
+            while np.asarray(state.active).any():
                 value, grad = self.data.total(term, self.likelihood, self.rows, state.trial)
-                if isinstance(kind, Conjugate):
-                    point = state.trial, grad
-                    inverse = kind.step(
-                        self.likelihood, self.data, self.rows, point, goal, moving, self.tick
-                    )
-                elif newton:
-                    inverse = _builder(kind, self._measure([state.trial])[0], goal, self.rounding)
+                if self.method.newton:
+                    inverse = self._hessians(state, grad, goal)
                 elif own and clock == review:
-                    stale = self._refresh(index, np.asarray(state.theta if clock else safe), tol)
+                    stale = self._refresh(index, np.asarray(state.theta), tol)
                     inverse, review = self._borrow(index), 2 * clock + 4
                     state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
                 state, clock = _advance(state, value, grad, inverse, goal), clock + 1
@@ -247,6 +251,14 @@ class Waves:
         state = state._replace(theta=np.asarray(state.theta), direction=np.asarray(state.direction))
         converged = np.asarray(state.error) <= tol
         return state.solution(converged), converged, np.asarray(state.passes)
+
+    def _hessians(self, state: State, grad: Any, goal: Goal) -> Any:
+        """Each lane's own inverse Hessian at its trial point, for Newton's method."""
+        kind, point = self.method.kind, (state.trial, grad)
+        if isinstance(kind, Conjugate):
+            moving = np.asarray(state.active)
+            return kind.step(self.likelihood, self.data, self.rows, point, goal, moving, self.tick)
+        return _builder(kind, self._measure([state.trial])[0], goal, self.rounding)
 
     def _measure(self, thetas: list[Any]) -> list[Any]:
         measure = self.method.kind.measure
@@ -258,15 +270,16 @@ class Waves:
         def distance(a: Host, b: Host) -> float:
             return norms(a - b, self.data.frame.units[-1:]).max()
 
+        kind = self.method.kind
+        reach = OWN_REACH if kind is Exact else SHARED_REACH
         # Anchors at nearly the same θ, as all are at first, share one measurement.
         sites: dict[int, list[int]] = {}
         for i in np.unique(anchors, return_index=True)[1]:
             built = self.built.get(anchors[i])
-            if built is None or not distance(theta[i], built[1]) < REACH:
-                site = next((j for j in sites if distance(theta[i], theta[j]) < REACH / 2), i)
+            if built is None or not distance(theta[i], built[1]) < reach:
+                site = next((j for j in sites if distance(theta[i], theta[j]) < reach / 2), i)
                 sites.setdefault(site, []).append(i)
         found = self._measure([theta[j : j + 1] for j in sites]) if sites else []
-        kind = self.method.kind
         for sums, (site, members) in zip(found, sites.items(), strict=True):
             for i in members:
                 # A factorisation holds for one λ, and a diagonalisation for all.
@@ -302,26 +315,33 @@ class Waves:
             return 0 * aim
         inverse = self._borrow(anchors)
         goal = self._goal(anchors, aim)._replace(factor=lanes.factor)
-        with np.errstate(all="ignore"):
+
+        def allowed() -> Host:
             floor = norms(rounding_floor(jax.device_get(inverse.scales), goal), units)
+            return self.tol * norms(lanes.theta[anchors], units) + 2 * MARGIN * floor
+
+        def returns(tried: Host, probe: int, zoom: float, term: Any) -> tuple[Host, Host]:
+            """Which lanes think that they are back after a push, and which of those are."""
+            theta, near = lanes.theta[anchors], zoom * allowed()
+            reach = np.where(units > 0, near[..., None] / units, np.inf).min(axis=2)
+            push = _probe(probe, *theta.shape[2:])
+            push = push * reach[:, :, None] * min(10, 0.3 / (zoom * self.tol) / np.sqrt(push.size))
+            state = begin(theta, theta + np.nan_to_num(push, posinf=0, neginf=0), tried, HISTORY)
+            again, arrived, _ = self._minimise(anchors, state, zoom * aim, inverse, [term])
+            return arrived, arrived & (norms(again - theta, units) <= near).all(axis=-1)
+
+        with np.errstate(all="ignore"):
             if self.data.dtype == np.float32:
-                allowed = self.tol * norms(lanes.theta[anchors], units) + 2 * MARGIN * floor
-                lanes.converged[anchors] &= (self._blur(inverse, goal) <= allowed).all(axis=-1)
+                lanes.converged[anchors] &= (self._blur(inverse, goal) <= allowed()).all(axis=-1)
             doubtful = lanes.converged[anchors]
             aim = aim * doubtful
+            if self.coarse:
+                # So near the minimum the test is linear, and float32 can run a magnified copy.
+                zoom = max(COARSE / self._aim(), 1)
+                doubtful = doubtful & ~returns(doubtful, 0, zoom, coarse_loss_and_gradient)[1]
             for attempt in range(3):
-                theta = lanes.theta[anchors]
-                allowed = self.tol * norms(theta, units) + 2 * MARGIN * floor
-                reach = np.where(units > 0, allowed[..., None] / units, np.inf).min(axis=2)
-                push = _probe(attempt, *theta.shape[2:])
-                push = push * reach[:, :, None] * min(10, 0.3 / self.tol / np.sqrt(push.size))
-                push = np.nan_to_num(push, posinf=0, neginf=0)
-                again, arrived, _ = self._minimise(
-                    anchors, theta, theta + push, doubtful, aim, inverse
-                )
-                doubtful = doubtful & ~(
-                    arrived & (norms(again - theta, units) <= allowed).all(axis=-1)
-                )
+                arrived, back = returns(doubtful, attempt, 1, loss_and_gradient)
+                doubtful = doubtful & ~back
                 lanes.converged[anchors] &= ~doubtful
                 aim = np.where(doubtful, aim / 30 * arrived * (attempt < 2), aim)
                 if not (doubtful & (aim > 0)).any():
