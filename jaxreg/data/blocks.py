@@ -17,6 +17,11 @@ from jaxreg.data.design import Frame
 from jaxreg.data.layout import ROWS, along
 
 
+def _stacked(blocks: DenseBlock) -> DenseBlock:
+    """A lone block becomes a stack of one, which inside a program costs no copy."""
+    return DenseBlock(blocks.matrix[None]) if blocks.matrix.ndim == 2 else blocks
+
+
 @partial(jax.jit, static_argnums=(0, 1))
 def scan_sum(
     term: Callable[..., Any], static: Any, blocks: Any, rows: Any, theta: Array, *args: Any
@@ -28,8 +33,9 @@ def scan_sum(
             lambda x: x.astype(theta.dtype), term(static, block, rows, theta, *args)
         )
 
+    blocks = _stacked(blocks)
     first = jax.tree.map(lambda x: x[0], (blocks, rows))
-    if len(jax.tree.leaves(blocks)[0]) == 1:
+    if len(blocks.matrix) == 1:
         return one(*first)
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, *first))
     return jax.lax.scan(
@@ -39,7 +45,7 @@ def scan_sum(
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _scan_rows(term: Callable[..., Any], static: Any, blocks: Any, rows: Any, *args: Any) -> Any:
-    return jax.lax.map(lambda part: term(static, *part, *args), (blocks, rows))
+    return jax.lax.map(lambda part: term(static, *part, *args), (_stacked(blocks), rows))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -54,7 +60,7 @@ def _sharded_sum(
         in_specs=(along(1), jax.tree.map(lambda x: along(x.ndim - 1), rows), whole),
         out_specs=whole,
         check_vma=False,
-    )(blocks, rows, args)
+    )(_stacked(blocks), rows, args)
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -62,7 +68,6 @@ def _store(stack: Array, place: int, matrix: Array) -> Array:
     return stack.at[place].set(matrix)
 
 
-_stack_of_one = jax.jit(lambda block: jax.tree.map(lambda x: x[None], block))
 _add = jax.jit(lambda a, b: jax.tree.map(jnp.add, a, b))
 
 
@@ -85,7 +90,7 @@ class Blocks:
     def _load_all(self) -> Any:
         blocks = (self.frame.load(part.rows, self.dtype) for part in self.parts)
         if len(self.parts) == 1:
-            return _stack_of_one(next(blocks))
+            return next(blocks)
         shape = len(self.parts), self.size, self.frame.shape[1]
         stack = jnp.empty(shape, self.dtype, device=self.layout.sharding(1))
         for place, block in enumerate(blocks):
@@ -106,7 +111,7 @@ class Blocks:
             return
         for i, part in enumerate(self.parts):
             some = jax.tree.map(lambda x, i=i: self.layout.put(x[i : i + 1], x.ndim - 1), rows)
-            yield _stack_of_one(self.frame.load(part.rows, self.dtype)), some
+            yield self.frame.load(part.rows, self.dtype), some
 
     def total(
         self, term: Callable[..., Any], static: Any, rows: Any, theta: Any, *args: Any

@@ -90,7 +90,7 @@ class Stream(Source):
         def fetch(k: int) -> Host:
             # A slice of a memory map reads nothing until it is copied.
             rows = self.X[self.windows[k]]
-            return np.array(rows) if isinstance(rows, np.ndarray) else np.asarray(rows)
+            return np.array(rows, self.dtype, order="C", copy=isinstance(rows, np.ndarray) or None)
 
         wanted = range(number, min(number + 2, len(self.windows)))
         self.held = {k: self.held[k] for k in wanted if k in self.held}
@@ -118,10 +118,10 @@ class Stream(Source):
     def read(self, index: Host) -> Host:
         out = aligned((len(index), self.shape[1]), self.dtype)
         numbers, places = np.divmod(index, self.span)
-        for number in np.unique(numbers):
-            window, chosen = self._window(number), np.flatnonzero(numbers == number)
-            for piece in slices(len(chosen), max(PIECE // self.shape[1], 1)):
-                out[chosen[piece]] = window[places[chosen[piece]]]
+        cuts = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
+        for run in map(slice, cuts, cuts[1:]):
+            # Unless told to clip, `take` goes through a buffer.
+            self._window(numbers[run.start]).take(places[run], 0, out[run], "clip")
         return out
 
     def strip(self, columns: slice) -> Host:

@@ -40,7 +40,7 @@ MARGIN = 4.0
 # there a small move is its main error.
 SHARED_REACH, OWN_REACH = 0.25, 0.05
 # Far from the minimum, gradients are in float32: down to this error, for at most so many passes.
-COARSE, COARSE_PASSES = 3e-5, 15
+COARSE, COARSE_PASSES = 2e-6, 18
 # They repay their compiling where a pass at one λ has more multiplications than this.
 COARSE_WORK = 1e7
 
@@ -97,7 +97,8 @@ def _coarsened(goal: Goal) -> Goal:
     return goal._replace(
         tol=np.maximum(goal.tol, COARSE),
         passes=np.minimum(goal.passes // 2, COARSE_PASSES),
-        eps=np.float64(np.finfo(np.float32).eps),
+        # The rows' rounding errors largely cancel, and a lane that stalls on them only moves on.
+        eps=np.float64(np.finfo(np.float32).eps / 16),
     )
 
 
@@ -161,7 +162,7 @@ class Waves:
             nearest = anchors[np.abs(x[index, None] - x[anchors]).argmin(axis=1)]
             inverse = self._borrow(nearest) if self.built else None
             found = self._settle(
-                index, tol * (strict if as_nodes else 1), inverse, miss > 300 * COARSE
+                index, tol * (strict if as_nodes else 1), inverse, miss > 1000 * COARSE
             )
             if as_nodes:
                 self.nodes, miss = np.union1d(self.nodes, chosen), found
@@ -337,7 +338,7 @@ class Waves:
             aim = aim * doubtful
             if self.coarse:
                 # So near the minimum the test is linear, and float32 can run a magnified copy.
-                zoom = max(COARSE / self._aim(), 1)
+                zoom = max(15 * COARSE / self._aim(), 1)
                 doubtful = doubtful & ~returns(doubtful, 0, zoom, coarse_loss_and_gradient)[1]
             for attempt in range(3):
                 arrived, back = returns(doubtful, attempt, 1, loss_and_gradient)
