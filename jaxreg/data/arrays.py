@@ -81,19 +81,18 @@ def outer_gram(a: Array) -> Array:
 
 
 @jax.jit
-def _add_gram(total: Array, matrix: Array, weight: Array | None) -> Array:
-    return total + outer_gram(matrix.T if weight is None else matrix.T * jnp.sqrt(weight))
+def _add_gram(total: Array, matrix: Array, weight: Array) -> Array:
+    return total + outer_gram(matrix.T * jnp.sqrt(weight))
 
 
-def add_gram(total: Any, matrix: Array, weight: Array | None = None) -> Any:
+def add_gram(total: Any, matrix: Array, weight: Array) -> Any:
     """total + Aᵀ·diag(weight)·A, outside `jit`.
 
     On one CPU device NumPy reads the block in place, and its symmetric product takes half the time.
     """
     if [device.platform for device in matrix.devices()] != ["cpu"]:
         return _add_gram(total, matrix, weight)
-    rows = np.asarray(matrix)
-    if weight is not None:
-        root = np.sqrt(np.trim_zeros(np.asarray(weight), "b"))[:, None]
-        rows = rows[: len(root)] if (root == 1).all() else rows[: len(root)] * root
+    root = np.sqrt(np.trim_zeros(np.asarray(weight), "b"))[:, None]
+    rows = np.asarray(matrix)[: len(root)]
+    rows = rows if (root == 1).all() else rows * root
     return total + rows.T @ rows

@@ -163,4 +163,5 @@ class SparseBlocks(Blocks):
         return self.layout.add_up([self.map(term, static, rows, theta, *args) for theta in thetas])
 
     def map(self, term: Callable[..., Any], static: Any, rows: Any, *args: Any) -> Any:
-        return term(static, self.stack, rows, *args)
+        # On the host, moving an axis of θ copies nothing.
+        return term(static, self.stack, rows, *jax.device_get(args))

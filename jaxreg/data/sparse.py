@@ -82,6 +82,8 @@ class SparseBlock:
         order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         X.data *= inverse[X.indices]
         self.matrix, self.places = X[:, order], order + intercept
+        if len(order) > X.shape[0]:  # Both products then jump about in the shorter vector.
+            self.matrix = self.matrix.tocsc()
         self.matrix.sort_indices()
         # What every row of A has besides its stored entries.
         self.common = np.concatenate([np.ones(int(intercept)), -centre * inverse * ~large])
@@ -93,12 +95,12 @@ class SparseBlock:
             X = self.matrix
             arrays = (X.data**power).astype(dtype), X.indices, X.indptr
             self._copies[dtype, power] = (
-                sparse.csr_array(arrays, X.shape),
+                type(X)(arrays, X.shape),
                 (self.common**power).astype(dtype),
             )
         return self._copies[dtype, power]
 
-    def _lanes(self, product: Callable[[Host, Host], None], vectors: Any, size: int) -> Array:
+    def _lanes(self, product: Callable[[Host, Host], None], vectors: Any, size: int) -> Host:
         flat = np.asarray(vectors).reshape(-1, vectors.shape[-1])
         out = aligned((len(flat), size), flat.dtype)
 
@@ -107,7 +109,7 @@ class SparseBlock:
                 product(vector, into) if vector[0] or vector.any() else into.fill(0)
 
         list(self.threads.map(one, flat, out))
-        return jax.device_put(out.reshape(*vectors.shape[:-1], size))
+        return out.reshape(*vectors.shape[:-1], size)
 
     def predict(self, theta: Array) -> Array:
         X, common = self._factors(theta.dtype)
@@ -115,9 +117,9 @@ class SparseBlock:
         def product(vector: Host, out: Host) -> None:
             np.add(X @ vector[self.places], np.einsum("j,j", vector, common), out=out)
 
-        return self._lanes(product, theta, X.shape[0])
+        return jax.device_put(self._lanes(product, theta, X.shape[0]))
 
-    def combine(self, amounts: Array, power: int = 1) -> Array:
+    def combine(self, amounts: Array, power: int = 1) -> Host:
         X, common = self._factors(amounts.dtype, power)
 
         def product(vector: Host, out: Host) -> None:
@@ -126,6 +128,6 @@ class SparseBlock:
 
         return self._lanes(product, amounts, len(common))
 
-    def diagonal(self, weights: Array) -> Array:
+    def diagonal(self, weights: Array) -> Host:
         """To within a small factor: the cross term of the centring is left out."""
         return self.combine(weights, power=2)

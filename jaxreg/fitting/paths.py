@@ -15,7 +15,7 @@ from jaxreg.data.layout import Layout
 
 
 def _predict(block: Any, coords: Array, shift: Array) -> Array:
-    return block.predict(jax.numpy.moveaxis(coords, 2, 0)) + shift[:, None]
+    return block.predict(coords.transpose(2, 0, 1, 3)) + shift[:, None]
 
 
 _predict_dense = jax.jit(_predict)

@@ -73,14 +73,14 @@ def _measure(likelihood: Likelihood, block: Any, rows: Rows, theta: Array) -> tu
     eta: Any = rows.offset
     curvature = row_curvature(likelihood, eta, rows)
     diagonal = block.diagonal(jnp.abs(curvature).astype(theta.dtype))
-    return jnp.moveaxis(diagonal, 0, 2), measure_scales(likelihood, eta, rows, curvature)
+    return diagonal.transpose(1, 2, 0, 3), measure_scales(likelihood, eta, rows, curvature)
 
 
 def _product(likelihood: Likelihood, block: Any, rows: Rows, probe: Array) -> Array:
     eta: Any = rows.offset
-    along = block.predict(jnp.moveaxis(probe, 2, 0))
+    along = block.predict(probe.transpose(2, 0, 1, 3))
     bent = likelihood.curvature(eta, rows.y, rows.weight, along).astype(along.dtype)
-    return jnp.moveaxis(block.combine(bent), 0, 2)
+    return block.combine(bent).transpose(1, 2, 0, 3)
 
 
 def _least_curvature(goal: Goal, scales: Scales) -> Array:

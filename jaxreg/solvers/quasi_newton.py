@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxreg.families import Likelihood
+from jaxreg.objective import matmul
 
 # A lane gives up after this many passes in which neither its cost nor its error fell.
 STALL = 6
@@ -97,7 +98,7 @@ def begin(safe: Any, guess: Any, active: Any, history: int) -> State:
 
 def predictors(block: Any, rows: Rows, theta: Array) -> Array:
     """η for a block, as (classes, λ, problems, rows)."""
-    eta = block.predict(jnp.moveaxis(theta, 2, 0))
+    eta = block.predict(theta.transpose(2, 0, 1, 3))
     return eta if rows.offset is None else eta + rows.offset[:, None]
 
 
@@ -108,7 +109,7 @@ def loss_and_gradient(
     eta = predictors(block, rows, theta)
     loss, back = jax.vjp(lambda eta: likelihood.weighted_loss(eta, rows.y, rows.weight), eta)
     (slope,) = back(jnp.ones_like(loss))
-    return loss.sum(axis=-1), jnp.moveaxis(block.combine(slope), 0, 2)
+    return loss.sum(axis=-1), block.combine(slope).transpose(1, 2, 0, 3)
 
 
 def coarse_loss_and_gradient(
@@ -143,7 +144,8 @@ def each(lane_values: Array) -> Array:
 
 def norms(theta: Any, units: Any) -> Any:
     """(λ, problems, norms)."""
-    return ((theta**2).sum(axis=-2)[..., None, :] * units**2).sum(axis=-1) ** 0.5
+    times = matmul if isinstance(theta, Array) else np.matmul
+    return times((theta**2).sum(axis=-2), units.T**2) ** 0.5
 
 
 def rounding_floor(scales: Scales, goal: Goal) -> Any:
