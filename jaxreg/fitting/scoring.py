@@ -27,8 +27,11 @@ class Tally(NamedTuple):
 
 @partial(jax.jit, static_argnums=0)
 def _loss_sums(likelihood: Likelihood, data: Scored) -> Array:
-    loss = likelihood.held_out_loss(data.eta, data.y)
-    return jnp.stack([data.total(loss), data.total(loss**2)])
+    loss = jnp.where(data.weight > 0, likelihood.held_out_loss(data.eta, data.y), 0)
+    terms, zero = (data.weight * loss, data.weight * loss**2), jnp.zeros((), loss.dtype)
+    # XLA fuses one reduction of both with the loss. For two sums it would store every term.
+    sums = jax.lax.reduce(terms, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), [2])
+    return jnp.stack(sums)
 
 
 _add = jax.jit(jnp.add)
