@@ -77,7 +77,7 @@ def _small() -> list[Workload]:
         ("diabetes", "linear", ("sklearn-ridgecv-eigen", "himalaya", "glmnet")),
         ("breast_cancer", "logistic", classifiers),
         ("wine", "softmax", classifiers),
-        ("digits", "softmax", _LBFGS[:1]),
+        ("digits", "softmax", (_CHOLESKY[1], _LBFGS[0])),
     ]
     return [
         Workload(name.replace("_", "-"), "small", partial(datasets.bundled, name, family), peers)

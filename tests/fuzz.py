@@ -17,6 +17,7 @@ import numpy as np
 import reference
 
 import jaxreg
+from jaxreg.solvers import waves
 
 FAMILIES = ["linear", "logistic", "softmax", "poisson"]
 VERDICTS = MATCHED, UNCONVERGED, UNCHECKED, WRONG = (
@@ -233,7 +234,10 @@ def main():
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="explain every case not matched")
+    parser.add_argument("--as-large", action="store_true", help="take large data's float32 steps")
     arguments = parser.parse_args()
+    if arguments.as_large:
+        waves.COARSE_WORK = 0
     found, began, last = defaultdict(list), time.perf_counter(), None
 
     def programs(seed):

@@ -49,7 +49,7 @@ class DenseBlock(NamedTuple):
         flat = weights.reshape(-1, rows)
         columns = self.matrix.T
         if width <= 2 * len(flat) and rows * width**2 <= tile_size():
-            # With many weights, one product with every pair of columns is two or three times faster.
+            # With many weights, one product with every pair of columns is twice as fast.
             i, j = np.tril_indices(width)
             grams = matmul(flat, (columns[i] * columns[j]).T)[:, triangle_places(width)]
             return grams.reshape(*weights.shape[:-1], width, width)

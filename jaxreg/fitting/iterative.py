@@ -21,8 +21,8 @@ from jaxreg.fitting.linear import Spectra
 from jaxreg.fitting.paths import Path, Piece, for_targets, is_deficient
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.start import intercept_only
+from jaxreg.solvers.lanes import Lanes, some_problems
 from jaxreg.solvers.orthogonal import orthogonal_spectrum
-from jaxreg.solvers.waves import Lanes, some_problems
 
 
 def solve_iterative(problem: Problem, folds: Folds, lams: Host) -> Iterator[Piece]:

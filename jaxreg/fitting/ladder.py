@@ -8,9 +8,10 @@ from jaxreg.data.arrays import even, tile_size
 from jaxreg.data.blocks import Blocks, block_rows
 from jaxreg.fitting.budget import LANE_PER_FEATURE, LANE_PER_ROW
 from jaxreg.fitting.problem import Problem
+from jaxreg.solvers.lanes import Lanes
 from jaxreg.solvers.matrix_free import Conjugate
 from jaxreg.solvers.preconditioners import Exact, Shared, TwoLevel
-from jaxreg.solvers.waves import COARSE_WORK, HISTORY, Lanes, Method, Waves
+from jaxreg.solvers.waves import COARSE_WORK, HISTORY, Method, Waves
 
 WAVE = 8
 # The most classes × features for which softmax may form a whole Hessian.

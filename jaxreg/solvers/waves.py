@@ -6,7 +6,6 @@ from an interpolation of the earlier ones, so most lanes need only the pass that
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from jaxreg.data.arrays import Host, noise
 from jaxreg.data.blocks import Blocks
 from jaxreg.families import Likelihood
 from jaxreg.solvers import interpolation
+from jaxreg.solvers.lanes import Lanes
 from jaxreg.solvers.matrix_free import Conjugate
 from jaxreg.solvers.preconditioners import Exact
 from jaxreg.solvers.quasi_newton import (
@@ -49,38 +49,6 @@ class Method(NamedTuple):
     kind: Any  # a class of `preconditioners`, or a `Conjugate`
     newton: bool  # whether it is rebuilt at every step of every lane
     patience: int  # passes after which a lane is left to the next method
-
-
-@dataclass
-class Lanes:
-    """Problems × λ, and what is known of their solutions. The solver fills in the last three."""
-
-    lams: Host  # (λ, problems), rising along the first axis
-    y: Host  # (problems or 1, rows)
-    weight: Host  # (problems, rows)
-    offset: Host | None  # (classes, problems or 1, rows)
-    factor: Host  # (problems, width)
-    wanted: Host  # (λ, problems)
-    theta: Host  # (λ, problems, classes, width)
-    converged: Host  # (λ, problems)
-    passes: Host  # (λ, problems)
-
-    def only(self, some: slice) -> "Lanes":
-        """Views of some problems, so that what is found for them lands here."""
-        inputs = (some_problems(x, some) for x in (self.y, self.weight, self.offset, self.factor))
-        outputs = (x[:, some] for x in (self.wanted, self.theta, self.converged, self.passes))
-        return Lanes(self.lams[:, some], *inputs, *outputs)
-
-    def inherit(self) -> None:
-        """Start each untried lane where an earlier method left the next larger λ."""
-        for i in reversed(range(len(self.theta) - 1)):
-            fresh = (self.passes[i] == 0) & self.passes[i + 1 :].any(axis=0)
-            self.theta[i, fresh] = self.theta[i + 1, fresh]
-
-
-def some_problems(array: Any, problems: Any) -> Any:
-    """Some problems' part of an array (..., problems or 1, rows)."""
-    return array if array is None or array.shape[-2] == 1 else array[..., problems, :]
 
 
 def _probe(number: int, classes: int, width: int) -> Host:
