@@ -9,10 +9,11 @@ demo: $(VENV)/.base
 
 # Beside other tests, the threads of a small factorisation spin for far longer than they work.
 # Without stored bytecode, each process that a test starts spends seconds on its imports.
+# Sorted by their number of tests, the slowest files would come last and leave a core idle.
 test: export OPENBLAS_NUM_THREADS = 1
 test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -26,6 +26,8 @@ from benchmarks.reference import reference
 from benchmarks.synthetic import Shape, generate
 
 LAM, ACCURACY, TARGET = 1.0, 1e-6, 10
+# scikit-learn 1.10 replaces C by alpha.
+PENALTY = {"alpha": LAM} if "alpha" in LogisticRegression().get_params() else {"C": 1 / LAM}
 # sag and saga need thousands of passes for this accuracy, and liblinear penalises the intercept.
 SOLVERS = ("newton-cholesky", "newton-cg", "lbfgs")
 TOLERANCES = [10.0**-digits for digits in range(3, 12)]
@@ -50,7 +52,7 @@ class Loop:
     def run(self, setting: Setting, count: int) -> tuple[np.ndarray, float, float]:
         """The coefficients, the seconds of the first fit, and those of all the draws."""
         model = LogisticRegression(
-            C=1 / LAM, solver=setting.solver, tol=setting.tol, max_iter=10_000, warm_start=True
+            **PENALTY, solver=setting.solver, tol=setting.tol, max_iter=10_000, warm_start=True
         )
         coef = np.empty((count, self.X.shape[1]))
         with sklearn.config_context(assume_finite=True), warnings.catch_warnings():

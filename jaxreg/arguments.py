@@ -60,6 +60,15 @@ def as_arrays(
     )
 
 
+def refuse_explicit_axes(X: Array) -> None:
+    """For the functions that slice or factorise X, which JAX forbids along such an axis."""
+    if any(jax.typeof(X).sharding.spec):
+        raise TypeError(
+            "X is sharded along an Explicit mesh axis, the default of jax.make_mesh. Make the mesh "
+            "with axis_types=(jax.sharding.AxisType.Auto,), or use jaxreg.fit."
+        )
+
+
 def is_known(value: Any) -> bool:
     """Whether no trace hides it."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))

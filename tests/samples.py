@@ -60,3 +60,10 @@ def assert_solves(model, X, y, family="linear", tol=1e-6, **given):
         assert fit.converged
         expected = reference.solve(X, y, fit.lam, family, **given)
         assert_same_model((fit.coef, fit.intercept), expected, X, tol)
+
+
+def logistic_penalty(lam):
+    """λ as the installed scikit-learn takes it: version 1.10 replaces C by alpha."""
+    from sklearn.linear_model import LogisticRegression
+
+    return {"alpha": lam} if "alpha" in LogisticRegression().get_params() else {"C": 1 / lam}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from samples import logistic_penalty
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
 from benchmarks import __main__ as command
@@ -65,7 +66,7 @@ def test_the_reference_agrees_with_scikit_learn(family, outputs, rows, features)
         model = {
             "linear": Ridge(lam),
             "poisson": PoissonRegressor(alpha=lam / rows, **newton),
-        }.get(family, LogisticRegression(C=1 / lam, **newton))
+        }.get(family, LogisticRegression(**logistic_penalty(lam), **newton))
         np.testing.assert_allclose(coef.T, np.atleast_2d(model.fit(X, y).coef_), atol=1e-8)
 
 

@@ -11,9 +11,11 @@ from sklearn.metrics import mean_absolute_error
 
 import jaxreg
 from jaxreg.estimators import LogisticRegression, Ridge, RidgeCV
+from jaxreg.fitting.budget import plan
 from jaxreg.fitting.lanes import warn_unconverged
 from jaxreg.fitting.problem import prepare
 from jaxreg.selection.splits import make_folds
+from jaxreg.tuning.groups import read_groups
 from jaxreg.uncertainty.shuffles import Shuffles
 
 X, Y = sample("linear")
@@ -132,3 +134,18 @@ def test_a_fold_that_trains_on_held_out_rows_warns():
         jaxreg.cross_validate(X, Y, LAMS, cv=[apart, overlapping])
     make_folds(prepare(X, Y, {}), [apart, apart, (ROWS, ROWS)], None, 0)
     make_folds(prepare(X, Y, {"sample_weight": ROWS // 5 != 8}), [overlapping], None, 0)
+
+
+def test_a_feature_group_may_be_one_column_but_no_slice_of_names():
+    names = ("a", "b", "c")
+    assert read_groups({"lone": "b", "rest": ["a", "c"]}, 3, names)[1].tolist() == [1, 0, 1]
+    with pytest.raises(TypeError, match="slice of names"):
+        read_groups({"all": slice("a", "c")}, 3, names)
+
+
+def test_a_refusal_names_the_budget_that_factorises():
+    X, y = np.ones((2000, 30)), np.ones(2000)
+    with pytest.raises(ValueError, match="kB it can factorise") as refusal:
+        jaxreg.fit(X, y, memory=1e5)
+    named = 1e3 * float(str(refusal.value).split("With ")[1].split()[0])
+    assert not plan(X, 1, X.dtype, named).matrix_free

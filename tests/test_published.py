@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from samples import any_best_lam, assert_same_model
+from samples import any_best_lam, assert_same_model, logistic_penalty
 from sklearn import datasets, linear_model
 
 import jaxreg
@@ -180,7 +180,7 @@ def test_leave_one_out_on_spectra_agrees_with_ridge_cv(read):
 
 def test_lam_is_the_inverse_c_of_logistic_regression(saheart):
     X, y = saheart
-    peer = linear_model.LogisticRegression(C=1 / 30, **NEWTON).fit(X, y)
+    peer = linear_model.LogisticRegression(**logistic_penalty(30), **NEWTON).fit(X, y)
     fit = jaxreg.fit(X, y, 30, family="logistic")
     assert_agrees(fit, peer, X)
     assert_allclose(fit.predict_proba(X), peer.predict_proba(X), rtol=1e-6)
@@ -188,7 +188,9 @@ def test_lam_is_the_inverse_c_of_logistic_regression(saheart):
 
 def test_softmax_agrees_with_logistic_regression():
     X, y = datasets.load_wine(return_X_y=True)
-    peer = linear_model.LogisticRegression(C=1 / 3, class_weight="balanced", **NEWTON).fit(X, y)
+    peer = linear_model.LogisticRegression(
+        class_weight="balanced", **logistic_penalty(3), **NEWTON
+    ).fit(X, y)
     fit = jaxreg.fit(X, y, 3, family="softmax", class_weight="balanced")
     assert_agrees(fit, peer, X)
     assert_allclose(fit.predict_proba(X), peer.predict_proba(X), atol=1e-6)

@@ -136,6 +136,11 @@ class Design:
         coef = theta[..., self.first :] * (~self.blank / self.scale)
         return coef, theta[..., : self.first].sum(axis=-1) - coef @ self.centre
 
+    def in_own_units(self, coef: Host, intercept: Host) -> Host:
+        """The inverse of `in_user_units`."""
+        level = (intercept + coef @ self.centre)[..., None]
+        return np.concatenate([level[..., : self.first], coef * self.scale], axis=-1)
+
 
 def describe_non_finite(name: str, value: float, place: str) -> str:
     if np.isnan(value):

@@ -134,6 +134,8 @@ def plan(X: Any, classes: int, dtype: np.dtype, memory: float, factorise: bool =
     budget.require(
         min(fixed + max(least, lane), squares if matrix_free and not compressed else np.inf),
         f"A fit of {m:,} rows × {n:,} features",
-        "or use fewer rows or features",
+        "or use fewer rows or features"
+        + f". With {amount(1.05 * squares)} it can factorise X, which is much faster"
+        * (worthwhile and squares < 100 * memory),
     )
     return budget

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxreg.data.arrays import Host
 from jaxreg.fitting.curvature import Curvature
 from jaxreg.fitting.linear import Spectra
+from jaxreg.fitting.options import fitting_scope
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, Sweep
 
@@ -61,7 +61,7 @@ def degrees_of_freedom(
     >>> jaxreg.degrees_of_freedom(jaxreg.sweep(X, y, [0, 5, 1e9]), X, y).round(6)
     array([2. , 1.5, 1. ])
     """
-    with jax.enable_x64(True):
+    with fitting_scope():
         problem = problem_of(model, X, y, sample_weight, offset)
         lams = model.lams[:, None] if isinstance(model, Sweep) else np.reshape(model.lam, (1, -1))
         if problem.likelihood.name == "linear":

@@ -25,7 +25,9 @@ from jaxreg.solvers.lanes import Lanes, some_problems
 from jaxreg.solvers.orthogonal import orthogonal_spectrum
 
 
-def solve_iterative(problem: Problem, folds: Folds, lams: Host) -> Iterator[Piece]:
+def solve_iterative(
+    problem: Problem, folds: Folds, lams: Host, near: Host | None
+) -> Iterator[Piece]:
     m, kernel = problem.rows, problem.wide and not problem.budget.matrix_free
     width = m if kernel else problem.design.shape[1]
     method = ladder(problem, width, len(lams) * folds.size * problem.targets)[0]
@@ -49,6 +51,8 @@ def solve_iterative(problem: Problem, folds: Folds, lams: Host) -> Iterator[Piec
         slices(problem.targets, target_count), slices(folds.size, fold_count)
     ):
         batch = _Batch(problem, folds, fold_part, target_part, (fold_count, target_count))
+        if near is not None and not (fold_part.start or kernel):
+            start = near[:, batch.targets[:target_count]]
         if apart:
             data = _blocks(problem, batch.weight[0], lams)
         for segment in segments:

@@ -86,5 +86,5 @@ def climb(problem: Problem, data: Blocks, lanes: Lanes) -> None:
 
     first, *others = ladder(problem, width, lanes.wanted.size)
     run(first, lanes, True)
-    for method, p in product(others, range(lanes.wanted.shape[1])):
+    for method, p in product(others, np.flatnonzero((lanes.wanted & ~lanes.converged).any(axis=0))):
         run(method, lanes.only(slice(p, p + 1)), False)

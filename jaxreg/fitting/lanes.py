@@ -14,9 +14,12 @@ from jaxreg.fitting.problem import Problem
 
 
 def solve_lanes(
-    problem: Problem, folds: Folds, lams: Host, want_loss: bool = False
+    problem: Problem, folds: Folds, lams: Host, want_loss: bool = False, near: Host | None = None
 ) -> Iterator[Piece]:
-    """`lams` is (λ, 1), distinct and rising, or (1, targets)."""
+    """`lams` is (λ, 1), distinct and rising, or (1, targets).
+
+    With one row of `lams`, `near` (1, targets, classes, width) may give a start, or NaN for none.
+    """
     if not (lams.all() and problem.setup.penalty_factor.any()):
         problem.require_squares("A fit without a penalty, as at λ = 0,")
     with progress_bar(folds.size * len(lams) * problem.targets, problem.progress) as bar:
@@ -24,7 +27,7 @@ def solve_lanes(
         if problem.closed_form:
             pieces = solve_linear(problem, folds, lams, want_loss)
         else:
-            pieces = solve_iterative(problem, folds, lams)
+            pieces = solve_iterative(problem, folds, lams, near)
         for piece in pieces:
             yield piece
             bar.update(piece.converged.size)

@@ -4,8 +4,8 @@ import difflib
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
 import jax
@@ -76,6 +76,13 @@ def refuse_unknown(caller: str, given: Mapping[str, Any], known: Sequence[str]) 
         raise TypeError(f"{caller}() has no option {name!r}. {hint}")
 
 
+@contextmanager
+def fitting_scope() -> Iterator[None]:
+    """JAX in float64, and free of the caller's mesh, since a fit lays out its own."""
+    with jax.enable_x64(True), jax.set_mesh(None):
+        yield
+
+
 def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
     """Show the options in the signature, refuse unknown ones, and allow float64 for the call."""
     signature = inspect.signature(function)
@@ -102,7 +109,7 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        with jax.enable_x64(True):
+        with fitting_scope():
             arguments = functools.partial(bind, *args, **kwargs)
             given = pooled(arguments) if spans_processes(kwargs.get("devices")) else arguments()
             devices = devices_for(given["X"], as_devices(given.get("devices")))

@@ -50,9 +50,8 @@ class Problem:
     def require_squares(self, what: str) -> None:
         """Leave the matrix-free route, for something that needs a Gram matrix or kernel."""
         if self.budget.matrix_free:
-            self.budget.require(
-                self.budget.squares, f"{what} factorises X, which", "or use fewer rows or features"
-            )
+            remedy = "or use fewer rows or features. K folds at a positive λ need no factorisation"
+            self.budget.require(self.budget.squares, f"{what} factorises X, which", remedy)
             self.budget = plan(self.X, self.columns, self.dtype, self.budget.memory, factorise=True)
             self.scratch = self.budget.scratch
             vars(self).pop("design", None)

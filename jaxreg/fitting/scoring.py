@@ -1,5 +1,6 @@
 """Score a piece on some rows, a tile of rows × λ × targets at a time."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,10 +29,13 @@ class Tally(NamedTuple):
 @partial(jax.jit, static_argnums=0)
 def _loss_sums(likelihood: Likelihood, data: Scored) -> Array:
     loss = jnp.where(data.weight > 0, likelihood.held_out_loss(data.eta, data.y), 0)
-    terms, zero = (data.weight * loss, data.weight * loss**2), jnp.zeros((), loss.dtype)
-    # XLA fuses one reduction of both with the loss. For two sums it would store every term.
-    sums = jax.lax.reduce(terms, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), [2])
-    return jnp.stack(sums)
+    # XLA fuses one reduction of both with the loss, whereas two sums would store every term. It
+    # covers short runs of rows, each on one device, because only a plain sum is all-reduced.
+    runs = *loss.shape[:-1], -1, math.gcd(loss.shape[-1], 32)
+    terms = tuple((data.weight * x).reshape(runs) for x in (loss, loss**2))
+    zero = jnp.zeros((), loss.dtype)
+    sums = jax.lax.reduce(terms, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), [3])
+    return jnp.stack(sums).sum(axis=-1)
 
 
 _add = jax.jit(jnp.add)

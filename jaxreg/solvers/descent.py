@@ -20,6 +20,7 @@ from jaxreg.arguments import (
     check_theta,
     count_classes,
     is_known,
+    refuse_explicit_axes,
     refuse_labels,
     refuse_negative,
 )
@@ -183,6 +184,7 @@ def normal_equation(
     [1.5, 1.0]
     """
     data = as_arrays(X, y, penalty_factor=penalty_factor)
+    refuse_explicit_axes(data.X)
     refuse_negative(lam=lam, penalty_factor=penalty_factor)
     theta, dependent = _normal_equation(data, jnp.asarray(lam, data.X.dtype))
     if is_known(dependent) and np.asarray(dependent).any():

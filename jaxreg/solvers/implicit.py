@@ -22,6 +22,7 @@ from jaxreg.arguments import (
     count_classes,
     is_known,
     is_label,
+    refuse_explicit_axes,
     refuse_labels,
     refuse_negative,
 )
@@ -133,6 +134,7 @@ def solve(
     """
     likelihood = resolve(family)
     data = as_arrays(X, y, sample_weight, penalty_factor, offset)
+    refuse_explicit_axes(data.X)
     refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor, tol=tol)
     classes = _classes(likelihood, y, data, n_classes)
     refuse_labels(likelihood, classes, y, sample_weight)

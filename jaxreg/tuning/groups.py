@@ -20,7 +20,7 @@ def read_groups(feature_groups: Any, n: int, names: inputs.Names) -> tuple[Host,
         raise TypeError(f"feature_groups must be {FORMS}, not {feature_groups!r}.")
     if isinstance(feature_groups, list | tuple) and all(map(_is_collection, feature_groups)):
         feature_groups = dict(enumerate(feature_groups))
-    if isinstance(feature_groups, Mapping) and all(map(_is_collection, feature_groups.values())):
+    if isinstance(feature_groups, Mapping) and any(map(_is_collection, feature_groups.values())):
         feature_groups = _labels(feature_groups, n, names)
     labels = inputs.by_column("feature_groups", feature_groups, n, names, None)
     array = inputs.as_array("feature_groups", labels)
@@ -48,13 +48,16 @@ def _labels(members: Mapping[Any, Any], n: int, names: inputs.Names) -> list[Any
     for label, given in members.items():
         where = f"feature_groups: group {listed([label])}"
         if isinstance(given, slice):
+            if str in (type(given.start), type(given.stop)):
+                raise TypeError(f"{where} is a slice of names. Slice by position, or list them.")
             columns = list(range(n)[given])
         else:
+            given = given if _is_collection(given) else [given]
             given = given.tolist() if hasattr(given, "tolist") else list(given)
             if unknown := [c for c in given if isinstance(c, bool) or c not in places]:
                 raise ValueError(
                     f"{where} lists {listed(unknown)}, but X's columns are "
-                    f"{listed(names or range(n))}."
+                    f"{listed(names or range(n))}. Give names or positions, not a mask."
                 )
             columns = [places[column] for column in given]
         if not columns:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxreg.data.arrays import Host, even, slices
@@ -12,7 +11,7 @@ from jaxreg.fitting.curvature import Curvature, inverse_root
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
 from jaxreg.fitting.freedom import problem_of
 from jaxreg.fitting.inputs import as_weights
-from jaxreg.fitting.options import flag
+from jaxreg.fitting.options import fitting_scope, flag
 from jaxreg.fitting.paths import is_deficient
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit, plain
@@ -58,7 +57,7 @@ def standard_errors(
     _check(fit, kind, groups, offset)
     counted = flag("frequency_weights", frequency_weights)
     whole = flag("keep_covariance", keep_covariance)
-    with jax.enable_x64(True):
+    with fitting_scope():
         problem = problem_of(fit, X, y, sample_weight, offset, memory)
         units = as_units(groups, problem.weight)
         copies = as_weights(sample_weight, problem.rows) if counted else (units >= 0) * 1.0

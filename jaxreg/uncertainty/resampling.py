@@ -17,6 +17,7 @@ from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.paths import Piece, for_targets
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.response import class_totals
+from jaxreg.fitting.results import Fit
 from jaxreg.uncertainty.results import Bootstrap
 from jaxreg.uncertainty.units import as_units, resample
 
@@ -66,7 +67,7 @@ def bootstrap(
     deficient = np.zeros(draws, bool)
     builder = SweepBuilder(problem, 1, scored=False)
     resamples = _Resamples(problem, units, seed, draws, options.get("sample_weight"))
-    for piece in resamples.solve(lams):
+    for piece in resamples.solve(lams, _start(problem, fit)):
         builder.add(piece)
         assert isinstance(builder.coef, np.ndarray)
         k, targets, sound = piece.fold, piece.targets, piece.converged[0]
@@ -94,6 +95,14 @@ def bootstrap(
     )
 
 
+def _start(problem: Problem, fit: Fit) -> Host:
+    """The fit on all rows, where it converged, as `solve_lanes` takes a start."""
+    shape = problem.targets, problem.columns
+    coef = fit.coef.reshape(len(fit.coef), *shape).transpose(1, 2, 0)
+    theta = problem.design.in_own_units(coef, np.reshape(fit.intercept, shape))
+    return np.where(np.reshape(fit.converged, (1, -1, 1, 1)), theta, np.nan)
+
+
 class _Resamples:
     def __init__(
         self, problem: Problem, units: Host, seed: int, draws: int, sample_weight: Any
@@ -105,16 +114,17 @@ class _Resamples:
     def counts(self, draw: int) -> Host:
         return resample(self.units, self.seed, draw)
 
-    def solve(self, lams: Host) -> Iterator[Piece]:
+    def solve(self, lams: Host, near: Host) -> Iterator[Piece]:
         problem = self.problem
         if problem.setup.class_weight != "balanced":
             folds = Folds(self.draws, lambda k: (self.counts(k), self.none))
-            yield from solve_lanes(problem, folds, lams)
+            yield from solve_lanes(problem, folds, lams, near=near)
             return
         # Every draw balances its own classes, so each target has its own weights on the rows.
         for part in slices(problem.targets, 1):
             one = problem.only(part)
-            for piece in solve_lanes(one, self._balanced(one), for_targets(lams, part)):
+            folds, grid = self._balanced(one), for_targets(lams, part)
+            for piece in solve_lanes(one, folds, grid, near=near[:, part]):
                 yield piece._replace(targets=part)
 
     def _balanced(self, problem: Problem) -> Folds:

@@ -95,3 +95,18 @@ def test_an_array_on_another_device_is_fitted_there():
         fit = jaxreg.fit(placed, y, 1.0)
     assert_solves(fit, X, y, tol=1e-10)
     np.testing.assert_allclose(fit.predict(placed), fit.predict(X))
+
+
+@in_child
+def test_a_callers_mesh_is_left_alone_or_named():
+    X, y = sample("linear")
+    mesh = jax.make_mesh((3,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.enable_x64(True):
+        placed = jax.device_put(X, NamedSharding(mesh, PartitionSpec("data")))
+    with jax.set_mesh(mesh):
+        fit = jaxreg.fit(placed, y, 1.0)
+        assert jax.sharding.get_abstract_mesh().axis_names == ("data",)
+    assert_solves(fit, X, y, tol=1e-10)
+    for function in (jaxreg.solve, jaxreg.normal_equation):
+        with jax.enable_x64(True), pytest.raises(TypeError, match="Explicit mesh axis"):
+            function(placed, y, 1.0)

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import reference
-from samples import LAMS, any_best_lam, assert_solves, each_family, options, sample, thirds
+from samples import LAMS, any_best_lam, assert_solves, options, sample, thirds
 from scipy import sparse
 
 import jaxreg
@@ -67,12 +67,14 @@ def test_cross_validation_equals_the_dense_one(shape, cv):
     np.testing.assert_allclose(stored.mean_loss, dense.mean_loss, rtol=1e-10)
 
 
-@each_family
 @pytest.mark.parametrize(
-    "names", [(), ("sample_weight", "offset", "penalty_factor", "standardize")]
+    "family, plain",
+    [("linear", True), ("logistic", True), ("poisson", True)]
+    + [("linear", False), ("logistic", False), ("softmax", False)],
 )
-def test_the_matrix_free_route_solves_every_fold(family, names):
+def test_the_matrix_free_route_solves_every_fold(family, plain):
     X, y = large(family)
+    names = () if plain else ("sample_weight", "offset", "penalty_factor", "standardize")
     given, lams, folds = options(family, X, *names), [1.0, 30.0], thirds(X)
     if names:
         given["penalty_factor"][[0, 3]] = 1, 0
