@@ -36,6 +36,8 @@ HISTORY = 8
 MOST_NODES = 64
 # A borrowed Hessian underestimates the error somewhat, so its lanes aim this far below `tol`.
 MARGIN = 4.0
+# An anchor that stays this many times `tol` away, after a push of ten, is blind in some direction.
+BLIND = 3.0
 # A Hessian serves until θ is this far from where it was measured. A fold's own is nearly exact, so
 # there a small move is its main error.
 SHARED_REACH, OWN_REACH = 0.25, 0.05
@@ -277,7 +279,8 @@ class Waves:
         A borrowed Hessian can be far too large in some direction, such as a rare feature that only
         the held-out rows have, and then it hides the error there. So each anchor is pushed away at
         random and must find its way back. If it does not, it aims lower, and in the end at 0,
-        which leaves it and its neighbours to the next method.
+        which leaves it and its neighbours to the next method. The neighbours, being untested, go
+        there too if the push was hardly undone at all: then nothing bounds what is hidden.
         """
         lanes, units = self.lanes, self.data.frame.units
         if not self.built:
@@ -290,27 +293,31 @@ class Waves:
             return self.tol * norms(lanes.theta[anchors], units) + 2 * MARGIN * floor
 
         def returns(tried: Host, probe: int, zoom: float, term: Any) -> tuple[Host, Host]:
-            """Which lanes think that they are back after a push, and which of those are."""
+            """Which lanes think that they are back after a push, and their miss ÷ `allowed`."""
             theta, near = lanes.theta[anchors], zoom * allowed()
             reach = np.where(units > 0, near[..., None] / units, np.inf).min(axis=2)
             push = _probe(probe, *theta.shape[2:])
             push = push * reach[:, :, None] * min(10, 0.3 / (zoom * self.tol) / np.sqrt(push.size))
             state = begin(theta, theta + np.nan_to_num(push, posinf=0, neginf=0), tried, HISTORY)
             again, arrived, _ = self._minimise(anchors, state, zoom * aim, inverse, [term])
-            return arrived, arrived & (norms(again - theta, units) <= near).all(axis=-1)
+            left = norms(again - theta, units)
+            return arrived, np.where(arrived, np.where(left == 0, 0, left / near).max(-1), np.inf)
 
         with np.errstate(all="ignore"):
             if self.data.dtype == np.float32:
                 lanes.converged[anchors] &= (self._blur(inverse, goal) <= allowed()).all(axis=-1)
             doubtful = lanes.converged[anchors]
-            aim = aim * doubtful
+            aim, blind = aim * doubtful, np.zeros_like(doubtful)
             if self.coarse:
                 # So near the minimum the test is linear, and float32 can run a magnified copy.
                 zoom = max(15 * COARSE / self._aim(), 1)
-                doubtful = doubtful & ~returns(doubtful, 0, zoom, coarse_loss_and_gradient)[1]
+                doubtful = doubtful & ~(
+                    returns(doubtful, 0, zoom, coarse_loss_and_gradient)[1] <= 1
+                )
             for attempt in range(3):
-                arrived, back = returns(doubtful, attempt, 1, loss_and_gradient)
-                doubtful = doubtful & ~back
+                arrived, miss = returns(doubtful, attempt, 1, loss_and_gradient)
+                blind |= doubtful & ~(miss <= BLIND)
+                doubtful = doubtful & ~(miss <= 1)
                 lanes.converged[anchors] &= ~doubtful
                 aim = np.where(doubtful, aim / 30 * arrived * (attempt < 2), aim)
                 if not (doubtful & (aim > 0)).any():
@@ -318,4 +325,4 @@ class Waves:
                 self._settle(anchors, aim * doubtful, inverse)
                 aim = aim * lanes.converged[anchors]
                 doubtful &= aim > 0
-        return aim
+        return aim * ~blind
