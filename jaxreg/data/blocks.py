@@ -102,7 +102,7 @@ class Blocks:
         out = aligned((len(self.parts), *values.shape[:-1], self.size), self.dtype)
         for block, (rows, real) in zip(out, self.parts, strict=True):
             block[:] = values.take(rows, axis=-1)
-            block[..., ~real] = 0
+            block[..., np.flatnonzero(~real)] = 0
         return out if self.stack is None else self.layout.put(out, out.ndim - 1)
 
     def _stacks(self, rows: Any) -> Iterator[tuple[Any, Any]]:

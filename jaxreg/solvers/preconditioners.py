@@ -69,8 +69,8 @@ class Shared(NamedTuple):
         """For a single λ. `share` (problems,) weighs the problems against each other."""
         eta = predictors(block, rows, theta)
         curvature = row_curvature(likelihood, eta, rows)
-        pooled = curvature * share[:, None]
-        pooled = jnp.where(jnp.isfinite(pooled) & (pooled > 0), pooled, 0).sum(axis=(0, 1, 2))
+        sound = jnp.where(jnp.isfinite(curvature) & (curvature > 0), curvature, 0)
+        pooled = matmul(share, sound).sum(axis=(0, 1))
         return (
             block.rough_gram(pooled),
             pooled.sum(),

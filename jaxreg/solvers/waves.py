@@ -41,6 +41,8 @@ BLIND = 3.0
 # A Hessian serves until θ is this far from where it was measured. A fold's own is nearly exact, so
 # there a small move is its main error.
 SHARED_REACH, OWN_REACH = 0.25, 0.05
+# The passes at which a wave checks that.
+REVIEWS = (0, *(2**k - 4 for k in range(3, 16)))
 # Far from the minimum, gradients are in float32: down to this error, for at most so many passes.
 COARSE, COARSE_PASSES = 2e-6, 18
 # They repay their compiling where a pass at one λ has more multiplications than this.
@@ -70,6 +72,11 @@ def _coarsened(goal: Goal) -> Goal:
         # The rows' rounding errors largely cancel, and a lane that stalls on them only moves on.
         eps=np.float64(np.finfo(np.float32).eps / 16),
     )
+
+
+def _is_slow(state: State, passes: int) -> bool:
+    """Whether new Hessians could pay. They cannot while each pass cuts every error fourfold."""
+    return not np.all(np.asarray(state.error)[np.asarray(state.active)] <= 0.25**passes)
 
 
 _advance = jax.jit(advance)
@@ -204,7 +211,7 @@ class Waves:
         Without `inverse`, the wave builds its own.
         """
         active, own = state.active, inverse is None and not self.method.newton
-        clock, review = 0, 0
+        clock = 0
         for term in terms:
             goal = self._goal(index, tol)
             goal = jax.device_put(_coarsened(goal) if term is coarse_loss_and_gradient else goal)
@@ -213,9 +220,9 @@ class Waves:
                 value, grad = self.data.total(term, self.likelihood, self.rows, state.trial)
                 if self.method.newton:
                     inverse = self._hessians(state, grad, goal)
-                elif own and clock == review:
+                elif own and clock in REVIEWS and _is_slow(state, clock):
                     stale = self._refresh(index, np.asarray(state.theta), tol)
-                    inverse, review = self._borrow(index), 2 * clock + 4
+                    inverse = self._borrow(index)
                     state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
                 state, clock = _advance(state, value, grad, inverse, goal), clock + 1
                 self.tick()
