@@ -79,7 +79,8 @@ def refuse_unknown(caller: str, given: Mapping[str, Any], known: Sequence[str]) 
 @contextmanager
 def fitting_scope() -> Iterator[None]:
     """JAX in float64, and free of the caller's mesh, since a fit lays out its own."""
-    with jax.enable_x64(True), jax.set_mesh(None):
+    meshed = not jax.sharding.get_abstract_mesh().empty
+    with jax.enable_x64(True), jax.set_mesh(None) if meshed else nullcontext():
         yield
 
 

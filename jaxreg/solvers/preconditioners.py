@@ -70,7 +70,7 @@ class Shared(NamedTuple):
         eta = predictors(block, rows, theta)
         curvature = row_curvature(likelihood, eta, rows)
         sound = jnp.where(jnp.isfinite(curvature) & (curvature > 0), curvature, 0)
-        pooled = matmul(share, sound).sum(axis=(0, 1))
+        pooled = matmul(jnp.broadcast_to(share, sound.shape[2]), sound).sum(axis=(0, 1))
         return (
             block.rough_gram(pooled),
             pooled.sum(),
