@@ -17,7 +17,7 @@ import numpy as np
 import reference
 
 import jaxreg
-from jaxreg.solvers import waves
+from jaxreg.solvers import stepper
 
 FAMILIES = ["linear", "logistic", "softmax", "poisson"]
 VERDICTS = MATCHED, UNCONVERGED, UNCHECKED, WRONG = (
@@ -237,7 +237,7 @@ def main():
     parser.add_argument("--as-large", action="store_true", help="take large data's float32 steps")
     arguments = parser.parse_args()
     if arguments.as_large:
-        waves.COARSE_WORK = 0
+        stepper.LARGE_WORK = 0
     found, began, last = defaultdict(list), time.perf_counter(), None
 
     def programs(seed):

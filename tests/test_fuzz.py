@@ -4,7 +4,7 @@ import fuzz
 import pytest
 
 import jaxreg
-from jaxreg.solvers import waves
+from jaxreg.solvers import stepper
 
 SWEEP, FOLDS, WIDE = fuzz.SMALL[1], fuzz.SMALL[3], fuzz.SMALL[6]
 
@@ -43,9 +43,9 @@ def test_errors_that_a_small_step_hides_are_found(seed):
 
 @pytest.mark.parametrize("family", ["logistic", "poisson"])
 def test_first_steps_in_float32_leave_the_answer_exact(family, monkeypatch):
-    resumed, resume = [], waves.resume
-    monkeypatch.setattr(waves, "COARSE_WORK", 0)
-    monkeypatch.setattr(waves, "resume", lambda *args: resumed.append(1) or resume(*args))
+    resumed, resume = [], stepper.resume
+    monkeypatch.setattr(stepper, "LARGE_WORK", 0)
+    monkeypatch.setattr(stepper, "resume", lambda *args: resumed.append(1) or resume(*args))
     for seed in fuzz.seeds_of(fuzz.LARGE[0], family, 2):
         assert fuzz.judge(seed)[0] == fuzz.MATCHED
     assert resumed

@@ -117,7 +117,7 @@ class _Batch:
         theta = np.zeros((*shape, self.problem.columns, frame.shape[1]))
         if self.problem.setup.fit_intercept:
             theta[..., 0] = self.intercept[some]
-        lanes = Lanes(
+        return Lanes(
             np.broadcast_to(lams, shape),
             some_problems(self.y, some),
             self.weight[some],
@@ -128,7 +128,6 @@ class _Batch:
             np.zeros(shape, bool),
             np.zeros(shape, np.int32),
         )
-        return lanes
 
     def _mean(self, lanes: Lanes) -> Host:
         """(λ, targets, classes, width), over the folds that converged. NaN where none did."""

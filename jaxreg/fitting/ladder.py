@@ -11,7 +11,9 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.solvers.lanes import Lanes
 from jaxreg.solvers.matrix_free import Conjugate
 from jaxreg.solvers.preconditioners import Exact, Shared, TwoLevel
-from jaxreg.solvers.waves import COARSE_WORK, HISTORY, Method, Waves
+from jaxreg.solvers.quasi_newton import HISTORY
+from jaxreg.solvers.stepper import Method, Stepper, is_large
+from jaxreg.solvers.waves import Waves
 
 WAVE = 8
 # The most classes × features for which softmax may form a whole Hessian.
@@ -57,8 +59,9 @@ def least_wave(problem: Problem, lams: int) -> int:
     return 1 if problem.budget.matrix_free else min(WAVE, lams)
 
 
-def _wave(problem: Problem, width: int, method: Method, lanes: Lanes, first: bool) -> int:
-    count, problems = lanes.wanted.shape
+def _wave(problem: Problem, data: Blocks, method: Method, lanes: Lanes, first: bool) -> int:
+    """How many λ to step together."""
+    (count, problems), width = lanes.wanted.shape, data.frame.shape[1]
     most = lanes_that_fit(problem, width, method) // problems
     if not method.newton:  # Each λ of a wave holds a square matrix, and its anchor another.
         most = min(most, max(int(problem.scratch / 2 / (16 * width**2)), 3))
@@ -67,8 +70,8 @@ def _wave(problem: Problem, width: int, method: Method, lanes: Lanes, first: boo
     # Where a pass is dear, every λ shares each one. Otherwise later waves start from earlier ones.
     most = max(most if problem.budget.streamed else min(most, WAVE), 1)
     # On small data a fixed wave, padded with repeats, saves compiling for each length of grid.
-    large = problem.rows * width * problems * problem.columns > COARSE_WORK
-    return even(count, most) if problem.budget.streamed or large else min(count, most)
+    exact = problem.budget.streamed or is_large(data, lanes)
+    return even(count, most) if exact else min(count, most)
 
 
 def climb(problem: Problem, data: Blocks, lanes: Lanes) -> None:
@@ -80,9 +83,9 @@ def climb(problem: Problem, data: Blocks, lanes: Lanes) -> None:
 
     def run(method: Method, lanes: Lanes, first: bool) -> None:
         if (lanes.wanted & ~lanes.converged).any():
-            Waves(
-                problem.likelihood, data, lanes, method, problem.tol, problem.max_iter, problem.tick
-            ).solve(_wave(problem, width, method, lanes, first))
+            limits = problem.tol, problem.max_iter, problem.tick
+            stepper = Stepper(problem.likelihood, data, lanes, method, *limits)
+            Waves(stepper).solve(_wave(problem, data, method, lanes, first))
 
     first, *others = ladder(problem, width, lanes.wanted.size)
     run(first, lanes, True)

@@ -45,7 +45,7 @@ def _add_targets(cross: Array, squares: Array, matrix: Array, y: Array, weight: 
     return cross + matmul(y.T * weight, matrix), squares + matmul(weight, y * y)
 
 
-def _add_moments(total: Moments, matrix: Array, y: Array, weight: Array) -> Moments:
+def add_moments(total: Moments, matrix: Array, y: Array, weight: Array) -> Moments:
     gram = None if total.gram is None else add_gram(total.gram, matrix, weight)
     return Moments(gram, *_add_targets(total.cross, total.squares, matrix, y, weight))
 
@@ -102,7 +102,7 @@ class Targets:
             )
             # The next block is read while this one is summed, and no more pile up.
             jax.block_until_ready(latest)
-            totals[i] = latest = _add_moments(totals[i], *block)
+            totals[i] = latest = add_moments(totals[i], *block)
             self.problem.tick()
         return layout.add_up(totals)
 

@@ -18,6 +18,10 @@ from jaxreg.objective import matmul
 from jaxreg.solvers.quasi_newton import Goal, Rows, Scales, predictors
 from jaxreg.solvers.spectral import diagonalise
 
+# A kind's `build` and an inverse's `apply`, compiled, for the loops that run on the host.
+built = partial(jax.jit, static_argnums=0)(lambda kind, *args: kind.build(*args))
+applied = jax.jit(lambda inverse, *args: inverse.apply(*args))
+
 
 def measure_scales(likelihood: Likelihood, eta: Array, rows: Rows, curvature: Array) -> Scales:
     loss = likelihood.weighted_loss(eta, rows.y, rows.weight)

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from jaxreg.families import Likelihood
-from jaxreg.objective import matmul
 
 # A lane gives up after this many passes in which neither its cost nor its error fell.
 STALL = 6
+HISTORY = 8  # the steps that L-BFGS remembers
 
 
 class Rows(NamedTuple):
@@ -144,8 +144,13 @@ def each(lane_values: Array) -> Array:
 
 def norms(theta: Any, units: Any) -> Any:
     """(λ, problems, norms)."""
-    times = matmul if isinstance(theta, Array) else np.matmul
-    return times((theta**2).sum(axis=-2), units.T**2) ** 0.5
+    if not isinstance(theta, Array):
+        return np.sqrt((theta**2).sum(axis=-2) @ units.T**2)
+    # XLA fuses one reduction of several terms with their arithmetic, and stores none of them.
+    terms = [(theta * unit) ** 2 for unit in units]
+    zeros, axes = [jnp.zeros((), terms[0].dtype)] * len(terms), (theta.ndim - 2, theta.ndim - 1)
+    sums = jax.lax.reduce(terms, zeros, lambda a, b: jax.tree.map(jnp.add, a, b), axes)
+    return jnp.sqrt(jnp.stack(sums, axis=-1))
 
 
 def rounding_floor(scales: Scales, goal: Goal) -> Any:
@@ -154,6 +159,7 @@ def rounding_floor(scales: Scales, goal: Goal) -> Any:
     return 16 * goal.eps * each(scales.slope) / (each(curvature) + goal.ridge)
 
 
+@jax.jit
 def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, goal: Goal) -> State:
     """Judge the trial point by its loss and gradient, and choose the next."""
     pull = goal.ridge * state.trial

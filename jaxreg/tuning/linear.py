@@ -18,10 +18,11 @@ import numpy as np
 from jax import Array
 from scipy import linalg, sparse
 
-from jaxreg.data.arrays import EPS, Host, even, outer_gram, padded, product, slices
+from jaxreg.data.arrays import EPS, Host, even, padded, product, slices
 from jaxreg.data.design import row_blocks
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.budget import SQUARES
+from jaxreg.fitting.linear import Moments, add_moments
 from jaxreg.fitting.problem import Problem
 from jaxreg.objective import matmul
 from jaxreg.solvers.conjugate import conjugate_gradients
@@ -47,12 +48,6 @@ class Refit(NamedTuple):
     n_iter: Host  # (targets,)
 
 
-class Moments(NamedTuple):
-    gram: Any  # AᵀWA
-    cross: Any  # yᵀWA, (targets, width)
-    squares: Any  # Σ w·y², (targets,)
-
-
 class Fold(NamedTuple):
     """In the coordinates φ, with θ = basis·φ."""
 
@@ -63,12 +58,6 @@ class Fold(NamedTuple):
     floor: Host
     diagonal: Host
     starts: Host  # (2, targets, width): the last θ and adjoint
-
-
-@jax.jit
-def _moments(matrix: Array, y: Array, weight: Array) -> Moments:
-    gram = outer_gram(matrix.T * weight**0.5)
-    return Moments(gram, matmul(y.T * weight, matrix), matmul(weight, y * y))
 
 
 @jax.jit
@@ -150,7 +139,8 @@ class BandedRidge:
         total = self._zero()
         for rows, size in self._blocks(weight):
             y, weights = padded(self._y(rows), size), padded(weight[rows], size)
-            _add(total, _moments(design.take(rows, size), y, weights))
+            matrix = jax.device_put(design.take(rows, size))
+            total = jax.device_get(add_moments(total, matrix, y, weights))
         return total
 
     def _zero(self) -> Moments:

@@ -20,10 +20,17 @@ from jaxreg.families import Likelihood
 from jaxreg.fitting.problem import Problem
 from jaxreg.objective import matmul
 from jaxreg.solvers.conjugate import conjugate_gradients, host_loop
-from jaxreg.solvers.preconditioners import Exact, Shared
-from jaxreg.solvers.quasi_newton import Goal, Rows, advance, begin, loss_and_gradient, predictors
+from jaxreg.solvers.preconditioners import Exact, Shared, applied, built
+from jaxreg.solvers.quasi_newton import (
+    HISTORY,
+    Goal,
+    Rows,
+    advance,
+    begin,
+    loss_and_gradient,
+    predictors,
+)
 
-HISTORY = 8
 # The most classes × features for which softmax forms a whole Hessian at every step.
 JOINT_HESSIAN = 700
 # The error that a fit aims at, and the one that will do where rounding stops it first.
@@ -140,9 +147,6 @@ def _through_hessian(
 
 
 _term = partial(jax.jit, static_argnums=(0, 1))(lambda term, *args: term(*args))
-_build = partial(jax.jit, static_argnums=0)(lambda kind, *args: kind.build(*args))
-_apply = jax.jit(lambda inverse, *args: inverse.apply(*args))
-_advance = jax.jit(advance)
 
 
 class Fits:
@@ -173,7 +177,7 @@ class Fits:
         self.sums = self._total(self.kind.measure, self.train, theta, self.share)
 
     def _rebuild(self) -> None:
-        self.inverse = _build(self.kind, self.sums, self.goal, np.ones(self.table.width))
+        self.inverse = built(self.kind, self.sums, self.goal, np.ones(self.table.width))
 
     def minimise(self, ridge: Host, safe: Host, guess: Host) -> Host | None:
         """θ for the penalties (folds, width), or None if some fold did not converge."""
@@ -193,7 +197,7 @@ class Fits:
                 state = state._replace(gains=np.zeros(state.gains.shape))
                 review += 4 + clock // 2
             sums = self._total(loss_and_gradient, self.train, state.trial)
-            state, clock = _advance(state, *sums, self.inverse, self.goal), clock + 1
+            state, clock = advance(state, *sums, self.inverse, self.goal), clock + 1
         state = jax.device_get(state)
         if (state.error <= ENOUGH).all():
             return state.solution(state.error <= AIM)
@@ -204,7 +208,7 @@ class Fits:
         loss, slope = self._total(_held_out, self.test, theta)
         adjoint, _ = conjugate_gradients(
             lambda v: self._total(_hessian_times, self.train, theta, v) + self.ridge[:, None] * v,
-            lambda residual: np.asarray(_apply(self.inverse, residual, self.goal.lams)),
+            lambda residual: np.asarray(applied(self.inverse, residual, self.goal.lams)),
             slope,
             reduction=1e-3,
             limit=self.problem.max_iter,
