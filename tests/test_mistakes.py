@@ -75,6 +75,12 @@ def test_a_path_is_not_data(fit, path):
         fit(path, Y)
 
 
+def test_an_archive_is_not_data(tmp_path):
+    np.savez(tmp_path / "data.npz", features=X, labels=Y)
+    with np.load(tmp_path / "data.npz") as file, pytest.raises(TypeError, match="'features'"):
+        jaxreg.fit(file, Y)
+
+
 @pytest.mark.parametrize("name, error", [("cv", ValueError), ("seed", TypeError)])
 def test_none_points_to_the_default(name, error):
     with pytest.raises(error, match=f"{name} must be .* not None. Leave it out"):

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from jaxreg.data.arrays import Host
 from jaxreg.fitting.api import fit
-from jaxreg.fitting.inputs import refuse_path
+from jaxreg.fitting.inputs import refuse_file
 from jaxreg.fitting.options import DEFAULTS, refuse_unknown
 from jaxreg.fitting.results import Fit
 from jaxreg.selection.cross_validation import cross_validate
@@ -51,7 +51,7 @@ class Estimator(BaseEstimator, ABC):
         Frames, tensors and arrays on disk go on as they are: a conversion would lose the names of
         their columns, or load them whole. jaxreg checks those, and the values of all.
         """
-        refuse_path(X)
+        refuse_file(X)
         if type(X) is not np.ndarray and len(getattr(X, "shape", ())) == 2:
             return X
         return check_array(

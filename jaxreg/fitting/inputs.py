@@ -161,11 +161,17 @@ def _kept_in_place(X: Any) -> Any:
     return X if stored and (isinstance(X, np.memmap) or not isinstance(X, np.ndarray)) else None
 
 
-def refuse_path(X: Any) -> None:
+def refuse_file(X: Any) -> None:
+    """X is often mistaken for the place where it is kept."""
     if isinstance(X, str | os.PathLike):
         raise TypeError(
             f"X must be the data, not a path ({os.fspath(X)!r}). Read the file first, as with "
             "pandas.read_csv, or numpy.load(path, mmap_mode='r') to leave it on disk."
+        )
+    if isinstance(X, Mapping):  # such as an HDF5 file or a .npz archive
+        raise TypeError(
+            f"X must be one array, but is a {type(X).__name__} that holds {listed(X) or 'none'}. "
+            "Pick the array by its name, or make a data frame of the columns."
         )
 
 
@@ -173,7 +179,7 @@ def as_matrix(X: Any) -> tuple[Any, Names]:
     """X and its column names. Its values are checked when they are first read."""
     if isinstance(X, Split):
         return X, X.names
-    refuse_path(X)
+    refuse_file(X)
     matrix = _kept_in_place(X)
     if matrix is None:
         matrix = as_numbers("X", X)
