@@ -1,6 +1,7 @@
 """The caller's X, wherever it is kept. It is only ever read, and by blocks."""
 
 import math
+import mmap
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import reduce
 from typing import Any, NamedTuple
@@ -86,15 +87,20 @@ class Stream(Source):
         self.reader = ThreadPoolExecutor(1)
         self.held: dict[int, Future[Host]] = {}
 
-    def _window(self, number: int) -> Host:
-        def fetch(k: int) -> Host:
-            # A slice of a memory map reads nothing until it is copied.
-            rows = self.X[self.windows[k]]
-            return np.array(rows, self.dtype, order="C", copy=isinstance(rows, np.ndarray) or None)
+    def _fetch(self, number: int) -> Host:
+        rows = self.X[self.windows[number]]
+        if isinstance(rows, np.memmap) and rows.flags.c_contiguous and rows.dtype == self.dtype:
+            # A map is used in place. It reads a page when one of its values is first touched.
+            rows.ravel()[:: mmap.PAGESIZE // rows.itemsize].copy()
+            return np.asarray(rows)
+        window = aligned(rows.shape, self.dtype)
+        window[:] = rows
+        return window
 
+    def _window(self, number: int) -> Host:
         wanted = range(number, min(number + 2, len(self.windows)))
         self.held = {k: self.held[k] for k in wanted if k in self.held}
-        self.held |= {k: self.reader.submit(fetch, k) for k in wanted if k not in self.held}
+        self.held |= {k: self.reader.submit(self._fetch, k) for k in wanted if k not in self.held}
         return self.held[number].result()
 
     def size(self, count: int, width: int, most: float) -> int:
@@ -123,6 +129,13 @@ class Stream(Source):
             # Unless told to clip, `take` goes through a buffer.
             self._window(numbers[run.start]).take(places[run], 0, out[run], "clip")
         return out
+
+    def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
+        number, first = divmod(int(rows[0]), self.span)
+        run = self._window(number)[first : first + len(rows)]
+        if np.array_equal(rows, rows[0] + np.arange(len(run))):  # Then nothing need be gathered.
+            return dense_block(self.put(run, 0), scaling, dtype)
+        return super().load(rows, scaling, dtype)
 
     def strip(self, columns: slice) -> Host:
         return np.concatenate(
