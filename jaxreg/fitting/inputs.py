@@ -168,7 +168,7 @@ def refuse_file(X: Any) -> None:
             f"X must be the data, not a path ({os.fspath(X)!r}). Read the file first, as with "
             "pandas.read_csv, or numpy.load(path, mmap_mode='r') to leave it on disk."
         )
-    if isinstance(X, Mapping):  # such as an HDF5 file or a .npz archive
+    if isinstance(X, Mapping) and not sparse.issparse(X):  # such as an HDF5 or .npz file
         raise TypeError(
             f"X must be one array, but is a {type(X).__name__} that holds {listed(X) or 'none'}. "
             "Pick the array by its name, or make a data frame of the columns."

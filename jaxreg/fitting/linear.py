@@ -45,7 +45,7 @@ def _add_targets(cross: Array, squares: Array, matrix: Array, y: Array, weight: 
     return cross + matmul(y.T * weight, matrix), squares + matmul(weight, y * y)
 
 
-def add_moments(total: Moments, matrix: Array, y: Array, weight: Array) -> Moments:
+def add_moments(total: Moments, matrix: Array, y: Any, weight: Any) -> Moments:
     gram = None if total.gram is None else add_gram(total.gram, matrix, weight)
     return Moments(gram, *_add_targets(total.cross, total.squares, matrix, y, weight))
 

@@ -159,7 +159,6 @@ def rounding_floor(scales: Scales, goal: Goal) -> Any:
     return 16 * goal.eps * each(scales.slope) / (each(curvature) + goal.ridge)
 
 
-@jax.jit
 def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, goal: Goal) -> State:
     """Judge the trial point by its loss and gradient, and choose the next."""
     pull = goal.ridge * state.trial
@@ -225,6 +224,9 @@ def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, go
         active=active,
         clock=state.clock + 1,
     )
+
+
+compiled_advance = jax.jit(advance)
 
 
 def _two_loop(state: State, grad: Array, inverse: Preconditioner, lams: Array) -> Array:

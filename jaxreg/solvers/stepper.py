@@ -18,9 +18,9 @@ from jaxreg.solvers.quasi_newton import (
     Goal,
     Rows,
     State,
-    advance,
     begin,
     coarse_loss_and_gradient,
+    compiled_advance,
     loss_and_gradient,
     norms,
     resume,
@@ -142,7 +142,7 @@ class Stepper:
                     stale = self._refresh(index, np.asarray(state.theta), tol)
                     inverse = self.borrow(index)
                     state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
-                state, clock = advance(state, value, grad, inverse, goal), clock + 1
+                state, clock = compiled_advance(state, value, grad, inverse, goal), clock + 1
                 self.tick()
         state = state._replace(theta=np.asarray(state.theta), direction=np.asarray(state.direction))
         converged = np.asarray(state.error) <= tol

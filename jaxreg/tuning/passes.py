@@ -25,8 +25,8 @@ from jaxreg.solvers.quasi_newton import (
     HISTORY,
     Goal,
     Rows,
-    advance,
     begin,
+    compiled_advance,
     loss_and_gradient,
     predictors,
 )
@@ -197,7 +197,7 @@ class Fits:
                 state = state._replace(gains=np.zeros(state.gains.shape))
                 review += 4 + clock // 2
             sums = self._total(loss_and_gradient, self.train, state.trial)
-            state, clock = advance(state, *sums, self.inverse, self.goal), clock + 1
+            state, clock = compiled_advance(state, *sums, self.inverse, self.goal), clock + 1
         state = jax.device_get(state)
         if (state.error <= ENOUGH).all():
             return state.solution(state.error <= AIM)
