@@ -1,10 +1,6 @@
 """A SciPy sparse X. It is made dense a block at a time, or never."""
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +11,7 @@ from jaxreg.data.arrays import Host, aligned
 from jaxreg.data.dense import Scaling
 from jaxreg.data.layout import Layout, Part
 from jaxreg.data.sources import Source, Summary
+from jaxreg.data.strips import Strips
 
 
 class Sparse(Source):
@@ -68,8 +65,8 @@ class Compressed(Sparse):
 class SparseBlock:
     """The products of a `DenseBlock`, with the centring left implicit.
 
-    They run in SciPy, a lane per thread, so they cannot be traced. On a CPU that is several times
-    faster than XLA's gather and scatter, and a finished lane costs nothing.
+    They run in SciPy, so they cannot be traced. On a CPU that is several times faster than XLA's
+    gather and scatter, and a finished lane costs nothing.
     """
 
     def __init__(self, X: sparse.csr_array, scaling: Scaling) -> None:
@@ -77,56 +74,25 @@ class SparseBlock:
         # Implicit centring would cancel where the mean is large. Such a column is hardly sparse.
         large = np.abs(centre) * inverse >= 1
         X = X - sparse.csr_array(np.ones((X.shape[0], 1))) @ sparse.csr_array(centre[None] * large)
-        # The busiest columns go side by side, where they stay in the cache.
-        counts = np.bincount(X.indices, minlength=X.shape[1])
-        order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        X.data *= inverse[X.indices]
-        self.matrix, self.places = X[:, order], order + intercept
-        if len(order) > X.shape[0]:  # Both products then jump about in the shorter vector.
-            self.matrix = self.matrix.tocsc()
-        self.matrix.sort_indices()
         # What every row of A has besides its stored entries.
         self.common = np.concatenate([np.ones(int(intercept)), -centre * inverse * ~large])
-        self.threads = ThreadPoolExecutor(os.cpu_count())
-        self._copies: dict[Any, tuple[Any, Host]] = {}
+        arrays = X.data * inverse[X.indices], X.indices + int(intercept), X.indptr
+        self.strips = Strips(sparse.csr_array(arrays, (X.shape[0], len(self.common))))
 
-    def _factors(self, dtype: np.dtype, power: int = 1) -> tuple[Any, Host]:
-        if (dtype, power) not in self._copies:
-            X = self.matrix
-            arrays = (X.data**power).astype(dtype), X.indices, X.indptr
-            self._copies[dtype, power] = (
-                type(X)(arrays, X.shape),
-                (self.common**power).astype(dtype),
-            )
-        return self._copies[dtype, power]
-
-    def _lanes(self, product: Callable[[Host, Host], None], vectors: Any, size: int) -> Host:
-        flat = np.asarray(vectors).reshape(-1, vectors.shape[-1])
-        out = aligned((len(flat), size), flat.dtype)
-
-        def one(vector: Host, into: Host) -> None:
-            with np.errstate(all="ignore"):
-                product(vector, into) if vector[0] or vector.any() else into.fill(0)
-
-        list(self.threads.map(one, flat, out))
-        return out.reshape(*vectors.shape[:-1], size)
-
+    @np.errstate(all="ignore")
     def predict(self, theta: Array) -> Array:
-        X, common = self._factors(theta.dtype)
+        flat = np.asarray(theta).reshape(-1, theta.shape[-1])
+        level = np.einsum("lj,j->l", flat, self.common.astype(flat.dtype))
+        eta = self.strips.times(
+            flat, transposed=False, outer=(level, np.ones(self.strips.shape[0]))
+        )
+        return jax.device_put(eta.reshape(*theta.shape[:-1], -1))
 
-        def product(vector: Host, out: Host) -> None:
-            np.add(X @ vector[self.places], np.einsum("j,j", vector, common), out=out)
-
-        return jax.device_put(self._lanes(product, theta, X.shape[0]))
-
+    @np.errstate(all="ignore")
     def combine(self, amounts: Array, power: int = 1) -> Host:
-        X, common = self._factors(amounts.dtype, power)
-
-        def product(vector: Host, out: Host) -> None:
-            np.multiply(common, vector.sum(), out=out)
-            np.add.at(out, self.places, X.T @ vector)
-
-        return self._lanes(product, amounts, len(common))
+        flat = np.asarray(amounts).reshape(-1, amounts.shape[-1])
+        found = self.strips.times(flat, True, (flat.sum(axis=1), self.common**power), power)
+        return found.reshape(*amounts.shape[:-1], -1)
 
     def diagonal(self, weights: Array) -> Host:
         """To within a small factor: the cross term of the centring is left out."""
