@@ -2,6 +2,9 @@
 
 They need only the two products with X. What a step leaves undone is bounded, not estimated: the
 penalty alone gives J a curvature of λ·f, so a residual r hides an error of at most r / (λ·f).
+
+That bound is far too large for the intercept's residual. So the first coordinate is solved for
+exactly, and every later direction is made to leave its residual at zero.
 """
 
 from collections.abc import Callable
@@ -22,6 +25,7 @@ from jaxreg.solvers.quasi_newton import (
     Scales,
     dot,
     each,
+    lane_sums,
     norms,
     predictors,
     rounding_floor,
@@ -49,9 +53,13 @@ class System(NamedTuple):
 
     ridge: Array
     inverse: Array  # of the preconditioner, which is diagonal
+    lean: Array  # H's first column, over its first entry
+    give: Array  # 1 over that entry. Both are 0 where it is.
+    least: Array  # see `_least_curvature`
+    units: Array
     size: Array
     first: Array  # the first residual's squared norm
-    enough: Array  # the share of that which would bring the error within `tol`
+    allowed: Array  # (λ, problems, norms): the error in x that `tol` allows
     worth: Array  # turns x's squared H-norm into a share of the loss
 
 
@@ -68,12 +76,15 @@ def _predictors(_: None, block: Any, rows: Rows, theta: Array) -> Array:
     return predictors(block, rows, theta)
 
 
-def _measure(likelihood: Likelihood, block: Any, rows: Rows, theta: Array) -> tuple[Array, Scales]:
-    """Here and in `_product`, the rows' offset is the whole of η."""
+def _measure(
+    likelihood: Likelihood, block: Any, rows: Rows, unit: Array
+) -> tuple[Array, Array, Scales]:
+    """The diagonal, and the product with `unit`. From here on, the offset is the whole of η."""
     eta: Any = rows.offset
     curvature = row_curvature(likelihood, eta, rows)
-    diagonal = block.diagonal(jnp.abs(curvature).astype(theta.dtype))
-    return diagonal.transpose(1, 2, 0, 3), measure_scales(likelihood, eta, rows, curvature)
+    diagonal = block.diagonal(jnp.abs(curvature).astype(unit.dtype)).transpose(1, 2, 0, 3)
+    scales = measure_scales(likelihood, eta, rows, curvature)
+    return diagonal, _product(likelihood, block, rows, unit), scales
 
 
 def _product(likelihood: Likelihood, block: Any, rows: Rows, probe: Array) -> Array:
@@ -91,24 +102,65 @@ def _least_curvature(goal: Goal, scales: Scales) -> Array:
     return jnp.where(ridge > 0, ridge, jnp.minimum(least, jnp.abs(scales.curvature[..., None])))
 
 
+def _plus_first(vector: Array, amount: Array) -> Array:
+    """Unlike an indexed update, this is fused with its neighbours."""
+    is_first = jnp.arange(vector[0, 0].size).reshape(vector.shape[2:]) == 0
+    return vector + jnp.where(is_first, each(amount), 0)
+
+
+def _judge(search: Search, system: System, margin: float) -> Search:
+    """Take an exact step along the first coordinate, see which lanes go on, and turn their probes."""
+    lead = search.residual[..., 0, 0]
+    residual = search.residual - each(lead) * system.lean
+    smoothed, bound = residual * system.inverse, residual / system.least
+    left, tilt, *bounds = lane_sums(
+        residual * smoothed, system.lean * smoothed, *((bound * unit) ** 2 for unit in system.units)
+    )
+    going = search.going & (jnp.stack(bounds, axis=-1) > (margin * system.allowed) ** 2).any(
+        axis=-1
+    )
+    # A step need be no more exact than Newton's model is, which improves as the steps shrink.
+    going &= left > system.first * jnp.clip(search.gained * system.worth, 1e-9, 1e-2)
+    probe = _plus_first(smoothed, -tilt) + each(left / search.left) * search.probe
+    return Search(
+        _plus_first(search.x, lead * system.give),
+        residual,
+        jnp.where(each(going), probe, 0),
+        left,
+        search.gained + lead**2 * system.give,
+        going,
+    )
+
+
 @jax.jit
 def _begin(
-    theta: Array, grad: Array, diagonal: Array, scales: Scales, goal: Goal, active: Array
+    theta: Array,
+    grad: Array,
+    diagonal: Array,
+    column: Array,
+    scales: Scales,
+    goal: Goal,
+    active: Array,
 ) -> tuple[System, Search]:
+    dtype, least = diagonal.dtype, _least_curvature(goal, scales)
     grad += goal.ridge * theta
+    size = jnp.abs(grad).max(axis=(-2, -1)) + jnp.finfo(grad.dtype).tiny
     allowed = goal.tol[..., None] * norms(theta, goal.units)
     allowed += norms(rounding_floor(scales, goal), goal.units)
-    bound = norms(grad / _least_curvature(goal, scales), goal.units)
-    excess = jnp.where(bound == 0, 0, bound / allowed).max(axis=-1)
-    size = jnp.abs(grad).max(axis=(-2, -1)) + jnp.finfo(grad.dtype).tiny
+    allowed /= size[..., None]
 
-    dtype = diagonal.dtype
     ridge, residual = jnp.minimum(goal.ridge, 1e30).astype(dtype), (grad / each(size)).astype(dtype)
     inverse = 1 / (ridge + diagonal + 1e-30)
     first = dot(residual, residual * inverse)
-    system = System(ridge, inverse, size, first, (0.1 / excess) ** 2, size**2 / scales.loss)
-    going = active & (excess > 0.9)
-    return system, Search(0 * residual, residual, residual * inverse, first, 0 * first, going)
+
+    pivot = column[..., 0, 0] + ridge[..., 0, 0]
+    give = jnp.where(pivot > 1e-30, 1 / pivot, 0)
+    lean = _plus_first(column * each(give), ridge[..., 0, 0] * give)
+    least, units = least.astype(dtype), goal.units.astype(dtype)
+    worth = size**2 / scales.loss
+    system = System(ridge, inverse, lean, give, least, units, size, first, allowed, worth)
+    zero = jnp.zeros_like(residual)
+    return system, _judge(Search(zero, residual, zero, first, 0 * first, active), system, 0.8)
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -117,14 +169,13 @@ def _advance(search: Search, bent: Array, system: System) -> Search:
     length = search.left / dot(search.probe, bent)
     going = search.going & (length > 0) & jnp.isfinite(length)
     length = jnp.where(going, length, 0)
-    residual = search.residual - jnp.where(each(going), each(length) * bent, 0)
-    left, gained = dot(residual, residual * system.inverse), search.gained + length * search.left
-    # A step need be no more exact than Newton's model is, which improves as the steps shrink.
-    forcing = jnp.clip(gained * system.worth, 1e-9, 1e-2)
-    going &= left > system.first * jnp.maximum(forcing, system.enough)
-    probe = residual * system.inverse + each(left / search.left) * search.probe
-    probe = jnp.where(each(going), probe, 0)
-    return Search(search.x + each(length) * search.probe, residual, probe, left, gained, going)
+    search = search._replace(
+        x=search.x + each(length) * search.probe,
+        residual=search.residual - jnp.where(each(going), each(length) * bent, 0),
+        gained=search.gained + length * search.left,
+        going=going,
+    )
+    return _judge(search, system, 0.5)
 
 
 @jax.jit
@@ -156,10 +207,14 @@ class Conjugate(NamedTuple):
         tick: Callable[[], object],
     ) -> Step:
         """`point` is θ and the loss's gradient there."""
-        rows = rows._replace(offset=data.map(_predictors, None, rows, point[0]))
-        diagonal, scales = data.total(_measure, likelihood, rows, np.zeros((), self.dtype))
+        rows = rows._replace(offset=data.map(_predictors, None, rows, point[0].astype(self.dtype)))
+        unit = np.zeros((1, 1, *point[0].shape[2:]), self.dtype)
+        unit[..., 0, 0] = 1
+        diagonal, column, scales = data.total(_measure, likelihood, rows, unit)
         scales = jax.tree.map(lambda x: np.asarray(x, np.float64), scales)
-        system, search = _begin(*point, diagonal, scales, goal, active)
+        # On wide data the diagonal overstates: most directions have only the penalty's curvature.
+        rank = np.clip(data.frame.shape[0] / data.frame.shape[1], 1 / 4, 1)
+        system, search = _begin(*point, diagonal * float(rank), column, scales, goal, active)
         for _ in range(MOST_STEPS):
             if not np.asarray(search.going).any():
                 break

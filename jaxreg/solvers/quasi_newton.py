@@ -4,6 +4,7 @@
 own step length and its own verdict, and no sum crosses lanes, so none can spoil another.
 """
 
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -138,6 +139,13 @@ def dot(a: Array, b: Array) -> Array:
     return (a * b).sum(axis=(-2, -1))
 
 
+def lane_sums(*terms: Array) -> list[Array]:
+    """XLA fuses one reduction of several terms with their arithmetic, and stores none of them."""
+    zeros, ndim = [jnp.zeros((), term.dtype) for term in terms], terms[0].ndim
+    add = partial(jax.tree.map, jnp.add)
+    return jax.lax.reduce(list(terms), zeros, add, (ndim - 2, ndim - 1))
+
+
 def each(lane_values: Array) -> Array:
     return lane_values[..., None, None]
 
@@ -146,11 +154,7 @@ def norms(theta: Any, units: Any) -> Any:
     """(λ, problems, norms)."""
     if not isinstance(theta, Array):
         return np.sqrt((theta**2).sum(axis=-2) @ units.T**2)
-    # XLA fuses one reduction of several terms with their arithmetic, and stores none of them.
-    terms = [(theta * unit) ** 2 for unit in units]
-    zeros, axes = [jnp.zeros((), terms[0].dtype)] * len(terms), (theta.ndim - 2, theta.ndim - 1)
-    sums = jax.lax.reduce(terms, zeros, lambda a, b: jax.tree.map(jnp.add, a, b), axes)
-    return jnp.sqrt(jnp.stack(sums, axis=-1))
+    return jnp.sqrt(jnp.stack(lane_sums(*((theta * unit) ** 2 for unit in units)), axis=-1))
 
 
 def rounding_floor(scales: Scales, goal: Goal) -> Any:
