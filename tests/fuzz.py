@@ -11,12 +11,15 @@ import time
 import warnings
 from collections import defaultdict
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
 import reference
+from scipy import sparse
 
 import jaxreg
+from jaxreg.fitting import budget, problem
 from jaxreg.solvers import stepper
 
 FAMILIES = ["linear", "logistic", "softmax", "poisson"]
@@ -140,6 +143,12 @@ def run(case):
     return list(jaxreg.sweep(case.X, y, case.lams, **given)), None
 
 
+def without_matrices(X, *args, **kwargs):
+    """Stands in for the planner, which gives such small data a Gram matrix or kernel."""
+    found = budget.plan(X, *args, **kwargs)
+    return found._replace(matrix_free=True, compressed=sparse.issparse(X), resident=True)
+
+
 def slack(case, train, rows, solution):
     """How far η on `rows` can move while the coefficients stay within `tol`."""
     X, (coef, intercept) = case.X.astype(float), solution
@@ -193,14 +202,20 @@ def check_fold(case, loss, fold, lam):
     return abs(loss - value) / (allowed + 1e-12 * value)
 
 
-def judge(seed):
+def judge(seed, matrix_free=False):
     """The verdict and its reason. Of the converged lanes, the least penalised and one other are
     checked, on all rows and in a fold.
     """
     case, rng = draw(seed), np.random.default_rng([seed, 1])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        fits, result = run(case)
+        if matrix_free:
+            case = case._replace(lams=np.maximum(case.lams, 1e-6))
+            stored = sparse.csr_array(case.X) if rng.random() < 0.5 else case.X
+            with mock.patch.object(problem, "plan", without_matrices):
+                fits, result = run(case._replace(X=stored))
+        else:
+            fits, result = run(case)
     for stray in caught:
         if not issubclass(stray.category, UserWarning):
             return WRONG, f"{stray.filename}:{stray.lineno}: {stray.message}"
@@ -235,6 +250,7 @@ def main():
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="explain every case not matched")
     parser.add_argument("--as-large", action="store_true", help="take large data's float32 steps")
+    parser.add_argument("--matrix-free", action="store_true", help="take that route, at λ > 0")
     arguments = parser.parse_args()
     if arguments.as_large:
         stepper.LARGE_WORK = 0
@@ -249,7 +265,7 @@ def main():
             jax.clear_caches()
             last = programs(seed)[0]
         try:
-            verdict, reason = judge(seed)
+            verdict, reason = judge(seed, arguments.matrix_free)
         except Exception as error:
             verdict, reason = WRONG, repr(error)
         found[FAMILIES[seed % len(FAMILIES)], verdict].append(seed)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg.data.arrays import Host
 
-STRIDE = np.log(10)
+STRIDE = 1.5  # how far in log λ a start may reach below the nodes
 
 
 def positions(lams: Host) -> Host:
@@ -28,9 +28,9 @@ def weights(x: Host, nodes: Host, rough: bool = False) -> Host:
         below = np.sinh((nodes[:, None] - nodes) / 2) + np.eye(len(nodes))
         raw = (above / below).prod(axis=1) / np.sinh((x[:, None] - nodes) / 2)
         raw /= raw.sum(axis=1, keepdims=True)
-    # Outside the nodes the formula swings wildly, and the nearest node is the better guess.
+    # Far from the nodes the formula swings wildly, and the nearest node is the better guess.
     nearest = np.eye(len(nodes))[np.abs(x[:, None] - nodes).argmin(axis=1)]
-    steady = (np.abs(raw).sum(axis=1) < 100) & (x > nodes[0]) & (x < nodes[-1])
+    steady = (np.abs(raw).sum(axis=1) < 100) & (x >= nodes[0] - STRIDE) & (x < nodes[-1])
     return np.where(steady[:, None], raw, nearest)
 
 

@@ -109,7 +109,7 @@ def _plus_first(vector: Array, amount: Array) -> Array:
 
 
 def _judge(search: Search, system: System, margin: float) -> Search:
-    """Take an exact step along the first coordinate, see which lanes go on, and turn their probes."""
+    """Solve for the first coordinate, see which lanes go on, and turn their probes."""
     lead = search.residual[..., 0, 0]
     residual = search.residual - each(lead) * system.lean
     smoothed, bound = residual * system.inverse, residual / system.least
