@@ -46,7 +46,7 @@ LIBRARIES = {
     "sklearn-lbfgs": _glm("lbfgs"),
     "sklearn-lbfgs-parallel": _parallel("lbfgs", 1e-4),
     "sklearn-lbfgs-tight": _parallel("lbfgs", 1e-12),
-    "sklearn-newton-cg-tight": _parallel("newton-cg", 1e-10),
+    "sklearn-newton-cg-tight": _parallel("newton-cg", 1e-9),
     "sklearn-sag-tight": _parallel("sag", 1e-7),
     "himalaya": Library("himalaya_cv", "`RidgeCV`, or `KernelRidgeCV` on wide data"),
     "glum": Library("glum_path", "one warm-started path per fold, default tolerance"),
