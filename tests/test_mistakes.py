@@ -1,5 +1,6 @@
 """A newcomer's mistakes get a message that names the cause and the remedy."""
 
+import io
 import pickle
 from pathlib import Path
 
@@ -155,3 +156,21 @@ def test_a_refusal_names_the_budget_that_factorises():
         jaxreg.fit(X, y, memory=1e5)
     named = 1e3 * float(str(refusal.value).split("With ")[1].split()[0])
     assert not plan(X, 1, X.dtype, named).matrix_free
+
+
+@pytest.mark.parametrize("shape", [(20_000, 50), (30_000, 20), (300, 20)])
+@pytest.mark.parametrize("store", [np.asarray, sparse.csr_array])
+def test_a_refusal_names_nearly_the_least_budget_that_works(shape, store):
+    X = store(np.ones(shape))
+    with pytest.raises(ValueError, match="the budget is 8 bytes") as refusal:
+        plan(X, 1, X.dtype, 8)
+    number, unit = str(refusal.value).split("needs ")[1].split()[:2]
+    named = float(number) * {"kB,": 1e3, "MB,": 1e6}[unit]
+    plan(X, 1, X.dtype, named)
+    with pytest.raises(ValueError, match="needs"):
+        plan(X, 1, X.dtype, 0.9 * named)
+
+
+def test_an_open_file_is_not_taken_for_the_data():
+    with pytest.raises(TypeError, match="not an open file. Read the file first"):
+        jaxreg.fit(io.BytesIO(b"1,2"), [1])

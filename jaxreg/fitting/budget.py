@@ -43,7 +43,7 @@ class Budget(NamedTuple):
     def require(self, needed: float, what: str, remedy: str) -> None:
         if needed > self.memory:
             raise ValueError(
-                f"{what} needs {amount(needed)}, but the budget is {amount(self.memory)}. "
+                f"{what} needs {amount(needed, up=True)}, but the budget is {amount(self.memory)}. "
                 f"Raise memory= (no more than is free will be used), {remedy}."
             )
 
@@ -53,11 +53,14 @@ def careful_bytes(shape: tuple[int, int]) -> float:
     return 8 * 8 * min(shape) * shape[1]
 
 
-def amount(size: float) -> str:
+def amount(size: float, up: bool = False) -> str:
+    """With `up`, never less than `size`, so that it can be given as the budget."""
     unit, scale = next(
         pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0)) if size >= pair[1]
     )
-    return f"{size / (scale or 1):,.1f} {unit}"
+    if not scale:
+        return f"{np.ceil(size):.0f} {unit}"
+    return f"{np.ceil(10 * size / scale) / 10 if up else size / scale:,.1f} {unit}"
 
 
 def free_memory() -> float:
@@ -132,10 +135,10 @@ def plan(X: Any, classes: int, dtype: np.dtype, memory: float, factorise: bool =
         is_streamed(X) and not resident,
     )
     budget.require(
-        min(fixed + max(least, lane), squares if matrix_free and not compressed else np.inf),
+        min(fixed + max(least, lane), squares if matrix_free and worthwhile else np.inf),
         f"A fit of {m:,} rows × {n:,} features",
         "or use fewer rows or features"
-        + f". With {amount(1.05 * squares)} it can factorise X, which is much faster"
+        + f". With {amount(squares, up=True)} it can factorise X, which is much faster"
         * (worthwhile and squares < 100 * memory),
     )
     return budget

@@ -1,5 +1,6 @@
 """Turn lists, arrays, tensors and data frames into NumPy arrays, or say what is wrong and where."""
 
+import io
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -163,9 +164,10 @@ def _kept_in_place(X: Any) -> Any:
 
 def refuse_file(X: Any) -> None:
     """X is often mistaken for the place where it is kept."""
-    if isinstance(X, str | os.PathLike):
+    if isinstance(X, str | os.PathLike | io.IOBase):
+        given = "an open file" if isinstance(X, io.IOBase) else f"a path ({os.fspath(X)!r})"
         raise TypeError(
-            f"X must be the data, not a path ({os.fspath(X)!r}). Read the file first, as with "
+            f"X must be the data, not {given}. Read the file first, as with "
             "pandas.read_csv, or numpy.load(path, mmap_mode='r') to leave it on disk."
         )
     if isinstance(X, Mapping) and not sparse.issparse(X):  # such as an HDF5 or .npz file

@@ -62,7 +62,8 @@ def _share(X: Any, names: inputs.Names, arguments: dict[str, Any]) -> Share:
     by_row = {}
     common = {
         "X's columns": (X.shape[1], names),
-        "X's type": (entries(X) is None, np.dtype(X.dtype).str),
+        "whether X is sparse": entries(X) is None,
+        "X's dtype": np.dtype(X.dtype).str,
     }
     for name, value in arguments.items():
         if name in BY_ROW and _has_rows(name, value):

@@ -52,7 +52,7 @@ def test_memory_must_be_a_positive_number(memory):
 def test_the_default_budget_respects_a_containers_cap(monkeypatch):
     monkeypatch.setattr(budget.psutil, "LINUX", True)
     monkeypatch.setattr(budget, "_container_caps", lambda: [1000])
-    with pytest.raises(ValueError, match="budget is 0.0 bytes"):
+    with pytest.raises(ValueError, match="budget is 0 bytes"):
         jaxreg.fit(*sample("linear"))
 
 
@@ -76,4 +76,4 @@ except ValueError as refusal:
 def test_under_a_memory_cap_a_job_fits_or_is_refused():
     child = subprocess.run([sys.executable, "-c", CAPPED], capture_output=True, text=True)
     assert child.returncode == 0, child.stderr[-3000:]
-    assert "needs 6.1 GB, but the budget is 1." in child.stdout
+    assert "needs 6.2 GB, but the budget is 1." in child.stdout
