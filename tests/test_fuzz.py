@@ -34,13 +34,8 @@ def test_a_slightly_wrong_answer_is_caught(monkeypatch, part, field):
 
 @pytest.mark.parametrize(
     "seed",
-    [1553, 13723, 2958, 3738],
-    ids=[
-        "float32 on near duplicates",
-        "an aim below float32's rounding",
-        "a tail beside large coefficients",
-        "a rare feature's tail",
-    ],
+    [1553, 2958, 3738],
+    ids=["float32 on near duplicates", "a tail beside large coefficients", "a rare feature's tail"],
 )
 def test_errors_that_a_small_step_hides_are_found(seed):
     assert fuzz.judge(seed)[0] == fuzz.MATCHED

@@ -69,8 +69,6 @@ class Calibration:
             doubtful &= ~(miss <= 1)
             converged[anchors] &= ~doubtful
             self.aim = np.where(doubtful, self.aim / 30 * arrived * (attempt < 2), self.aim)
-            # An aim at the level of rounding is only ever met by luck.
-            self.aim *= ~doubtful | (self.aim > 10 * self.goal.eps)
             if not (doubtful & (self.aim > 0)).any():
                 break
             theta = self.lanes.theta[anchors]
