@@ -50,11 +50,12 @@ def solve(
     penalty_factor=None,
     standardize=False,
     fit_intercept=True,
+    start=None,
 ):
     """(coef, intercept), or None where Newton's method does not settle to 1e-9.
 
     Gradients are taken in extended precision, so that the answer is more exact than float64 allows
-    the solver under test to be.
+    the solver under test to be. A (coef, intercept) as `start` only saves steps.
     """
     X, y = np.asarray(X, WIDE), np.asarray(y)
     m, n = X.shape
@@ -77,6 +78,10 @@ def solve(
             return w @ loss(family, A @ theta + offset, y) + ridge @ (theta**2).sum(axis=1) / 2
 
     theta = np.zeros((d, classes), WIDE)
+    if start is not None:
+        coef = np.reshape(start[0], (n, classes))
+        theta += np.vstack([start[1] + mean @ coef, coef * sd[:, None]])[-d:]
+        theta -= theta.mean(axis=1, keepdims=True) * (classes > 1)
     for _ in range(300):
         slope, curvature = derivatives(family, A @ theta + offset, y)
         grad = A.T @ (w[:, None] * slope) + ridge[:, None] * theta

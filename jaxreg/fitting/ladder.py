@@ -36,7 +36,7 @@ def ladder(problem: Problem, width: int, lanes: int) -> list[Method]:
     classes, size = problem.columns, problem.columns * width
     shared = TWO_LEVEL if 1 < classes <= TWO_LEVEL_CLASSES and problem.targets == 1 else SHARED
     if classes > 1 and size > JOINT_HESSIAN:
-        return [shared, SHARED._replace(patience=200), CONJUGATE]
+        return [shared._replace(patience=160), SHARED._replace(patience=160), CONJUGATE]
     if size <= 12 or min(lanes, 48) * problem.rows * size**2 <= 1e8:
         return [NEWTON]
     # The wider the data, the more passes one Hessian per fold is worth.

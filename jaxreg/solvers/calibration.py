@@ -2,7 +2,7 @@
 
 It can be far too large in some direction, such as a rare feature that only the held-out rows have,
 and then it hides the error there. So each anchor is pushed away at random, and must find its way
-back.
+back. It aims lower, the more its steps show the estimate to fall short.
 """
 
 from typing import Any
@@ -26,6 +26,8 @@ from jaxreg.solvers.stepper import COARSE, Stepper
 MARGIN = 4.0
 # An anchor that stays this many times `tol` away, after a push of ten, is blind in some direction.
 BLIND = 3.0
+# A larger shortfall would put the aim among float32's rounding, where an estimate means nothing.
+FLOAT32_SHORTFALL = 16.0
 
 
 def _probe(number: int, classes: int, width: int) -> Host:
@@ -55,8 +57,6 @@ class Calibration:
         hardly undone at all: then nothing bounds what is hidden.
         """
         stepper, anchors, converged = self.stepper, self.anchors, self.lanes.converged
-        if stepper.data.dtype == np.float32:
-            converged[anchors] &= (self._blur() <= self._allowed()).all(axis=-1)
         doubtful = converged[anchors]
         self.aim, blind = self.aim * doubtful, np.zeros_like(doubtful)
         if stepper.coarse:
@@ -71,11 +71,29 @@ class Calibration:
             self.aim = np.where(doubtful, self.aim / 30 * arrived * (attempt < 2), self.aim)
             if not (doubtful & (self.aim > 0)).any():
                 break
-            theta = self.lanes.theta[anchors]
-            stepper.settle(anchors, (theta, theta), self.aim * doubtful, self.inverse)
-            self.aim = self.aim * converged[anchors]
+            self._settle(doubtful)
             doubtful &= self.aim > 0
+        safe = self._safe_aim()
+        loose, self.aim = safe < self.aim, np.minimum(self.aim, safe)
+        converged[anchors] &= ~loose
+        self._settle(loose)
         return self.aim * ~blind
+
+    def _safe_aim(self) -> Host:
+        """The aim that leaves room for the shortfall, or 0 where none does."""
+        stepper = self.stepper
+        short = np.maximum(stepper.shortfall[self.anchors], self.inverse.inflation(self.goal.lams))
+        if stepper.data.dtype == np.float32:
+            sharp = (short[..., None] * self._blur() <= self._allowed()).all(axis=-1)
+            short = np.where(sharp & (short <= FLOAT32_SHORTFALL), short, np.inf)
+        # The larger a shortfall, the more it is itself underestimated.
+        return np.nan_to_num(stepper.tol / MARGIN / (2 * short / MARGIN) ** 1.5)
+
+    def _settle(self, some: Host) -> None:
+        """Solve these anchors again, to their new aim. One that fails has none."""
+        theta = self.lanes.theta[self.anchors]
+        self.stepper.settle(self.anchors, (theta, theta), self.aim * some, self.inverse)
+        self.aim = self.aim * self.lanes.converged[self.anchors]
 
     def _allowed(self) -> Host:
         """The error that each anchor may have, in each norm."""
@@ -103,6 +121,7 @@ class Calibration:
         push = _probe(probe, *theta.shape[2:])
         push = push * reach[:, :, None] * min(10, 0.3 / (zoom * stepper.tol) / np.sqrt(push.size))
         state = begin(theta, theta + np.nan_to_num(push, posinf=0, neginf=0), tried, HISTORY)
-        again, arrived, _ = stepper.minimise(anchors, state, zoom * self.aim, self.inverse, [term])
-        left = norms(again - theta, units)
+        state = stepper.minimise(anchors, state, zoom * self.aim, self.inverse, [term])
+        arrived = state.error <= zoom * self.aim
+        left = norms(state.solution(arrived) - theta, units)
         return arrived, np.where(arrived, np.where(left == 0, 0, left / near).max(-1), np.inf)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from scipy.linalg import helmert
 
-from jaxreg.data.arrays import noise, triangle_places
+from jaxreg.data.arrays import Host, noise, triangle_places
 from jaxreg.families import Likelihood
 from jaxreg.objective import matmul
 from jaxreg.solvers.quasi_newton import Goal, Rows, Scales, predictors
@@ -45,9 +45,13 @@ def row_curvature(likelihood: Likelihood, eta: Array, rows: Rows) -> Array:
     return signs * likelihood.curvature(eta, rows.y, rows.weight, signs)
 
 
+def _cushion(gram: Array) -> Array:
+    """A ridge that covers float32's rounding, so that the matrix stays positive definite."""
+    return 2e-7 * jnp.abs(gram).sum(axis=0)
+
+
 def _definite(gram: Array) -> Array:
-    """Add a ridge that covers float32's rounding, so that the matrix stays positive definite."""
-    return gram + jnp.diag(2e-7 * jnp.abs(gram).sum(axis=0))
+    return gram + jnp.diag(_cushion(gram))
 
 
 def _anchor(goal: Goal, scales: Scales) -> Array:
@@ -65,6 +69,7 @@ class Shared(NamedTuple):
     basis: Array  # (λ, width, width)
     lengths: Array  # (λ, 1, 1, width)
     fit: Array  # (λ, width)
+    sure: Array  # (λ, width): the part of `fit` that is neither rounding nor its cushion
     penalty: Array  # (λ, width)
     scales: Scales
 
@@ -86,9 +91,10 @@ class Shared(NamedTuple):
         gram, total, scales = sums
         anchor = _anchor(goal, scales)
         basis, fit, penalty = diagonalise(_definite(gram) / total, goal.factor.mean(axis=0), anchor)
+        sure = (fit - 1.5 * matmul(_cushion(gram) / total, basis**2)).clip(0)
         lengths = jnp.linalg.norm(basis, axis=1)
         basis = (basis / lengths[:, None]).astype(jnp.float32)
-        return Shared(basis[None], lengths[None, None, None], fit[None], penalty[None], scales)
+        return Shared(*(x[None] for x in (basis, lengths[None, None], fit, sure, penalty)), scales)
 
     def apply(self, grad: Array, lams: Array) -> Array:
         coords = _rough_product(grad * self.lengths, self.basis)
@@ -97,6 +103,13 @@ class Shared(NamedTuple):
 
     def doubt(self) -> float:
         return 0.0
+
+    def inflation(self, lams: Host) -> Host:
+        """The most by which rounding may overstate a lane's curvature, as on near duplicates."""
+        level = np.asarray(self.scales.curvature).mean(axis=-1, keepdims=True)
+        fit, sure, penalty = (np.asarray(x)[:, None] for x in (self.fit, self.sure, self.penalty))
+        ridge = lams[..., None] * penalty
+        return ((level * fit + ridge) / (level * sure + ridge)).max(axis=-1)
 
 
 def _rough_product(vectors: Array, basis: Array) -> Array:
@@ -199,6 +212,9 @@ class TwoLevel(NamedTuple):
     def doubt(self) -> float:
         return 0.0
 
+    def inflation(self, lams: Host) -> Host:
+        return self.shared.inflation(lams)
+
 
 class Exact(NamedTuple):
     """Each lane's own Hessian, scaled to a unit diagonal and factorised."""
@@ -257,3 +273,6 @@ class Exact(NamedTuple):
 
     def doubt(self) -> Array:
         return self.blur
+
+    def inflation(self, lams: Host) -> Host:
+        return np.ones(lams.shape)

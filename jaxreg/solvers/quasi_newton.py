@@ -146,7 +146,7 @@ def lane_sums(*terms: Array) -> list[Array]:
     return jax.lax.reduce(list(terms), zeros, add, (ndim - 2, ndim - 1))
 
 
-def each(lane_values: Array) -> Array:
+def each(lane_values: Any) -> Any:
     return lane_values[..., None, None]
 
 
@@ -161,6 +161,12 @@ def rounding_floor(scales: Scales, goal: Goal) -> Any:
     """How far rounding moves each coefficient of a well-conditioned problem."""
     curvature = scales.curvature.max(axis=-1)
     return 16 * goal.eps * each(scales.slope) / (each(curvature) + goal.ridge)
+
+
+def yardstick(theta: Array, scales: Scales, goal: Goal) -> Array:
+    """(λ, problems, norms): what an error is relative to. Where θ is zero, rounding sets it."""
+    floor = norms(rounding_floor(scales, goal), goal.units)
+    return norms(theta, goal.units) + floor / goal.tol[..., None]
 
 
 def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, goal: Goal) -> State:
@@ -180,22 +186,23 @@ def advance(state: State, value: Array, grad: Array, inverse: Preconditioner, go
         change = jnp.where(each(accept), grad - state.grad, 0)
         bend = dot(move, change)
         place = state.clock % len(state.gains)
+        gain = jnp.where((bend > 0) & jnp.isfinite(state.value), 1 / bend, 0)
+
+        def record(ring: Array, entry: Array, active: Array) -> Array:
+            """A lane that has stopped keeps its history."""
+            return ring.at[place].set(jnp.where(active, entry, ring[place]))
+
         state = state._replace(
-            moves=state.moves.at[place].set(move),
-            changes=state.changes.at[place].set(change),
-            gains=state.gains.at[place].set(
-                jnp.where((bend > 0) & jnp.isfinite(state.value), 1 / bend, 0)
-            ),
+            moves=record(state.moves, move, each(state.active)),
+            changes=record(state.changes, change, each(state.active)),
+            gains=record(state.gains, gain, state.active),
         )
     direction = -_two_loop(state, grad, inverse, goal.lams)
     if direction.shape[2] > 1:
         direction -= direction.mean(axis=2, keepdims=True)
 
     moved = norms(jnp.abs(direction) + inverse.doubt(), goal.units)
-    size = (
-        norms(state.trial, goal.units)
-        + norms(rounding_floor(inverse.scales, goal), goal.units) / goal.tol[..., None]
-    )
+    size = yardstick(state.trial, inverse.scales, goal)
     error = jnp.where(moved == 0, 0, moved / size).max(axis=-1)
     progress = accept & ((value < state.value - slack) | (error < 0.9 * state.error))
     stalled = jnp.where(progress, 0, state.stalled + (finite & (value <= state.value + slack)))

@@ -25,6 +25,7 @@ from jaxreg.solvers.quasi_newton import (
     norms,
     resume,
 )
+from jaxreg.solvers.shortfall import shortfall
 
 # A Hessian serves until θ is this far from where it was measured. A fold's own is nearly exact, so
 # there a small move is its main error.
@@ -91,6 +92,8 @@ class Stepper:
         self.coarse &= is_large(data, lanes) and data.stack is not None  # Or reading is the cost.
         # For each anchor: its preconditioner, and the θ at which that was built.
         self.anchored: dict[int, tuple[Any, Host]] = {}
+        # For each lane of an anchor: the worst `shortfall` that its steps have shown.
+        self.shortfall = np.ones(lanes.lams.shape)
 
     def settle(
         self, index: Host, start: tuple[Host, Host], tol: Host, inverse: Any, far: bool = False
@@ -106,11 +109,13 @@ class Stepper:
             return np.inf
         state = begin(safe, guess, active, 0 if self.method.newton else HISTORY)
         terms = [coarse_loss_and_gradient] * (far and self.coarse) + [loss_and_gradient]
-        theta, converged, passes = self.minimise(index, state, tol, inverse, terms)
+        state = self.minimise(index, state, tol, inverse, terms)
+        converged = state.error <= tol
+        theta = state.solution(converged)
         for i, problem in np.argwhere(active):
             lanes.theta[index[i], problem] = theta[i, problem]
         lanes.converged[index] |= converged
-        lanes.passes[index] += passes
+        lanes.passes[index] += state.passes
         moved, size = (np.einsum("lpcw,lpcw->lp", v, v) for v in (theta - guess, theta))
         return (
             float(np.sqrt(moved / (size + 1e-300))[converged].max()) if converged.any() else np.inf
@@ -123,8 +128,8 @@ class Stepper:
 
     def minimise(
         self, index: Host, state: State, tol: Host, inverse: Any, terms: list[Any]
-    ) -> tuple[Host, Host, Host]:
-        """θ, whether it converged, and the passes, with each kind of gradient in `terms` in turn.
+    ) -> State:
+        """The last state, on the host, after each kind of gradient in `terms` in turn.
 
         Without `inverse`, the wave builds its own.
         """
@@ -144,9 +149,10 @@ class Stepper:
                     state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
                 state, clock = compiled_advance(state, value, grad, inverse, goal), clock + 1
                 self.tick()
-        state = state._replace(theta=np.asarray(state.theta), direction=np.asarray(state.direction))
-        converged = np.asarray(state.error) <= tol
-        return state.solution(converged), converged, np.asarray(state.passes)
+        if clock and index[0] in self.anchored:
+            np.fmax.at(self.shortfall, index, shortfall(state, inverse, goal))
+        names = "theta", "direction", "error", "passes"
+        return state._replace(**{name: np.asarray(getattr(state, name)) for name in names})
 
     def _hessians(self, state: State, grad: Any, goal: Goal) -> Any:
         """Each lane's own inverse Hessian at its trial point, for Newton's method."""
