@@ -15,7 +15,7 @@ from benchmarks.runner import Plan, Runner
 from benchmarks.supervisor import Limits
 from benchmarks.workloads import SUITES, WORKLOADS, Workload
 
-QUICK_SECONDS = 170
+QUICK_SECONDS, QUICK_PEER_SECONDS = 170, 8
 EPILOG = f"""\
 suites: {", ".join(SUITES)}
 libraries: {", ".join(LIBRARIES)}
@@ -42,7 +42,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         metavar="NAME",
         help="workloads, suites or patterns such as 'ridge-*' (default: main)",
     )
-    what.add_argument("--quick", action="store_true", help="tenth-size data, in three minutes")
+    what.add_argument("--quick", action="store_true", help="smaller data, in three minutes")
     what.add_argument("--smoke", action="store_true", help="tiny data, to see that it all runs")
     add = parser.add_argument
     add("--libraries", nargs="+", default=["*"], metavar="NAME", help="names, patterns or 'peers'")
@@ -107,7 +107,8 @@ def main(arguments: list[str] | None = None) -> int:
     if options.memory:
         limits = limits._replace(bytes=options.memory * 1e9)
     if options.quick:
-        limits = limits._replace(deadline=time.monotonic() + QUICK_SECONDS)
+        deadline = time.monotonic() + QUICK_SECONDS
+        limits = limits._replace(deadline=deadline, peer_seconds=QUICK_PEER_SECONDS, warm_calls=1)
     with tempfile.TemporaryDirectory() as folder:
         runner = Runner(options.output or Path(folder, "results.json"), limits, machine.describe())
         runner.run(steps)

@@ -58,7 +58,7 @@ class Runner:
         with tempfile.TemporaryDirectory() as folder:
             problem.save(file := Path(folder, "problem.npz"))
             for name, library in libraries.items():
-                entry, coef = supervise(library, file, self.limits)
+                entry, coef = supervise(library, file, self.limits.of(name))
                 if coef is not None:
                     entry["error"] = None
                     if workload.checked:

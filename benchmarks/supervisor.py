@@ -31,6 +31,13 @@ class Limits(NamedTuple):
     seconds: float
     bytes: float = psutil.virtual_memory().total / 2
     deadline: float = float("inf")
+    peer_seconds: float = float("inf")
+    warm_calls: int = 5
+
+    def of(self, library: str) -> "Limits":
+        """A peer's calls may be held to less than jaxreg's."""
+        most = self.seconds if library == "jaxreg" else min(self.seconds, self.peer_seconds)
+        return self._replace(seconds=most)
 
 
 def supervise(
@@ -42,7 +49,7 @@ def supervise(
         return {"status": "skipped", "note": f"{library.python_variable} names no program"}, None
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        job = library._asdict() | {"problem": str(problem_file)}
+        job = library._asdict() | {"problem": str(problem_file), "warm_calls": limits.warm_calls}
         (folder / "job.json").write_text(json.dumps(job))
         (folder / "phase").write_text("starting")
         environment = {key: value for key, value in os.environ.items() if key not in UNSET}

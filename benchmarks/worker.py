@@ -19,7 +19,6 @@ import numpy as np
 
 from benchmarks.problem import Answer, Problem
 
-WARM_CALLS = 5
 # Calls are repeated until they have taken this long. A slower one with no JIT runs once.
 REPEAT_SECONDS = 5.0
 
@@ -39,7 +38,7 @@ def measure(folder: Path) -> dict[str, Any]:
     first, answer = _timed(call)
     warm: list[float] = []
     if job["compiles"] or first < REPEAT_SECONDS:
-        while len(warm) < WARM_CALLS and sum(warm) < REPEAT_SECONDS:
+        while len(warm) < job["warm_calls"] and sum(warm) < REPEAT_SECONDS:
             del answer  # Or two results would count towards the peak.
             (folder / "phase").write_text(f"call {len(warm) + 2}")
             seconds, answer = _timed(call)

@@ -135,12 +135,11 @@ def _large() -> list[Workload]:
 
 
 def _quick() -> list[Workload]:
-    """The seven shapes, each with a tenth of its longest side and one peer."""
+    """The seven shapes, each with a quarter of its rows, features and targets, and one peer."""
     workloads = []
     for name, shape in SHAPES.items():
-        side = "features" if shape.features > shape.rows else "rows"
-        side = "outputs" if name == "ridge-targets" else side
-        build = partial(synthetic, shape._replace(**{side: getattr(shape, side) // 10}))
+        sides = ("rows", "features", "outputs")[: 2 + (name == "ridge-targets")]
+        build = partial(synthetic, shape._replace(**{s: getattr(shape, s) // 4 for s in sides}))
         peer = _RIDGE_CV[0] if shape.family == "linear" else "sklearn-lbfgs"
         workloads.append(Workload(f"quick-{name}", "quick", build, (peer,)))
     return workloads
