@@ -1,10 +1,11 @@
 """A few dozen cases of the property test, and proof that it can fail."""
 
 import fuzz
+import fuzz_lanes
 import pytest
 
 import jaxreg
-from jaxreg.solvers import stepper
+from jaxreg.solvers import stepper, stragglers
 
 SWEEP, FOLDS, WIDE = fuzz.SMALL[1], fuzz.SMALL[3], fuzz.SMALL[6]
 
@@ -49,3 +50,26 @@ def test_first_steps_in_float32_leave_the_answer_exact(family, monkeypatch):
     for seed in fuzz.seeds_of(fuzz.LARGE[0], family, 2):
         assert fuzz.judge(seed)[0] == fuzz.MATCHED
     assert resumed
+
+
+def assert_every_lane(seed):
+    errors = fuzz_lanes.errors(seed)
+    assert len(errors) == 48 and errors.max() <= 1
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [17151, 6859, 13721],
+    ids=["float64", "float32 on near duplicates", "float32 on a rare feature"],
+)
+def test_errors_that_a_borrowed_hessian_understates_are_found(seed):
+    assert_every_lane(seed)
+
+
+def test_stragglers_that_go_on_in_pairs_reach_their_own_answers(monkeypatch):
+    split, finish = [], stepper.finish_in_pairs
+    monkeypatch.setattr(stragglers, "IDLE_STEPS", 0)
+    monkeypatch.setattr(stepper, "finish_in_pairs", lambda *args: split.append(1) or finish(*args))
+    for seed in fuzz.seeds_of(fuzz.LARGE[0], "poisson", 3):
+        assert_every_lane(seed)
+    assert split

@@ -94,7 +94,8 @@ class Shared(NamedTuple):
         sure = (fit - 1.5 * matmul(_cushion(gram) / total, basis**2)).clip(0)
         lengths = jnp.linalg.norm(basis, axis=1)
         basis = (basis / lengths[:, None]).astype(jnp.float32)
-        return Shared(*(x[None] for x in (basis, lengths[None, None], fit, sure, penalty)), scales)
+        lengths = lengths[None, None, None]
+        return Shared(basis[None], lengths, fit[None], sure[None], penalty[None], scales)
 
     def apply(self, grad: Array, lams: Array) -> Array:
         coords = _rough_product(grad * self.lengths, self.basis)

@@ -26,6 +26,7 @@ from jaxreg.solvers.quasi_newton import (
     resume,
 )
 from jaxreg.solvers.shortfall import shortfall
+from jaxreg.solvers.stragglers import Stragglers, finish_in_pairs
 
 # A Hessian serves until θ is this far from where it was measured. A fold's own is nearly exact, so
 # there a small move is its main error.
@@ -94,6 +95,7 @@ class Stepper:
         self.anchored: dict[int, tuple[Any, Host]] = {}
         # For each lane of an anchor: the worst `shortfall` that its steps have shown.
         self.shortfall = np.ones(lanes.lams.shape)
+        self.stragglers = Stragglers()
 
     def settle(
         self, index: Host, start: tuple[Host, Host], tol: Host, inverse: Any, far: bool = False
@@ -133,26 +135,41 @@ class Stepper:
 
         Without `inverse`, the wave builds its own.
         """
-        active, own = state.active, inverse is None and not self.method.newton
-        clock = 0
+        active = state.active
         for term in terms:
             goal = self.goal(index, tol)
-            goal = jax.device_put(_coarsened(goal) if term is coarse_loss_and_gradient else goal)
-            state = resume(state, active) if clock else state
-            while np.asarray(state.active).any():
-                value, grad = self.data.total(term, self.likelihood, self.rows, state.trial)
-                if self.method.newton:
-                    inverse = self._hessians(state, grad, goal)
-                elif own and clock in REVIEWS and _is_slow(state, clock):
-                    stale = self._refresh(index, np.asarray(state.theta), tol)
-                    inverse = self.borrow(index)
-                    state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
-                state, clock = compiled_advance(state, value, grad, inverse, goal), clock + 1
-                self.tick()
-        if clock and index[0] in self.anchored:
-            np.fmax.at(self.shortfall, index, shortfall(state, inverse, goal))
+            goal = _coarsened(goal) if term is coarse_loss_and_gradient else goal
+            state = resume(state, active) if state.clock else state
+            state = self._step(index, state, goal, inverse, term)
+        if state.clock and index[0] in self.anchored:
+            np.fmax.at(self.shortfall, index, shortfall(state, inverse or self.borrow(index), goal))
         names = "theta", "direction", "error", "passes"
         return state._replace(**{name: np.asarray(getattr(state, name)) for name in names})
+
+    def _step(self, index: Host, state: State, goal: Goal, given: Any, term: Any) -> State:
+        """Until every lane has stopped."""
+
+        def as_pair(pair: Host, state: State, goal: Goal) -> State:
+            inverse = jax.tree.map(lambda x: np.asarray(x)[pair], given)
+            return self._step(index[pair], state, goal, inverse, term)
+
+        own, clock = given is None and not self.method.newton, int(state.clock)
+        goal, inverse = jax.device_put((goal, self.borrow(index) if own and clock else given))
+        # A pass over streamed data costs its reading, however few lanes it serves.
+        may_split = term is loss_and_gradient and self.data.stack is not None
+        while np.asarray(state.active).any():
+            if may_split and not self.method.newton and self.stragglers.due(index, state):
+                return finish_in_pairs(index, state, goal, as_pair)
+            value, grad = self.data.total(term, self.likelihood, self.rows, state.trial)
+            if self.method.newton:
+                inverse = self._hessians(state, grad, goal)
+            elif own and clock in REVIEWS and _is_slow(state, clock):
+                stale = self._refresh(index, np.asarray(state.theta), np.asarray(goal.tol))
+                inverse = self.borrow(index)
+                state = state._replace(gains=np.asarray(state.gains) * ~stale[:, None])
+            state, clock = compiled_advance(state, value, grad, inverse, goal), clock + 1
+            self.tick()
+        return state
 
     def _hessians(self, state: State, grad: Any, goal: Goal) -> Any:
         """Each lane's own inverse Hessian at its trial point, for Newton's method."""
