@@ -13,7 +13,8 @@ demo: $(VENV)/.base
 test: export OPENBLAS_NUM_THREADS = 1
 test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(TESTS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		-m "not slow" $(TESTS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

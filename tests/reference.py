@@ -93,7 +93,10 @@ def solve(
                 np.diag(np.diag(H).reshape(d, -1).min(axis=1)), np.ones((classes, classes))
             )
         root = np.sqrt(np.diag(H))
-        if not root.all() or np.linalg.cond(H / root / root[:, None]) > 1e15:
+        if not root.all():
+            return None
+        sizes = np.abs(np.linalg.eigvalsh(H / root / root[:, None]))
+        if sizes.max() > 1e15 * sizes.min():
             return None
         step = np.linalg.solve(H / root / root[:, None], grad.ravel().astype(float) / root) / root
         step, length, before = step.reshape(d, classes), 1.0, cost(theta)

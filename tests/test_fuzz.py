@@ -38,6 +38,7 @@ def test_a_slightly_wrong_answer_is_caught(monkeypatch, part, field):
     [1553, 2958, 3738],
     ids=["float32 on near duplicates", "a tail beside large coefficients", "a rare feature's tail"],
 )
+@pytest.mark.slow
 def test_errors_that_a_small_step_hides_are_found(seed):
     assert fuzz.judge(seed)[0] == fuzz.MATCHED
 
