@@ -249,11 +249,11 @@ def main():
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="explain every case not matched")
-    parser.add_argument("--as-large", action="store_true", help="take large data's float32 steps")
+    parser.add_argument("--as-large", action="store_true", help="use float32 steps and threads")
     parser.add_argument("--matrix-free", action="store_true", help="take that route, at λ > 0")
     arguments = parser.parse_args()
     if arguments.as_large:
-        stepper.LARGE_WORK = 0
+        stepper.LARGE_WORK = budget.THREADED_WORK = 0
     found, began, last = defaultdict(list), time.perf_counter(), None
 
     def programs(seed):

@@ -1,7 +1,7 @@
 """Passes over a design in equal blocks of rows, for solvers that make many of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxreg.data.arrays import Host, aligned, tile_size
 from jaxreg.data.dense import DenseBlock
 from jaxreg.data.design import Frame
 from jaxreg.data.layout import ROWS, along
+from jaxreg.data.threads import shares, side_by_side
 
 
 def _stacked(blocks: DenseBlock) -> DenseBlock:
@@ -24,23 +25,33 @@ def _stacked(blocks: DenseBlock) -> DenseBlock:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def scan_sum(
-    term: Callable[..., Any], static: Any, blocks: Any, rows: Any, theta: Array, *args: Any
+    term: Callable[..., Any],
+    static: Any,
+    blocks: Any,
+    rows: Any,
+    theta: Array,
+    *args: Any,
+    span: tuple[int, int] | None = None,
 ) -> Any:
-    """Σ term(static, block, its rows, θ, *args) over the blocks, in θ's precision."""
+    """Σ term(static, block, its rows, θ, *args) over all or a span of blocks, in θ's precision."""
+    blocks = _stacked(blocks)
 
-    def one(block: Any, rows: Any) -> Any:
+    def one(place: Any) -> Any:
+        block, some = jax.tree.map(
+            lambda x: jax.lax.dynamic_index_in_dim(x, place, keepdims=False), (blocks, rows)
+        )
         return jax.tree.map(
-            lambda x: x.astype(theta.dtype), term(static, block, rows, theta, *args)
+            lambda x: x.astype(theta.dtype), term(static, block, some, theta, *args)
         )
 
-    blocks = _stacked(blocks)
-    first = jax.tree.map(lambda x: x[0], (blocks, rows))
     if len(blocks.matrix) == 1:
-        return one(*first)
-    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, *first))
-    return jax.lax.scan(
-        lambda total, part: (jax.tree.map(jnp.add, total, one(*part)), None), zero, (blocks, rows)
-    )[0]
+        return one(0)
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, 0))
+    return jax.lax.fori_loop(
+        *(span or (0, len(blocks.matrix))),
+        lambda place, total: jax.tree.map(jnp.add, total, one(place)),
+        zero,
+    )
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -83,7 +94,9 @@ class Blocks:
         self.frame, self.layout = frame, frame.layout
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         m, width = frame.shape
-        self.size = self.layout.size(m, width, block_rows(classes))
+        # A core that has a block to itself has only its own cache for it.
+        rows = block_rows(max(classes, 2) if self.layout.threads > 1 else classes)
+        self.size = self.layout.size(m, width, rows)
         self.parts = self.layout.parts(np.arange(m), self.size)
         self.stack = self._load_all() if keep and self.layout.resident else None
 
@@ -123,13 +136,22 @@ class Blocks:
         self, term: Callable[..., Any], static: Any, rows: Any, thetas: Sequence[Any], *args: Any
     ) -> list[Any]:
         """`total` at each of several θ, still in one pass."""
-        scan = scan_sum if self.layout.devices == 1 else partial(_sharded_sum, self.layout.mesh)
         sums = None
         for stack, some in self._stacks(rows):
-            found = [scan(term, static, stack, some, theta, *args) for theta in thetas]
+            found = [self._sum(term, static, stack, some, theta, *args) for theta in thetas]
             # Waiting for the block before lets this one be summed while the next is read.
             sums = found if sums is None else _add(jax.block_until_ready(sums), found)
         return self.layout.add_up(sums)
+
+    def _sum(self, *args: Any) -> Any:
+        """`scan_sum` of one stack, shared among the devices or the threads."""
+        count, threads = len(self.parts), self.layout.threads
+        if self.layout.devices > 1:
+            return _sharded_sum(self.layout.mesh, *args)
+        if self.stack is None or count == 1 or threads == 1:
+            return scan_sum(*args)
+        tasks = (partial(scan_sum, *args, span=(s.start, s.stop)) for s in shares(count, threads))
+        return reduce(_add, side_by_side(tasks, threads))
 
     def map(self, term: Callable[..., Any], static: Any, rows: Any, *args: Any) -> Any:
         """One pass in which `term` gives arrays (..., rows), returned as `put` lays them out."""

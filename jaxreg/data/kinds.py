@@ -37,9 +37,17 @@ def devices_for(X: Any, devices: Sequence[Any] | None) -> Sequence[Any] | None:
 
 
 def open_source(
-    X: Any, devices: Sequence[Any] | None, room: float, resident: bool, compressed: bool
+    X: Any,
+    devices: Sequence[Any] | None,
+    room: float,
+    resident: bool,
+    compressed: bool,
+    threads: int = 1,
 ) -> Source:
-    """With `compressed`, the blocks of a sparse X stay sparse."""
+    """With `compressed`, the blocks of a sparse X stay sparse.
+
+    Only an array in memory, fitted on the default device, is read by several `threads`.
+    """
     if isinstance(X, Split):
         return Hosts(X, open_source(X.own, devices, room, resident, compressed))
 
@@ -53,4 +61,6 @@ def open_source(
         X = np.asarray(X)  # JAX cannot shard these rows evenly.
     if issparse(X):
         return Compressed(X, on(devices and devices[:1])) if compressed else Sparse(X, on(devices))
+    if devices is None and not is_streamed(X):
+        return Source(X, Layout(None, room, resident, threads))
     return (Stream if is_streamed(X) else Source)(X, on(devices))

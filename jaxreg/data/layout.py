@@ -41,6 +41,7 @@ class Layout:
     mesh: Mesh | None  # None is JAX's default device
     room: float  # how many numbers a block may hold
     resident: bool  # whether the devices may keep all the blocks
+    threads: int = 1  # how many tasks may run `side_by_side`
 
     @property
     def devices(self) -> int:
@@ -78,4 +79,4 @@ class Layout:
 
     def replicated(self) -> "Layout":
         """The layout of something that every process has worked out for all the rows."""
-        return Layout(self.mesh, self.room, resident=True)
+        return Layout(self.mesh, self.room, resident=True, threads=self.threads)

@@ -11,11 +11,10 @@ import numpy as np
 from scipy import sparse
 
 from jaxreg.data.arrays import Host, aligned, even, slices
+from jaxreg.data.threads import MOST_THREADS
 
 # So many vectors share each visit to an entry. Fewer wait on memory, and more outgrow the cache.
 GROUP = 8
-# Each thread holds a partial sum of a group's product.
-MOST_THREADS = 8
 
 
 class Strips:

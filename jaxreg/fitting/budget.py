@@ -9,6 +9,7 @@ import psutil
 
 from jaxreg.data.hosts import Split
 from jaxreg.data.kinds import entries, is_streamed
+from jaxreg.data.threads import cpu_threads
 
 SHARE = 0.6  # of the free memory, unless `memory` says otherwise
 SCRATCH = 1 << 29  # Larger batches of lanes are no faster.
@@ -18,6 +19,8 @@ SQUARES = 12
 PER_ROW, PER_FEATURE, FOLD_PER_ROW = 12, 16, 3
 # A lane on the matrix-free route keeps so many numbers for each class of each row and feature.
 LANE_PER_ROW, LANE_PER_FEATURE = 6, 20
+# A job whose Gram matrix has fewer multiplications than this would not repay starting threads.
+THREADED_WORK = 1e8
 
 
 class Budget(NamedTuple):
@@ -31,6 +34,7 @@ class Budget(NamedTuple):
     compressed: bool  # whether the blocks of X are sparse
     resident: bool  # whether a copy of X is kept on the devices
     streamed: bool  # whether each pass reads X from its storage
+    threads: int  # each with its own scratch and square matrices
 
     @property
     def room(self) -> float:
@@ -124,6 +128,7 @@ def plan(X: Any, classes: int, dtype: np.dtype, memory: float, factorise: bool =
     resident = compressed or (stored is None and copy <= spare - min(SCRATCH, spare / 2))
     spare -= copy * (resident and not compressed)
     scratch = min(spare, max(SCRATCH, 8 * 8 * FOLD_PER_ROW * m * 2, 16 * lane))
+    threads = cpu_threads() if m * n * side > THREADED_WORK and not matrix_free else 1
     budget = Budget(
         memory,
         scratch,
@@ -133,6 +138,9 @@ def plan(X: Any, classes: int, dtype: np.dtype, memory: float, factorise: bool =
         compressed,
         resident,
         is_streamed(X) and not resident,
+        min(
+            threads, 1 + max(int((spare - scratch - 6 * square) / (SCRATCH + SQUARES * square)), 0)
+        ),
     )
     budget.require(
         min(fixed + max(least, lane), squares if matrix_free and worthwhile else np.inf),

@@ -1,7 +1,9 @@
 """The linear family, in closed form: one spectrum per fold serves every λ and target."""
 
-from collections.abc import Iterator
-from functools import cached_property
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial, reduce
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +23,8 @@ from jaxreg.data.arrays import (
 )
 from jaxreg.data.design import Frame, row_blocks
 from jaxreg.data.folds import Folds
+from jaxreg.data.layout import Part
+from jaxreg.data.threads import shares, side_by_side
 from jaxreg.fitting.budget import careful_bytes
 from jaxreg.fitting.paths import Path, Piece, RidgePath, for_targets, is_deficient
 from jaxreg.fitting.problem import Problem
@@ -40,6 +44,12 @@ class Moments(NamedTuple):
     squares: Any  # Σ w·y², (targets,)
 
 
+class Route(NamedTuple):
+    spectrum: Any
+    factor: Host  # the penalty factors
+    trusted: bool  # whether it is known to meet `tol`
+
+
 @jax.jit
 def _add_targets(cross: Array, squares: Array, matrix: Array, y: Array, weight: Array) -> Any:
     return cross + matmul(y.T * weight, matrix), squares + matmul(weight, y * y)
@@ -55,6 +65,10 @@ def _add_cells(cells: list[Moments], member: Array) -> Moments:
     return jax.tree.map(
         lambda *parts: sum(member[i] * part for i, part in enumerate(parts)), *cells
     )
+
+
+def _add_two(a: Moments, b: Moments) -> Moments:
+    return jax.tree.map(operator.add, a, b)
 
 
 class Targets:
@@ -92,19 +106,28 @@ class Targets:
         size = layout.size(max(map(len, cells)), width + self.count, most)
         parts = [(i, part) for i, cell in enumerate(cells) for part in layout.parts(cell, size)]
         square = np.zeros((width, width)) if gram else None
-        latest = Moments(square, np.zeros((self.count, width)), np.zeros(self.count))
-        totals = [latest] * len(cells)
-        for i, part in sorted(parts, key=lambda pair: layout.turn(pair[1])):
-            block = (
-                frame.load(part.rows).matrix,
-                layout.put(padded(self.take(part.rows), size), 0),
-                layout.put(part.masked(weight[part.rows]), 0),
-            )
-            # The next block is read while this one is summed, and no more pile up.
-            jax.block_until_ready(latest)
-            totals[i] = latest = add_moments(totals[i], *block)
-            self.problem.tick()
-        return layout.add_up(totals)
+        zero = Moments(square, np.zeros((self.count, width)), np.zeros(self.count))
+
+        def sum_over(some: list[tuple[int, Part]]) -> dict[int, Moments]:
+            sums: dict[int, Moments] = {}
+            latest = zero
+            for i, part in some:
+                block = (
+                    frame.load(part.rows).matrix,
+                    layout.put(padded(self.take(part.rows), size), 0),
+                    layout.put(part.masked(weight[part.rows]), 0),
+                )
+                # The next block is read while this one is summed, and no more pile up.
+                jax.block_until_ready(latest)
+                sums[i] = latest = add_moments(sums.get(i, zero), *block)
+                self.problem.tick()
+            return sums
+
+        parts.sort(key=lambda pair: layout.turn(pair[1]))
+        tasks = (partial(sum_over, parts[share]) for share in shares(len(parts), layout.threads))
+        found = side_by_side(tasks, layout.threads)
+        by_cell = ([sums[i] for sums in found if i in sums] or [zero] for i in range(len(cells)))
+        return layout.add_up([reduce(_add_two, some) for some in by_cell])
 
 
 class Spectra:
@@ -121,24 +144,30 @@ class Spectra:
     def fast(
         self, weight: Host, factor: Host, gram: Any = None
     ) -> Spectrum | KernelSpectrum | None:
+        return self._task(weight, factor, gram)()
+
+    def _task(self, weight: Host, factor: Host, gram: Any) -> Callable[[], Any]:
+        """The fast route, with whatever the folds share already worked out."""
         design = self.problem.design
         if gram is not None:
-            return gram_spectrum(design, gram, factor, self.lams, self.tol)
+            return partial(gram_spectrum, design, gram, factor, self.lams, self.tol)
         kernel = Kernel(design, factor) if self.problem.setup.standardize else self._kernel
-        return kernel.spectrum(weight, self.lams.min(), self.tol)
+        return partial(kernel.spectrum, weight, self.lams.min(), self.tol)
 
     def careful(self, weight: Host, factor: Host) -> Spectrum:
         what = "X is too ill-conditioned for the fast route at this λ, and the careful route"
         self.problem.budget.require(careful_bytes(self.problem.design.shape), what, "or λ")
         return orthogonal_spectrum(self.problem.design, weight, factor)
 
-    def find(self, weight: Host, gram: Any) -> tuple[Any, Host, bool]:
-        """The spectrum, its penalty factors, and whether it is known to meet `tol`."""
-        factor = self.problem.factor(weight, self._variance(gram))
-        spectrum = self.fast(weight, factor, gram)
-        if spectrum is None:
-            return self.careful(weight, factor), factor, False
-        return spectrum, factor, True
+    def find(self, weights: Sequence[Host], grams: Sequence[Any]) -> Iterator[Route]:
+        """Of several folds at once."""
+        factors = list(map(self.problem.factor, weights, map(self._variance, grams)))
+        tasks = map(self._task, weights, factors, grams)
+        spectra = side_by_side(tasks, self.problem.design.layout.threads)
+        for weight, factor, fast in zip(weights, factors, spectra, strict=True):
+            yield Route(
+                self.careful(weight, factor) if fast is None else fast, factor, fast is not None
+            )
 
     def of_all_rows(self, weight: Host) -> Any:
         """The spectrum alone, for a caller that has no moments."""
@@ -148,7 +177,7 @@ class Spectra:
             if problem.wide
             else Targets(problem, slice(0, 1)).moments(problem.design, weight).gram
         )
-        return self.find(weight, gram)[0]
+        return next(self.find([weight], [gram])).spectrum
 
     def _variance(self, gram: Any) -> Host | None:
         """The columns' variances from a Gram matrix, which saves a pass unless they cancel."""
@@ -177,14 +206,12 @@ def solve_linear(problem: Problem, folds: Folds, lams: Host, want_loss: bool) ->
     by_cells &= folds.size * square <= problem.scratch / 2 + problem.budget.spare_squares * square
     parts = target_parts(problem, 10 + folds.size * by_cells)
     spectra = Spectra(problem, lams, problem.tol)
-    found: dict[int, tuple[Any, Host, bool]] = {}
+    found: dict[int, Route] = {}
     for part in parts:
         targets = Targets(problem, part)
         sums = _fold_moments(targets, folds, by_cells, want_loss)
-        for k in range(folds.size):
-            train, test = (problem.weight * multiplicity for multiplicity in folds.pair(k))
-            trained, tested = (None, None) if problem.wide else next(sums)
-            route = found.get(k) or spectra.find(train, trained and trained.gram)
+        for k, fold, route in _with_routes(spectra, sums, found):
+            train, held_out, trained, tested = fold
             if len(parts) > 1 and 2 * square * len(found) <= problem.scratch / 2:
                 found[k] = route
             spectrum, factor, trusted = route
@@ -209,15 +236,34 @@ def solve_linear(problem: Problem, folds: Folds, lams: Host, want_loss: bool) ->
             if not trusted or (trained and not grid.any()):
                 yield from _refined(piece, path, targets, train, factor)
             else:
-                yield piece._replace(loss=_loss(path, tested, test.sum()))
+                yield piece._replace(loss=_loss(path, tested, held_out))
+
+
+class _Fold(NamedTuple):
+    train: Host  # the rows' weights
+    held_out: float  # the total weight
+    trained: Moments | None  # None for wide data
+    tested: Moments | None
+
+
+def _with_routes(
+    spectra: Spectra, folds: Iterator[_Fold], known: dict[int, Route]
+) -> Iterator[tuple[int, _Fold, Route]]:
+    """Finds the spectra that are not `known`, for as many folds at a time as there are threads."""
+    numbered = enumerate(folds)
+    while group := list(islice(numbered, spectra.problem.design.layout.threads)):
+        new = [fold for k, fold in group if k not in known]
+        routes = spectra.find([f.train for f in new], [f.trained and f.trained.gram for f in new])
+        for k, fold in group:
+            yield k, fold, known.get(k) or next(routes)
 
 
 def _fold_moments(
     targets: Targets, folds: Folds, by_cells: bool, want_loss: bool
-) -> Iterator[tuple[Moments, Moments | None]]:
-    """Each fold's moments over its training rows and, if wanted, its held-out rows."""
-    design, weight = targets.problem.design, targets.problem.weight
-    if by_cells:
+) -> Iterator[_Fold]:
+    """Each fold, with the moments of its training rows and, if wanted, its held-out rows."""
+    design, weight, tall = targets.problem.design, targets.problem.weight, not targets.problem.wide
+    if by_cells and tall:
         labels, sample = np.unique(np.asarray(folds.labels), return_index=True)
         members = [np.flatnonzero((folds.labels == label) & (weight > 0)) for label in labels]
         cells = targets.moments_of(design, weight, members)
@@ -229,7 +275,12 @@ def _fold_moments(
 
     for k in range(folds.size):
         train, test = folds.pair(k)
-        yield over(train), over(test) if want_loss else None
+        yield _Fold(
+            weight * train,
+            float(weight @ test),
+            over(train) if tall else None,
+            over(test) if tall and want_loss else None,
+        )
 
 
 def _loss(path: RidgePath, tested: Moments | None, total: float) -> Host | None:

@@ -44,7 +44,9 @@ class Problem:
     def design(self) -> Design:
         """Reads X for the first time, so the cheap checks come before it."""
         budget, setup = self.budget, self.setup
-        source = open_source(self.X, self.devices, budget.room, budget.resident, budget.compressed)
+        source = open_source(
+            self.X, self.devices, budget.room, budget.resident, budget.compressed, budget.threads
+        )
         return Design(source, self.weight, setup.fit_intercept, setup.feature_names)
 
     def require_squares(self, what: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,11 @@ import numpy as np
 
 from jaxreg.data.arrays import Host
 from jaxreg.data.blocks import Blocks
+from jaxreg.data.threads import side_by_side
 from jaxreg.families import Likelihood
 from jaxreg.solvers.lanes import Lanes
 from jaxreg.solvers.matrix_free import Conjugate
-from jaxreg.solvers.preconditioners import Exact, built
+from jaxreg.solvers.preconditioners import Exact, Shared, built
 from jaxreg.solvers.quasi_newton import (
     HISTORY,
     Goal,
@@ -199,13 +201,17 @@ class Stepper:
                 site = next((j for j in sites if distance(theta[i], theta[j]) < reach / 2), i)
                 sites.setdefault(site, []).append(i)
         found = self._measure([theta[j : j + 1] for j in sites]) if sites else []
-        for sums, (site, members) in zip(found, sites.items(), strict=True):
+        # A factorisation holds for one λ, and a diagonalisation for all.
+        builds = {
+            i: partial(built, kind, sums, self.goal(anchors[[i]], tol[[i]]), self.rounding)
+            for sums, (site, members) in zip(found, sites.items(), strict=True)
+            for i in (members if kind is Exact else [site])
+        }
+        threads = self.data.layout.threads if kind is Shared else 1  # The others work in batches.
+        inverses = dict(zip(builds, side_by_side(builds.values(), threads), strict=True))
+        for site, members in sites.items():
             for i in members:
-                # A factorisation holds for one λ, and a diagonalisation for all.
-                if i == site or kind is Exact:
-                    goal = self.goal(anchors[i : i + 1], tol[i : i + 1])
-                    inverse = built(kind, sums, goal, self.rounding)
-                self.anchored[anchors[i]] = inverse, theta[site]
+                self.anchored[anchors[i]] = inverses.get(i, inverses[site]), theta[site]
         return np.isin(anchors, [anchors[i] for members in sites.values() for i in members])
 
     def borrow(self, anchors: Host) -> Any:

@@ -1,0 +1,88 @@
+"""A large job shares its blocks and folds among threads, and its answers stay the reference's."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from samples import LAMS, any_best_lam, assert_solves, pairs_of, thirds
+from threadpoolctl import threadpool_limits
+
+import jaxreg
+from jaxreg.data import threads
+from jaxreg.fitting import budget, linear
+
+pytestmark = [
+    any_best_lam,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU uses threads"),
+]
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    with threadpool_limits(2, "blas"):
+        if threads.cpu_threads() != 2:
+            pytest.skip("this BLAS has no setting for its threads")
+        yield
+
+
+@pytest.fixture
+def pools(monkeypatch):
+    """The size of each pool of threads that is started, with every job taken for a large one."""
+    sizes = []
+    monkeypatch.setattr(budget, "THREADED_WORK", 0)
+    monkeypatch.setattr(linear, "tile_size", lambda: 1)
+    monkeypatch.setattr(
+        threads, "ThreadPoolExecutor", lambda size: sizes.append(size) or ThreadPoolExecutor(size)
+    )
+    return sizes
+
+
+@pytest.mark.parametrize(
+    "family, shape, standardize",
+    [
+        ("linear", (3300, 50), True),  # Each fold is two blocks, so the threads share the second.
+        ("linear", (24, 40), False),
+        ("linear", (24, 40), True),
+        ("logistic", (2100, 60), False),
+    ],
+)
+def test_threads_give_the_reference_answer(pools, family, shape, standardize):
+    X, y = reference.make_data(family, *shape)
+    given = {"sample_weight": np.linspace(0.5, 2, len(X)), "standardize": standardize}
+    result = jaxreg.cross_validate(X, y, LAMS, cv=thirds(X), family=family, **given)
+    assert set(pools) == {2}
+    assert_solves(result.sweep, X, y, family, **given)
+    expected = reference.fold_losses(X, y, LAMS, pairs_of(thirds(X)), family, **given)
+    np.testing.assert_allclose(result.loss, expected, rtol=1e-6)
+
+
+def test_a_tight_budget_or_a_limit_on_blas_keeps_to_one_thread(pools):
+    X, y = reference.make_data("linear", 24, 40)
+    jaxreg.cross_validate(X, y, LAMS, cv=3, memory=6e8)
+    with threadpool_limits(1, "blas"):
+        jaxreg.cross_validate(X, y, LAMS, cv=3)
+    assert not pools
+
+
+def test_tasks_run_at_once_with_the_callers_settings_and_a_share_of_blas(x64):
+    both = threading.Barrier(2, timeout=60)
+
+    def task():
+        both.wait()
+        return jnp.zeros(1).dtype, np.geterr()["over"], threads._blas_threads()
+
+    with np.errstate(over="raise"):
+        assert threads.side_by_side([task, task], 2) == [(np.float64, "raise", 1)] * 2
+
+
+def test_blas_is_restored_after_an_error_and_after_concurrent_calls():
+    with pytest.raises(ZeroDivisionError):
+        threads.side_by_side([lambda: 1, lambda: 1 / 0], 2)
+    with ThreadPoolExecutor(4) as callers:
+        found = callers.map(lambda k: threads.side_by_side([lambda: k, lambda: -k], 2), range(50))
+    assert list(found) == [[k, -k] for k in range(50)]
+    assert threads.cpu_threads() == 2
