@@ -1,6 +1,7 @@
 """Array plumbing: buffers that JAX takes without a copy, padded sizes and symmetric products."""
 
 import math
+import operator
 from typing import Any
 
 import jax
@@ -15,6 +16,11 @@ Host = NDArray[Any]
 EPS = float(np.finfo(np.float64).eps)
 
 product = jax.jit(matmul)
+
+
+def add_trees(a: Any, b: Any) -> Any:
+    """Leaf by leaf. Two arrays on the host stay there."""
+    return jax.tree.map(operator.add, a, b)
 
 
 def tile_size() -> int:

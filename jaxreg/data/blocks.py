@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 from numpy.typing import DTypeLike
 
-from jaxreg.data.arrays import Host, aligned, tile_size
+from jaxreg.data.arrays import Host, add_trees, aligned, tile_size
 from jaxreg.data.dense import DenseBlock
 from jaxreg.data.design import Frame
 from jaxreg.data.layout import ROWS, along
@@ -49,7 +49,7 @@ def scan_sum(
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, 0))
     return jax.lax.fori_loop(
         *(span or (0, len(blocks.matrix))),
-        lambda place, total: jax.tree.map(jnp.add, total, one(place)),
+        lambda place, total: add_trees(total, one(place)),
         zero,
     )
 
@@ -79,7 +79,7 @@ def _store(stack: Array, place: int, matrix: Array) -> Array:
     return stack.at[place].set(matrix)
 
 
-_add = jax.jit(lambda a, b: jax.tree.map(jnp.add, a, b))
+_add = jax.jit(add_trees)
 
 
 def block_rows(classes: int) -> int:

@@ -61,6 +61,6 @@ def open_source(
         X = np.asarray(X)  # JAX cannot shard these rows evenly.
     if issparse(X):
         return Compressed(X, on(devices and devices[:1])) if compressed else Sparse(X, on(devices))
-    if devices is None and not is_streamed(X):
-        return Source(X, Layout(None, room, resident, threads))
-    return (Stream if is_streamed(X) else Source)(X, on(devices))
+    if is_streamed(X):
+        return Stream(X, on(devices))
+    return Source(X, Layout(None, room, resident, threads) if devices is None else on(devices))

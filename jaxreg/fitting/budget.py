@@ -128,19 +128,19 @@ def plan(X: Any, classes: int, dtype: np.dtype, memory: float, factorise: bool =
     resident = compressed or (stored is None and copy <= spare - min(SCRATCH, spare / 2))
     spare -= copy * (resident and not compressed)
     scratch = min(spare, max(SCRATCH, 8 * 8 * FOLD_PER_ROW * m * 2, 16 * lane))
+    spare_squares = int(min((spare - scratch) / square, 6))
+    spare_threads = int((spare - scratch - spare_squares * square) / (SCRATCH + SQUARES * square))
     threads = cpu_threads() if m * n * side > THREADED_WORK and not matrix_free else 1
     budget = Budget(
         memory,
         scratch,
         squares,
-        int(min((spare - scratch) / square, 6)),
+        spare_squares,
         matrix_free,
         compressed,
         resident,
         is_streamed(X) and not resident,
-        min(
-            threads, 1 + max(int((spare - scratch - 6 * square) / (SCRATCH + SQUARES * square)), 0)
-        ),
+        min(threads, 1 + spare_threads),
     )
     budget.require(
         min(fixed + max(least, lane), squares if matrix_free and worthwhile else np.inf),

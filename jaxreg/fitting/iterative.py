@@ -70,7 +70,7 @@ def _blocks(problem: Problem, weight: Host, lams: Host) -> Blocks | None:
     if problem.budget.matrix_free or not problem.wide:
         return Blocks(problem.design, problem.dtype, problem.columns)
     # The kernel's rounding counts for more against λ where the loss is more curved.
-    spectrum = Spectra(problem, lams / typical_curvature(problem), problem.tol).fast(
+    spectrum = Spectra(problem, lams / typical_curvature(problem), problem.tol).of_kernel(
         weight, problem.factor(weight)
     )
     return None if spectrum is None else Blocks(spectrum, np.float64, problem.columns)

@@ -1,6 +1,5 @@
 """The linear family, in closed form: one spectrum per fold serves every λ and target."""
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial, reduce
 from itertools import islice
@@ -14,6 +13,7 @@ from jaxreg.data.arrays import (
     EPS,
     Host,
     add_gram,
+    add_trees,
     bucket,
     even,
     padded,
@@ -65,10 +65,6 @@ def _add_cells(cells: list[Moments], member: Array) -> Moments:
     return jax.tree.map(
         lambda *parts: sum(member[i] * part for i, part in enumerate(parts)), *cells
     )
-
-
-def _add_two(a: Moments, b: Moments) -> Moments:
-    return jax.tree.map(operator.add, a, b)
 
 
 class Targets:
@@ -127,7 +123,7 @@ class Targets:
         tasks = (partial(sum_over, parts[share]) for share in shares(len(parts), layout.threads))
         found = side_by_side(tasks, layout.threads)
         by_cell = ([sums[i] for sums in found if i in sums] or [zero] for i in range(len(cells)))
-        return layout.add_up([reduce(_add_two, some) for some in by_cell])
+        return layout.add_up([reduce(add_trees, some) for some in by_cell])
 
 
 class Spectra:
@@ -141,10 +137,9 @@ class Spectra:
     def _kernel(self) -> Kernel:
         return Kernel(self.problem.design, self.problem.factor(self.problem.weight))
 
-    def fast(
-        self, weight: Host, factor: Host, gram: Any = None
-    ) -> Spectrum | KernelSpectrum | None:
-        return self._task(weight, factor, gram)()
+    def of_kernel(self, weight: Host, factor: Host) -> KernelSpectrum | None:
+        """The fast route alone, for wide data."""
+        return self._task(weight, factor, None)()
 
     def _task(self, weight: Host, factor: Host, gram: Any) -> Callable[[], Any]:
         """The fast route, with whatever the folds share already worked out."""

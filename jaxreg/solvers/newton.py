@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.data.arrays import even, noise
+from jaxreg.data.arrays import add_trees, even, noise
 from jaxreg.data.dense import DenseBlock
 from jaxreg.families import Likelihood
 from jaxreg.solvers.conjugate import conjugate_gradients
@@ -130,7 +130,7 @@ class Newton:
         if size == m:
             return self.kind.build(measure(0), self.goal, self.axes.rounding)
         sums, _ = jax.lax.scan(
-            lambda total, start: (jax.tree.map(jnp.add, total, measure(start)), None),
+            lambda total, start: (add_trees(total, measure(start)), None),
             jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, 0)),
             jnp.arange(0, m, size),
         )
