@@ -8,7 +8,7 @@ import argparse
 import re
 from pathlib import Path
 
-from benchmarks import chart, tables
+from benchmarks import chart, real, tables
 from benchmarks.results import RESULTS_FILE, Results
 from benchmarks.workloads import suite
 
@@ -19,6 +19,8 @@ _REGION = re.compile(r"(<!-- benchmarks:([\w-]+) -->).*?(<!-- /benchmarks:\2 -->
 def regions(results: Results) -> dict[str, str]:
     compared = ("main", "small", "float32", "unkind", "sparse")
     return {name: tables.details(results, suite(name)) for name in compared} | {
+        "real": real.summary(results),
+        "real-details": real.details(results),
         "summary": tables.summary(results, suite("main")),
         "scaling": tables.scaling(results, suite("scaling")),
         "libraries": tables.libraries(results),

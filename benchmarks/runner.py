@@ -67,18 +67,18 @@ class Runner:
                     if name == "jaxreg":
                         rate = entry["matmul_flops"] = self.matmul_rate(problem.X.dtype.name)
                         entry["floor_seconds"] = floor_flops(problem) / rate
-                self._store(workload, name, entry)
+                self.store(workload.name, name, entry)
 
     def _skip(self, workload: Workload, libraries: Iterable[str], note: str) -> None:
         for name in libraries:
-            self._store(workload, name, {"status": "skipped", "note": note})
+            self.store(workload.name, name, {"status": "skipped", "note": note})
 
-    def _store(self, workload: Workload, library: str, entry: Entry) -> None:
-        print(f"{workload.name:28}{library:31}{_progress(entry)}", flush=True)
+    def store(self, workload: str, library: str, entry: Entry) -> None:
+        print(f"{workload:28}{library:31}{_progress(entry)}", flush=True)
         self.statuses.append((library, entry["status"]))
         results = Results.load(self.path)
         results.runs[self.name] = {"date": f"{self.started:%Y-%m-%d}", "hardware": self.hardware}
-        results.record(workload.name, library, entry | {"run": self.name})
+        results.record(workload, library, entry | {"run": self.name})
         results.save(self.path)
 
 

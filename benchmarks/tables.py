@@ -20,23 +20,25 @@ def summary(results: Results, workloads: Sequence[Workload]) -> str:
         fastest = results.fastest_peer(workload.name)
         accurate = results.fastest_peer(workload.name, ACCURATE)
         target = f"{workload.target:g}×" if workload.target else MISSING
-        if workload.target and ours and _ok(ours) and fastest:
+        if workload.target and ours and finished(ours) and fastest:
             met = seconds(entries[fastest]) / seconds(ours) >= workload.target
             target += ", met" if met else ", **missed**"
         rows.append(
             [
                 f"`{workload.name}`",
-                _outcome(ours),
-                f"{fastest}, {_outcome(entries[fastest])}" if fastest else MISSING,
+                outcome(ours),
+                f"{fastest}, {outcome(entries[fastest])}" if fastest else MISSING,
                 _speed_up(ours, entries.get(fastest or "")),
                 target,
                 f"{_speed_up(ours, entries[accurate])} ({accurate})" if accurate else MISSING,
-                _times(seconds(ours) / ours["floor_seconds"]) if ours and _ok(ours) else MISSING,
+                times(seconds(ours) / ours["floor_seconds"])
+                if ours and finished(ours)
+                else MISSING,
             ]
         )
     header = ["Workload", "jaxreg (error)", "Fastest peer (error)", "Speed-up", "Target"]
     header += [f"Over the fastest with error ≤ {_error(ACCURATE)}", "Time ÷ floor"]
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def details(results: Results, workloads: Sequence[Workload]) -> str:
@@ -47,9 +49,9 @@ def details(results: Results, workloads: Sequence[Workload]) -> str:
         for i, library in enumerate(dict.fromkeys(["jaxreg", *workload.peers, *entries])):
             entry = entries.get(library)
             speed_up = _speed_up(entries.get("jaxreg"), entry) if i else ""
-            rows.append(["" if i else f"`{workload.name}`", library, *_cells(entry), speed_up])
+            rows.append(["" if i else f"`{workload.name}`", library, *cells(entry), speed_up])
     header = ["Workload", "Library", "First call", "Warm", "Peak memory", "Error", "Chosen λ"]
-    return _table([*header, "jaxreg's speed-up"], rows)
+    return table([*header, "jaxreg's speed-up"], rows)
 
 
 def scaling(results: Results, workloads: Sequence[Workload]) -> str:
@@ -58,17 +60,17 @@ def scaling(results: Results, workloads: Sequence[Workload]) -> str:
     for workload in workloads:
         entry = results.entries.get(workload.name, {}).get("jaxreg")
         base = results.entries.get(workload.base or "", {}).get("jaxreg")
-        if entry is None or not _ok(entry):
-            rows.append([f"`{workload.name}`", _outcome(entry), "", "", "", ""])
+        if entry is None or not finished(entry):
+            rows.append([f"`{workload.name}`", outcome(entry), "", "", "", ""])
             continue
         slower = larger = ""
-        if base and _ok(base):
-            slower = _times(seconds(entry) / seconds(base))
-            larger = _times(_working_bytes(entry) / _working_bytes(base))
-        memory = map(_gigabytes, (entry["data_bytes"], _working_bytes(entry)))
-        rows.append([f"`{workload.name}`", _outcome(entry), slower, *memory, larger])
+        if base and finished(base):
+            slower = times(seconds(entry) / seconds(base))
+            larger = times(_working_bytes(entry) / _working_bytes(base))
+        memory = map(gigabytes, (entry["data_bytes"], _working_bytes(entry)))
+        rows.append([f"`{workload.name}`", outcome(entry), slower, *memory, larger])
     header = ["Workload", "Warm (error)", "Growth", "Data", "Memory beyond it", "Growth"]
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def libraries(results: Results) -> str:
@@ -81,7 +83,7 @@ def libraries(results: Results) -> str:
         [name, ", ".join(sorted(versions[name])) or MISSING, library.description]
         for name, library in LIBRARIES.items()
     ]
-    return _table(["Library", "Version", "Settings"], rows)
+    return table(["Library", "Version", "Settings"], rows)
 
 
 def hardware(results: Results) -> str:
@@ -100,37 +102,37 @@ def hardware(results: Results) -> str:
     return "\n".join([*sorted(lines), *rate])
 
 
-def _cells(entry: Entry | None) -> list[str]:
-    if entry is None or not _ok(entry):
-        return [_outcome(entry), "", "", "", ""]
+def cells(entry: Entry | None) -> list[str]:
+    if entry is None or not finished(entry):
+        return [outcome(entry), "", "", "", ""]
     return [
         duration(entry["first_seconds"]),
         duration(entry["warm_seconds"]) if entry["warm_seconds"] else "run once",
-        _gigabytes(entry["peak_bytes"]),
+        gigabytes(entry["peak_bytes"]),
         _accuracy(entry),
         f"{float(format(entry['best_lam'], '.3g')):,.10g}",
     ]
 
 
-def _outcome(entry: Entry | None) -> str:
+def outcome(entry: Entry | None) -> str:
     if entry is None:
         return NOT_MEASURED
-    if not _ok(entry):
+    if not finished(entry):
         return f"{entry['status']}: {entry['note']}"
     return f"{duration(seconds(entry))} ({_accuracy(entry)})"
 
 
 def _speed_up(ours: Entry | None, peer: Entry | None) -> str:
     """A dagger marks a ratio of times from two runs."""
-    if ours is None or peer is None or not _ok(ours):
+    if ours is None or peer is None or not finished(ours):
         return MISSING
     dagger = "" if ours["run"] == peer["run"] else "†"
     if peer["status"] == "timeout":
-        return f"over {_times(peer['timeout_seconds'] / seconds(ours))}{dagger}"
-    return _times(seconds(peer) / seconds(ours)) + dagger if _ok(peer) else MISSING
+        return f"over {times(peer['timeout_seconds'] / seconds(ours))}{dagger}"
+    return times(seconds(peer) / seconds(ours)) + dagger if finished(peer) else MISSING
 
 
-def _ok(entry: Entry) -> bool:
+def finished(entry: Entry) -> bool:
     return entry["status"] == "ok"
 
 
@@ -152,11 +154,11 @@ def duration(value: float) -> str:
     return f"{_digits(value * 1e3)} ms" if value < 0.1 else f"{_digits(value)} s"
 
 
-def _gigabytes(count: float) -> str:
+def gigabytes(count: float) -> str:
     return f"{count / 1e9:.2f} GB"
 
 
-def _times(ratio: float) -> str:
+def times(ratio: float) -> str:
     return f"{_digits(ratio)}×"
 
 
@@ -164,5 +166,5 @@ def _digits(value: float) -> str:
     return f"{value:,.{0 if value >= 10 else 1 if value >= 1 else 2}f}"
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

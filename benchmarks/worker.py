@@ -33,9 +33,10 @@ def measure(folder: Path) -> dict[str, Any]:
     problem = Problem.load(Path(job["problem"]))
     call = partial(adapter.run, problem, **job["settings"])
 
-    loaded = _peak_bytes()
+    loaded, compiled = _peak_bytes(), _compiled_programs()
     (folder / "phase").write_text("call 1")
     first, answer = _timed(call)
+    programs = len(compiled)
     warm: list[float] = []
     if job["compiles"] or first < REPEAT_SECONDS:
         while len(warm) < job["warm_calls"] and sum(warm) < REPEAT_SECONDS:
@@ -53,12 +54,26 @@ def measure(folder: Path) -> dict[str, Any]:
         "first_seconds": first,
         "warm_seconds": statistics.median(warm) if warm else None,
         "calls": 1 + len(warm),
+        "programs": programs,
         "loaded_bytes": loaded,
         "peak_bytes": peak,
         "best_lam": float(np.median(answer.best_lam)),
         "converged": answer.converged,
         "fold": answer.fold,
     }
+
+
+def _compiled_programs() -> list[str]:
+    """A list that grows by one whenever JAX, if the library uses it, compiles a program."""
+    events: list[str] = []
+
+    def note(event: str, seconds: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    if "jax" in sys.modules:
+        sys.modules["jax"].monitoring.register_event_duration_secs_listener(note)
+    return events
 
 
 def _timed(call: Callable[[], Answer]) -> tuple[float, Answer]:

@@ -1,6 +1,7 @@
 """The benchmark measures the right thing and survives its peers. No test judges a time."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import numpy as np
 import pytest
 from samples import logistic_penalty
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from benchmarks import __main__ as command
-from benchmarks import gpu, report, tables
+from benchmarks import gpu, real, report, tables
 from benchmarks.libraries import LIBRARIES, paths
 from benchmarks.reference import coefficient_error, reference
 from benchmarks.results import RESULTS_FILE, Results
@@ -165,3 +167,22 @@ def test_the_gpu_command_refuses_a_cpu(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="No GPU"):
         gpu.main(["--output", str(tmp_path / "gpu")])
     assert not (tmp_path / "gpu").exists()
+
+
+def test_the_real_sets_are_skipped_without_their_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("JAXREG_DATA", raising=False)
+    assert real.main(["--output", str(tmp_path / "results.json")]) == 0
+    assert "Skipped" in capsys.readouterr().out and not list(tmp_path.glob("*.json"))
+
+
+def test_both_choices_of_lam_are_scored_on_the_jobs_folds(data_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(real, "REPEAT_SECONDS", 0)
+    output = tmp_path / "results.json"
+    arguments = ["--sets", "diabetes", "--libraries", "jaxreg", "sklearn", "--output", str(output)]
+    assert real.main(arguments) == 0
+    entries = Results.load(output).entries["real-diabetes"]
+    assert entries["jaxreg"]["error"] < 1e-6
+    _, X, y, _, folds = runpy.run_path(str(data_dir.parent / "real.py"))["load"]("diabetes")
+    for entry in entries.values():
+        guess = cross_val_predict(Ridge(entry["best_lam"]), X, y, cv=PredefinedSplit(folds))
+        assert entry["loss"] == pytest.approx(np.mean((guess - y) ** 2))

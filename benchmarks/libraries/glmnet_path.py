@@ -30,18 +30,22 @@ def version() -> str:
     return found.stdout
 
 
-def run(problem: Problem) -> Answer:
-    family, X, y, lams, folds = problem
-    inputs = {"X": X.T, "y": y, "lams": lams, "folds": folds, "probes": problem.probes}
+def in_r(script: Path, inputs: dict[str, np.ndarray], *arguments: str) -> np.ndarray:
+    """The numbers that the script writes."""
     with tempfile.TemporaryDirectory() as folder:
         for name, values in inputs.items():
             np.ascontiguousarray(values, dtype=np.float64).tofile(Path(folder, name))
-        script = Path(__file__).with_suffix(".R")
         subprocess.run(
-            [RSCRIPT, script, folder, FAMILIES[family], str(paths.cores())],
+            [RSCRIPT, script, folder, *arguments],
             check=True,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # The folds already fill the cores.
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # glmnet's own loops do the work.
         )
-        answer = np.fromfile(Path(folder, "answer"))
+        return np.fromfile(Path(folder, "answer"))
+
+
+def run(problem: Problem) -> Answer:
+    family, X, y, lams, folds = problem
+    inputs = {"X": X.T, "y": y, "lams": lams, "folds": folds, "probes": problem.probes}
+    answer = in_r(Path(__file__).with_suffix(".R"), inputs, FAMILIES[family], str(paths.cores()))
     coef = answer[2:].reshape(problem.outputs, len(problem.probes), -1).transpose(1, 2, 0)
     return Answer(answer[1], lambda: coef, seconds=float(answer[0]))
