@@ -2,20 +2,24 @@
 
 import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from jaxreg.families import Family
 from jaxreg.fitting.api import fit, sweep
 from jaxreg.fitting.feedback import ConvergenceWarning
 from jaxreg.fitting.freedom import degrees_of_freedom
 from jaxreg.fitting.results import Fit, Sweep
-from jaxreg.objective import cost
+from jaxreg.functional.cost import cost
+from jaxreg.functional.descent import gradient_descent, normal_equation
+from jaxreg.functional.solve import solve
+from jaxreg.model.families import Family
+from jaxreg.report import display as _display
+from jaxreg.report import tables as _tables
+from jaxreg.runtime import shown as _shown
 from jaxreg.selection.cross_validation import CrossValidation, cross_validate
-from jaxreg.solvers.descent import gradient_descent, normal_equation
-from jaxreg.solvers.implicit import solve
+from jaxreg.selection.tuning.api import tune_penalties
+from jaxreg.selection.tuning.result import Tuning
+from jaxreg.solvers.status import Status
 from jaxreg.storage.files import load, save
-from jaxreg.tuning.api import tune_penalties
-from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.errors import standard_errors
 from jaxreg.uncertainty.permutation import permutation_test
 from jaxreg.uncertainty.resampling import bootstrap
@@ -33,6 +37,7 @@ __all__ = [
     "Fit",
     "PermutationTest",
     "StandardErrors",
+    "Status",
     "Sweep",
     "Tuning",
     "bootstrap",
@@ -57,3 +62,10 @@ def __getattr__(name: str) -> ModuleType:
     if name in ("estimators", "plots"):
         return importlib.import_module(f"jaxreg.{name}")
     raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")
+
+
+def _plot(name: str, *args: Any, **options: Any) -> Any:
+    return getattr(__getattr__("plots"), name)(*args, **options)
+
+
+_shown.VIEWS.update(text=_display.text, html=_display.html, table=_tables.tidy, plot=_plot)

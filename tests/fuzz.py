@@ -1,6 +1,6 @@
 """A seeded property test: every fit matches the reference to `tol`, or says it did not converge.
 
-    python tests/fuzz.py --cases 10000 [--start 0]
+    python tests/fuzz.py --cases 10000 [--start 0] [--route exact]
 
 A seed decides the whole case, so `--start SEED --cases 1` repeats one and shows its options.
 """
@@ -11,16 +11,13 @@ import time
 import warnings
 from collections import defaultdict
 from typing import NamedTuple
-from unittest import mock
 
-import jax
 import numpy as np
 import reference
+import routes
 from scipy import sparse
 
 import jaxreg
-from jaxreg.fitting import budget, problem
-from jaxreg.solvers import stepper
 
 FAMILIES = ["linear", "logistic", "softmax", "poisson"]
 VERDICTS = MATCHED, UNCONVERGED, UNCHECKED, WRONG = (
@@ -33,7 +30,7 @@ CLASSES = 3
 
 
 class Plan(NamedTuple):
-    """All that decides which programs are compiled. Everything else is drawn afresh."""
+    """The shape of a case. Everything else is drawn afresh."""
 
     rows: int
     width: int  # the columns and the intercept
@@ -143,12 +140,6 @@ def run(case):
     return list(jaxreg.sweep(case.X, y, case.lams, **given)), None
 
 
-def without_matrices(X, *args, **kwargs):
-    """Stands in for the planner, which gives such small data a Gram matrix or kernel."""
-    found = budget.plan(X, *args, **kwargs)
-    return found._replace(matrix_free=True, compressed=sparse.issparse(X), resident=True)
-
-
 def slack(case, train, rows, solution):
     """How far η on `rows` can move while the coefficients stay within `tol`."""
     X, (coef, intercept) = case.X.astype(float), solution
@@ -202,20 +193,20 @@ def check_fold(case, loss, fold, lam):
     return abs(loss - value) / (allowed + 1e-12 * value)
 
 
-def judge(seed, matrix_free=False):
+def judge(seed, route="chosen"):
     """The verdict and its reason. Of the converged lanes, the least penalised and one other are
     checked, on all rows and in a fold.
     """
     case, rng = draw(seed), np.random.default_rng([seed, 1])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        if matrix_free:
+        if route == "matrix-free":
             case = case._replace(lams=np.maximum(case.lams, 1e-6))
-            stored = sparse.csr_array(case.X) if rng.random() < 0.5 else case.X
-            with mock.patch.object(problem, "plan", without_matrices):
-                fits, result = run(case._replace(X=stored))
-        else:
-            fits, result = run(case)
+        stored = (
+            sparse.csr_array(case.X) if route == "matrix-free" and rng.random() < 0.5 else case.X
+        )
+        with routes.forced(route):
+            fits, result = run(case._replace(X=stored))
     for stray in caught:
         if not issubclass(stray.category, UserWarning):
             return WRONG, f"{stray.filename}:{stray.lineno}: {stray.message}"
@@ -249,23 +240,12 @@ def main():
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="explain every case not matched")
-    parser.add_argument("--as-large", action="store_true", help="use float32 steps and threads")
-    parser.add_argument("--matrix-free", action="store_true", help="take that route, at λ > 0")
+    parser.add_argument("--route", choices=routes.ROUTES, default="chosen")
     arguments = parser.parse_args()
-    if arguments.as_large:
-        stepper.LARGE_WORK = budget.THREADED_WORK = 0
-    found, began, last = defaultdict(list), time.perf_counter(), None
-
-    def programs(seed):
-        return seed % len(FAMILIES), PLANS.index(PLANS[seed // len(FAMILIES) % len(PLANS)])
-
-    for seed in sorted(range(arguments.start, arguments.start + arguments.cases), key=programs):
-        # Thousands of live programs would exhaust the process's memory maps.
-        if programs(seed)[0] != last:
-            jax.clear_caches()
-            last = programs(seed)[0]
+    found, began = defaultdict(list), time.perf_counter()
+    for seed in range(arguments.start, arguments.start + arguments.cases):
         try:
-            verdict, reason = judge(seed, arguments.matrix_free)
+            verdict, reason = judge(seed, arguments.route)
         except Exception as error:
             verdict, reason = WRONG, repr(error)
         found[FAMILIES[seed % len(FAMILIES)], verdict].append(seed)

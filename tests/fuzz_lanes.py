@@ -12,29 +12,28 @@ from itertools import product
 from unittest import mock
 
 import fuzz
-import jax
 import numpy as np
 import reference
+import routes
 
-from jaxreg.selection import validation
-from jaxreg.solvers import stepper
+from jaxreg.fitting.iterative import Iterative
 
 
 def converged_lanes(case):
     """(fold, λ, (coef, intercept)) of each. No result keeps the folds', so they are intercepted."""
-    found, solve_lanes = [], validation.solve_lanes
+    found, solve = [], Iterative.solve
 
-    def recorded(problem, *args, **kwargs):
-        for piece in solve_lanes(problem, *args, **kwargs):
+    def recorded(solver, *args):
+        for piece in solve(solver, *args):
             theta = piece.path.frame.lift(piece.path.coords)
-            coef, intercept = problem.design.in_user_units(np.asarray(theta))
+            coef, intercept = solver.problem.design.in_user_units(np.asarray(theta))
             for i in np.flatnonzero(piece.converged):
                 found.append(
                     (piece.fold, case.lams[piece.lams[i]], (coef[i, 0].T, intercept[i, 0]))
                 )
             yield piece
 
-    with mock.patch.object(validation, "solve_lanes", recorded), warnings.catch_warnings():
+    with mock.patch.object(Iterative, "solve", recorded), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         fuzz.run(case)
     return sorted(found, key=lambda lane: lane[:2])
@@ -60,18 +59,16 @@ def main():
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--plans", type=int, nargs="+", default=range(len(fuzz.LARGE)))
     parser.add_argument("--seeds", type=int, nargs="+")
-    parser.add_argument("--as-large", action="store_true", help="take large data's float32 steps")
+    parser.add_argument("--route", choices=routes.ROUTES, default="chosen")
     given = parser.parse_args()
-    if given.as_large:
-        stepper.LARGE_WORK = 0
     groups = {
         f"plan {plan}, {family}": fuzz.seeds_of(fuzz.LARGE[plan], family, given.start + given.cases)
         for plan, family in product(given.plans, fuzz.FAMILIES[1:])
     }
     wrong = []
     for name, seeds in ({"given": given.seeds} if given.seeds else groups).items():
-        jax.clear_caches()
-        found = {seed: errors(seed) for seed in seeds[given.start :]}
+        with routes.forced(given.route):
+            found = {seed: errors(seed) for seed in seeds[given.start :]}
         missed = {s: round(float(e.max()), 2) for s, e in found.items() if not (e <= 1).all()}
         every = np.concatenate(list(found.values()))
         print(

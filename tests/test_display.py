@@ -107,16 +107,21 @@ def test_a_best_lam_on_the_edge_is_pointed_out_unless_it_is_zero():
     assert "edge" not in facts(replace(cv, best_lam=0.0))["best_lam"]
 
 
+def test_a_search_says_why_it_ended_and_has_no_edge():
+    found = facts(replace(showcase.linear(), best_lam=1e4, reason="the loss stopped changing"))
+    assert "stopped changing" in found["lams"] and "edge" not in found["best_lam"]
+
+
 def test_failure_to_converge_is_prominent():
     sweep = showcase.separated()
-    assert facts(sweep)["converged"] == "NO: 1 of 8 fits did not"
-    assert [facts(sweep[i])["converged"] for i in (0, 1)] == ["yes", "NO"]
+    assert facts(sweep)["converged"] == "NO: 1 of 8 fits did not (NO_MINIMUM)"
+    assert [facts(sweep[i])["converged"] for i in (0, 1)] == ["yes", "NO: NO_MINIMUM"]
 
 
 def test_a_failed_refit_counts_against_the_cross_validation():
     cv = showcase.linear()
     failed = replace(cv, sweep=replace(cv.sweep, converged=LAMS > 0))
-    assert facts(failed)["converged"] == "NO: 1 of 48 fits did not"
+    assert facts(failed)["converged"] == "NO: 1 of 48 fits did not (UNKNOWN)"
 
 
 def test_names_cannot_inject_html():
@@ -182,7 +187,7 @@ def test_uncertainty_is_shown_beside_the_largest_coefficient():
 
 def test_a_bootstrap_with_failed_draws_says_so_and_does_not_warn():
     draws = replace(showcase.bootstrap(False), converged=np.arange(40) > 2)
-    assert facts(draws)["converged"] == "NO: 3 of 40 fits did not"
+    assert facts(draws)["converged"] == "NO: 3 of 40 fits did not (UNKNOWN)"
 
 
 def test_a_permutation_test_leads_with_its_p_value():

@@ -18,7 +18,7 @@ from scipy import optimize
 from sklearn.linear_model import GammaRegressor
 
 import jaxreg
-from jaxreg.families import BUILT_IN
+from jaxreg.model.families import BUILT_IN
 
 HUBER = jaxreg.Family(lambda eta, y: jnp.sqrt(1 + (eta - y) ** 2) - 1)
 GAMMA = jaxreg.Family(lambda eta, y: y * jnp.exp(-eta) + eta, mean=jnp.exp)
@@ -138,6 +138,6 @@ def test_a_loss_must_be_a_function():
 def test_the_logistic_loss_is_right_to_rounding_far_into_both_tails(dtype, x64):
     size = np.geomspace(1e-12, 80, 2000)
     eta = np.r_[-size, 0, size].astype(dtype)
-    loss = BUILT_IN["logistic"].family.loss(jnp.asarray(eta), jnp.zeros((), dtype))
+    loss = BUILT_IN["logistic"].function(jnp.asarray(eta), jnp.zeros((), dtype))
     assert loss.dtype == dtype
     assert_allclose(loss, np.logaddexp(0, eta.astype(np.longdouble)), rtol=4 * np.finfo(dtype).eps)

@@ -3,9 +3,9 @@
 import fuzz
 import fuzz_lanes
 import pytest
+import routes
 
 import jaxreg
-from jaxreg.solvers import stepper, stragglers
 
 SWEEP, FOLDS, WIDE = fuzz.SMALL[1], fuzz.SMALL[3], fuzz.SMALL[6]
 
@@ -38,19 +38,15 @@ def test_a_slightly_wrong_answer_is_caught(monkeypatch, part, field):
     [1553, 2958, 3738],
     ids=["float32 on near duplicates", "a tail beside large coefficients", "a rare feature's tail"],
 )
-@pytest.mark.slow
 def test_errors_that_a_small_step_hides_are_found(seed):
     assert fuzz.judge(seed)[0] == fuzz.MATCHED
 
 
-@pytest.mark.parametrize("family", ["logistic", "poisson"])
-def test_first_steps_in_float32_leave_the_answer_exact(family, monkeypatch):
-    resumed, resume = [], stepper.resume
-    monkeypatch.setattr(stepper, "LARGE_WORK", 0)
-    monkeypatch.setattr(stepper, "resume", lambda *args: resumed.append(1) or resume(*args))
-    for seed in fuzz.seeds_of(fuzz.LARGE[0], family, 2):
-        assert fuzz.judge(seed)[0] == fuzz.MATCHED
-    assert resumed
+@pytest.mark.parametrize("family", fuzz.FAMILIES[1:])
+@pytest.mark.parametrize("route", routes.ROUTES)
+def test_every_route_gives_the_reference_answer(family, route):
+    verdicts = [fuzz.judge(seed, route) for seed in fuzz.seeds_of(fuzz.LARGE[0], family, 2)]
+    assert fuzz.WRONG not in dict(verdicts) and fuzz.MATCHED in dict(verdicts), verdicts
 
 
 def assert_every_lane(seed):
@@ -60,17 +56,8 @@ def assert_every_lane(seed):
 
 @pytest.mark.parametrize(
     "seed",
-    [17151, 6859, 13721],
-    ids=["float64", "float32 on near duplicates", "float32 on a rare feature"],
+    [17151, 6859, 13721, 6699],
+    ids=["float64", "float32 on near duplicates", "float32 on a rare feature", "near duplicates"],
 )
 def test_errors_that_a_borrowed_hessian_understates_are_found(seed):
     assert_every_lane(seed)
-
-
-def test_stragglers_that_go_on_in_pairs_reach_their_own_answers(monkeypatch):
-    split, finish = [], stepper.finish_in_pairs
-    monkeypatch.setattr(stragglers, "IDLE_STEPS", 0)
-    monkeypatch.setattr(stepper, "finish_in_pairs", lambda *args: split.append(1) or finish(*args))
-    for seed in fuzz.seeds_of(fuzz.LARGE[0], "poisson", 3):
-        assert_every_lane(seed)
-    assert split

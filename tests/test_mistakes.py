@@ -13,10 +13,9 @@ from sklearn.metrics import mean_absolute_error
 import jaxreg
 from jaxreg.estimators import LogisticRegression, Ridge, RidgeCV
 from jaxreg.fitting.budget import plan
-from jaxreg.fitting.lanes import warn_unconverged
 from jaxreg.fitting.problem import prepare
 from jaxreg.selection.splits import make_folds
-from jaxreg.tuning.groups import read_groups
+from jaxreg.selection.tuning.groups import read_groups
 from jaxreg.uncertainty.shuffles import Shuffles
 
 X, Y = sample("linear")
@@ -119,10 +118,10 @@ def test_a_cross_validation_points_to_its_best_fit():
         _ = result.colour
 
 
-def test_smoothness_is_the_first_suspect_for_a_family_of_ones_own():
-    problem = prepare(X, Y, {"family": jaxreg.Family(lambda eta, y: abs(eta - y))})
-    with pytest.warns(jaxreg.ConvergenceWarning, match="says which. Check .* convex .* smoothed"):
-        warn_unconverged(problem, np.ones((1, 1)), np.zeros((1, 1), bool), exhausted=True)
+def test_a_kink_in_a_family_of_ones_own_is_named():
+    with pytest.warns(jaxreg.ConvergenceWarning, match="NOT_SMOOTH.* convex .* smoothed"):
+        fit = jaxreg.fit(X, Y, family=jaxreg.Family(lambda eta, y: abs(eta - y)))
+    assert fit.status is jaxreg.Status.NOT_SMOOTH
 
 
 def test_few_groups_warn_where_their_spread_is_estimated():
@@ -155,7 +154,7 @@ def test_a_refusal_names_the_budget_that_factorises():
     with pytest.raises(ValueError, match="kB it can factorise") as refusal:
         jaxreg.fit(X, y, memory=1e5)
     named = 1e3 * float(str(refusal.value).split("With ")[1].split()[0])
-    assert not plan(X, 1, X.dtype, named).matrix_free
+    assert not plan(X, 1, named).matrix_free
 
 
 @pytest.mark.parametrize("shape", [(20_000, 50), (30_000, 20), (300, 20)])
@@ -163,12 +162,12 @@ def test_a_refusal_names_the_budget_that_factorises():
 def test_a_refusal_names_nearly_the_least_budget_that_works(shape, store):
     X = store(np.ones(shape))
     with pytest.raises(ValueError, match="the budget is 8 bytes") as refusal:
-        plan(X, 1, X.dtype, 8)
+        plan(X, 1, 8)
     number, unit = str(refusal.value).split("needs ")[1].split()[:2]
     named = float(number) * {"kB,": 1e3, "MB,": 1e6}[unit]
-    plan(X, 1, X.dtype, named)
+    plan(X, 1, named)
     with pytest.raises(ValueError, match="needs"):
-        plan(X, 1, X.dtype, 0.9 * named)
+        plan(X, 1, 0.9 * named)
 
 
 def test_an_open_file_is_not_taken_for_the_data():

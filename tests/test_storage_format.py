@@ -23,7 +23,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import jaxreg
-from jaxreg.fitting.shown import Shown
+from jaxreg.runtime.shown import Shown
 from jaxreg.storage import labels, records
 
 SAVED = Path(__file__).parent / "saved"
@@ -89,6 +89,21 @@ def test_version_1_models_predict_the_known_answers():
     assert_allclose(factored[1].coef, slopes[1:2])
     with pytest.raises(ValueError, match="pass offset="):
         factored.predict([[2.5]])
+
+
+def test_version_1_knows_no_cause_for_an_unconverged_fit(tmp_path):
+    with np.load(SAVED / "v1" / "sweep.npz") as saved:
+        members = {name: saved[name] for name in saved.files}
+    with zipfile.ZipFile(tmp_path / "old.npz", "w") as archive:
+        archive.writestr("jaxreg.json", members.pop("jaxreg.json"))
+        for name, array in (members | {"converged": np.array([False, True])}).items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, array)
+    sweep = jaxreg.load(tmp_path / "old.npz")
+    assert sweep.status.tolist() == [jaxreg.Status.UNKNOWN, jaxreg.Status.CONVERGED]
+    assert sweep[0].status is jaxreg.Status.UNKNOWN
+    assert version_1("cross_validation").reason is None
+    assert not version_1("permutation_test").null_status.any()
 
 
 def test_a_version_1_bootstrap_still_knows_the_rows_of_each_draw():

@@ -1,15 +1,16 @@
-"""A block of dense rows on the device."""
+"""A block of dense rows, on the host or on the devices."""
 
-from functools import partial
+import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxreg.data.arrays import Host, outer_gram, tile_size, triangle_places
-from jaxreg.objective import matmul
+from jaxreg.runtime.arrays import Host, Tensor, as_slice, matmul, on_host, slices
+from jaxreg.runtime.programs import compiled
+
+# Host arithmetic goes by pieces of this many numbers, which stay in the cache between operations.
+PIECE = 1 << 16
 
 
 class Scaling(NamedTuple):
@@ -23,51 +24,70 @@ class Scaling(NamedTuple):
 class DenseBlock(NamedTuple):
     """Some rows of A, and the products that the solvers take with them."""
 
-    matrix: Array  # (rows, width)
+    matrix: Tensor  # (rows, width)
 
-    def predict(self, theta: Array) -> Array:
+    def predict(self, theta: Tensor) -> Tensor:
         """θ (..., width) → η (..., rows)."""
-        flat = theta.reshape(-1, theta.shape[-1]).astype(self.matrix.dtype)
-        return matmul(flat, self.matrix.T).reshape(*theta.shape[:-1], -1)
+        flat = theta.reshape(-1, theta.shape[-1]).astype(self.matrix.dtype, copy=False)
+        return matmul(flat, self.matrix.T).reshape(*theta.shape[:-1], len(self.matrix))
 
-    def combine(self, amounts: Array) -> Array:
+    def combine(self, amounts: Tensor) -> Tensor:
         """(..., rows) → (..., width): the transpose of `predict`."""
-        flat = amounts.reshape(-1, amounts.shape[-1])
-        return matmul(flat, self.matrix).reshape(*amounts.shape[:-1], -1)
+        flat = amounts.reshape(-1, amounts.shape[-1]).astype(self.matrix.dtype, copy=False)
+        return matmul(flat, self.matrix).reshape(*amounts.shape[:-1], self.matrix.shape[1])
 
-    def diagonal(self, weights: Array) -> Array:
-        """(..., rows) → (..., width): the diagonal of Aᵀ·diag(w)·A."""
-        return DenseBlock(self.matrix**2).combine(weights)
+    def gram(self, weight: Tensor) -> Tensor:
+        """Aᵀ·diag(weight)·A, for weights that are not negative. On the host, a 0 costs nothing."""
+        matrix = self.matrix
+        if not on_host(matrix, weight):
+            return outer(matrix.T * jnp.sqrt(weight).astype(matrix.dtype))
+        rows = as_slice(np.flatnonzero(weight))
+        root = np.sqrt(weight[rows], dtype=matrix.dtype)[:, None]
+        return outer((matrix[rows] if (root == 1).all() else matrix[rows] * root).T)
 
-    def rough_gram(self, weight: Array) -> Array:
-        """Aᵀ·diag(weight)·A in float32, for weights that are not negative."""
-        return outer_gram((self.matrix * jnp.sqrt(weight)[:, None]).astype(jnp.float32).T)
+    def squared(self) -> "DenseBlock":
+        return DenseBlock(self.matrix**2)
 
-    def grams(self, weights: Array) -> Array:
-        """Aᵀ·diag(w)·A for every w in (..., rows), with a bounded temporary."""
-        rows, width = self.matrix.shape
-        flat = weights.reshape(-1, rows)
-        columns = self.matrix.T
-        if width <= 2 * len(flat) and rows * width**2 <= tile_size():
-            # With many weights, one product with every pair of columns is twice as fast.
-            i, j = np.tril_indices(width)
-            grams = matmul(flat, (columns[i] * columns[j]).T)[:, triangle_places(width)]
-            return grams.reshape(*weights.shape[:-1], width, width)
-        most = max(tile_size() // 4 // self.matrix.size, 1)
-        batch = max(size for size in range(1, min(most, len(flat)) + 1) if len(flat) % size == 0)
-
-        def some(weights: Array) -> Array:
-            return matmul((weights[:, None] * columns).reshape(-1, rows), self.matrix)
-
-        grams = jax.lax.map(some, flat.reshape(-1, batch, rows))
-        return grams.reshape(*weights.shape[:-1], width, width)
+    def columns(self, index: Tensor) -> "DenseBlock":
+        return DenseBlock(self.matrix[:, as_slice(index) if on_host(index) else index])
 
 
-def dense_block(raw: Array, scaling: Scaling, dtype: np.dtype) -> DenseBlock:
-    return DenseBlock(_scaled(raw, *scaling, dtype))
+def outer(a: Tensor) -> Tensor:
+    """a·aᵀ. NumPy uses the symmetry. XLA does not, so there a large product goes tile by tile.
+
+    Mirroring a triangle with `where` would be simpler, but takes XLA's CPU backend many seconds to
+    compile, and can overflow its stack.
+    """
+    count = min(len(a) // 96, 4)
+    if count < 2 or on_host(a):
+        return matmul(a, a.T)
+    strips = [a[part] for part in slices(len(a), 16 * math.ceil(len(a) / count / 16))]
+    lower = [[matmul(row, other.T) for other in strips[: i + 1]] for i, row in enumerate(strips)]
+    return jnp.block(
+        [[*row, *(below[i].T for below in lower[i + 1 :])] for i, row in enumerate(lower)]
+    )
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _scaled(raw: Array, centre: Array, inverse: Array, intercept: bool, dtype: np.dtype) -> Array:
-    scaled = ((raw - centre) * inverse).astype(dtype)
-    return jnp.pad(scaled, ((0, 0), (int(intercept), 0)), constant_values=1)
+def scaled(X: Host, rows: Host, scaling: Scaling, dtype: np.dtype) -> Host:
+    """These rows of A. A run of rows keeps X's memory order, since transposing is slow."""
+    (centre, inverse, intercept), index, n = scaling, as_slice(rows), X.shape[1]
+    by_columns = isinstance(index, slice) and abs(X.strides[0]) < abs(X.strides[1])
+    out = np.empty((len(rows), intercept + n), dtype, "F" if by_columns else "C")
+    out[:, : int(intercept)], features = 1, out[:, int(intercept) :]
+    if by_columns:
+        for some in slices(n, max(PIECE // len(rows), 1)):
+            np.multiply(X[index, some] - centre[some], inverse[some], out=features[:, some])
+    else:
+        for some in slices(len(rows), max(PIECE // n, 1)):
+            raw = X[index][some] if isinstance(index, slice) else X[index[some]]
+            np.multiply(raw - centre, inverse, out=features[some])
+    return out
+
+
+def scaled_on_device(raw: Tensor, scaling: Scaling, dtype: np.dtype) -> DenseBlock:
+    return DenseBlock(compiled(_scaled, scaling.intercept, dtype)(raw, *scaling[:2]))
+
+
+def _scaled(intercept: bool, dtype: np.dtype, raw: Tensor, centre: Host, inverse: Host) -> Tensor:
+    features = ((raw - centre) * inverse).astype(dtype)
+    return jnp.pad(features, ((0, 0), (int(intercept), 0)), constant_values=1)

@@ -1,55 +1,28 @@
 """The design matrix in the solvers' coordinates: A = [1, (X − centre) / scale]."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
-import jax
 import numpy as np
-from numpy.typing import DTypeLike
 
-from jaxreg.data.arrays import Host, aligned, bucket, even, slices, tile_size
-from jaxreg.data.dense import Scaling
-from jaxreg.data.layout import Layout
-from jaxreg.data.sources import PIECE, Source
+from jaxreg.data.dense import Scaling, scaled
+from jaxreg.data.frame import Frame, norms
+from jaxreg.data.passes import Data
+from jaxreg.data.sources import Source
+from jaxreg.runtime.arrays import F64, Host, Tensor, batches
+from jaxreg.runtime.programs import staged
 
-
-class Frame(Protocol):
-    """Rows in some coordinates. With an intercept, the first coordinate is a column of ones."""
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    def units(self) -> Host:
-        """(norms, width): the weights of the norms in which `tol` is measured."""
-
-    @property
-    def rounding(self) -> Host:
-        """(width,): each column's rounding error, in multiples of the machine's."""
-
-    def take(self, index: Host, size: int) -> Any:
-        """(size, width): these rows in float64, then rows that the caller must give no weight."""
-
-    @property
-    def layout(self) -> Layout: ...
-
-    def load(self, rows: Host, dtype: DTypeLike = np.float64) -> Any:
-        """One of the layout's parts, as a block on the devices. It is much faster than `take`."""
-
-    def lift(self, coords: Any) -> Any:
-        """Coefficients (..., width) in the coordinates of the `Design`."""
+# A variance from sums of squares keeps its digits while it is at least this share of them.
+CANCELLATION = 1e-4
 
 
-def row_blocks(index: Host, width: int) -> Iterator[tuple[Host, int]]:
-    """Cut row numbers into blocks of one padded size."""
-    size = bucket(even(len(index), max(tile_size() // width, min(1024, 8 * tile_size() // width))))
-    return ((index[part], size) for part in slices(len(index), size))
+def row_blocks(index: Host, width: int) -> list[Host]:
+    """Cut row numbers into runs whose rows of this width make a temporary of some megabytes."""
+    most = max((1 << 21) // width, min(1024, (1 << 24) // width))
+    return [index[part] for part in batches(len(index), most)]
 
 
-_add_combined = jax.jit(lambda total, block, amounts: total + block.combine(amounts))
-
-
-class Design:
+class Design(Frame):
     """X, read by blocks and never changed.
 
     Centring keeps a large mean from cancelling digits, and scaling keeps float32 in range. Neither
@@ -60,7 +33,8 @@ class Design:
     def __init__(
         self, source: Source, weight: Host, intercept: bool, names: Sequence[Any] | None
     ) -> None:
-        self.layout, self.intercept = source, intercept
+        self.layout: Source = source
+        self.intercept = intercept
         self.first = int(intercept)  # The column of A that holds X's first.
         self.shape = (source.shape[0], source.shape[1] + self.first)
         mean, self.variance = self.moments(weight)
@@ -72,11 +46,8 @@ class Design:
         grid = self.scale / 1024
         self.centre = np.where(self.blank, mean, np.round(mean / grid) * grid) * intercept
         self.scaling = Scaling(self.centre, 1 / self.scale, intercept)
-        self.rounding = np.ones(self.shape[1])
-        norms = (1 / self.scale * ~self.blank, np.sqrt(self.variance) / self.scale)
-        self.units = np.stack(
-            [*(self.widen(norm / (norm.max() or 1)) for norm in norms), self.rounding]
-        )
+        both = (1 / self.scale * ~self.blank, np.sqrt(self.variance) / self.scale)
+        self.units = np.stack([self.widen(norm / (norm.max() or 1)) for norm in both])
 
     def widen(self, values: Host) -> Host:
         """Put a 0 for the intercept before one value per feature."""
@@ -99,37 +70,38 @@ class Design:
             raise ValueError(describe_non_finite("X", values[row], f"row {row}, {name}"))
         raise ValueError(f"X's {name} varies on a scale beyond 1e±100. Rescale it.")
 
-    def take(self, index: Host, size: int) -> Host:
-        out, raw = aligned((size, self.shape[1])), self.layout.read(index)
-        out[: len(index), : self.first], out[len(index) :] = 1, 0
-        for rows in slices(len(index), max(PIECE // self.shape[1], 1)):
-            np.multiply(raw[rows] - self.centre, self.scaling.inverse, out=out[rows, self.first :])
-        return out
+    def variances(self, weights: Host) -> Host:
+        """(weights, features), as `moments` gives them, but mostly in one pass."""
+        data = Data(self, beside=len(weights))
+        shares = data.split(weights / weights.sum(axis=1, keepdims=True), F64)
+        means, squares = (np.asarray(x) for x in data.sum(staged(_moments), F64, shares))
+        return np.stack(list(map(self.variance_from, means, squares, weights)))
 
-    def load(self, rows: Host, dtype: DTypeLike = np.float64) -> Any:
-        return self.layout.load(rows, self.scaling, np.dtype(dtype))
+    def variance_from(self, means: Host, squares: Host, weight: Host) -> Host:
+        """From the weighted means of A's columns and of their squares, unless those cancel."""
+        variance, squares = (x[self.first :] for x in (squares - means**2, squares))
+        sound = np.all(variance >= CANCELLATION * squares)
+        return variance * self.scale**2 if sound else self.moments(weight)[1]
 
-    def columns(self, part: slice, size: int, multiplier: Host) -> Host:
-        """(rows, size): some features of A, each times its multiplier, then columns of zeros."""
-        out, raw = aligned((self.shape[0], size)), self.layout.strip(part)
-        count, multiplier = raw.shape[1], multiplier[part] / self.scale[part]
-        out[:, count:] = 0
-        for rows in slices(len(out), max(PIECE // size, 1)):
-            np.multiply(raw[rows] - self.centre[part], multiplier, out=out[rows, :count])
-        return out
+    def take(self, index: Host) -> Host:
+        return scaled(self.layout.read(index), np.arange(len(index)), self.scaling, F64)
 
-    def combine(self, amounts: Host) -> Host:
-        """amounts (k, rows) @ A."""
-        (m, width), layout = self.shape, self.layout
-        size = layout.size(m, width + len(amounts), max(tile_size() // width, len(amounts)))
-        total = np.zeros((len(amounts), width))
-        for part in layout.parts(np.arange(m), size):
-            block, some = self.load(part.rows), layout.put(part.masked(amounts[:, part.rows]), 1)
-            total = _add_combined(jax.block_until_ready(total), block, some)
-        return np.asarray(layout.add_up(total))
+    def load(self, rows: Host, dtype: np.dtype = F64) -> Any:
+        return self.layout.load(rows, self.scaling, dtype)
 
-    def lift(self, coords: Any) -> Any:
-        return coords
+    def bytes_per_row(self, dtype: np.dtype) -> float:
+        return self.layout.bytes_per_row(dtype)
+
+    def columns(self, part: Any, multiplier: Host) -> Host:
+        """(rows, features): some features of A, each times its multiplier."""
+        scaling = Scaling(self.centre[part], multiplier[part] / self.scale[part], False)
+        return scaled(self.layout.strip(part), np.arange(self.shape[0]), scaling, F64)
+
+    def lift(self, coords: Tensor) -> Host:
+        return np.asarray(coords)
+
+    def sizes(self, coords: Host) -> Host:
+        return norms(coords, self.units)
 
     def in_user_units(self, theta: Host) -> tuple[Host, Host]:
         """The coefficients (..., n) and intercepts (...) for the caller's columns."""
@@ -140,6 +112,10 @@ class Design:
         """The inverse of `in_user_units`."""
         level = (intercept + coef @ self.centre)[..., None]
         return np.concatenate([level[..., : self.first], coef * self.scale], axis=-1)
+
+
+def _moments(block: Any, shares: Tensor) -> tuple[Tensor, Tensor]:
+    return block.combine(shares), block.squared().combine(shares)
 
 
 def describe_non_finite(name: str, value: float, place: str) -> str:

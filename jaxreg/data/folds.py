@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
+from jaxreg.runtime.arrays import Host
 
 
 class Folds(NamedTuple):

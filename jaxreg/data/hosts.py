@@ -13,10 +13,10 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg.data.arrays import Host, bucket
 from jaxreg.data.dense import Scaling
 from jaxreg.data.layout import ROWS, Part, along
 from jaxreg.data.sources import Source, Summary
+from jaxreg.runtime.arrays import Host, bucket
 
 
 def exchange(item: Any) -> list[Any]:
@@ -62,7 +62,7 @@ class Hosts(Source):
     def _mine(self, index: Host) -> Host:
         return (index >= self.first) & (index < self.last)
 
-    def size(self, count: int, width: int, most: float) -> int:
+    def size(self, count: int, width: int, most: float = np.inf) -> int:
         return self.own.size(-(-count * self.own.shape[0] // self.shape[0]), width, most)
 
     def parts(self, index: Host, size: int) -> list[Part]:
@@ -74,6 +74,9 @@ class Hosts(Source):
 
     def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
         return self.own.load(rows - self.first, scaling, dtype)
+
+    def bytes_per_row(self, dtype: np.dtype) -> float:
+        return self.own.bytes_per_row(dtype)
 
     def add_up(self, sums: Any) -> Any:
         stacked = jax.tree.map(
@@ -93,5 +96,5 @@ class Hosts(Source):
         out[mine] = self.own.read(index[mine] - self.first)
         return np.array(self.add_up(out))
 
-    def strip(self, columns: slice) -> Host:
+    def strip(self, columns: Any) -> Host:
         return np.concatenate(exchange(self.own.strip(columns)))

@@ -1,6 +1,7 @@
 """Which kind of X this is, and so how it is read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from jaxreg.data.layout import ROWS, Layout
 from jaxreg.data.sharded import Sharded
 from jaxreg.data.sources import Source, Stream
 from jaxreg.data.sparse import Compressed, Sparse
+
+HOST_PLATFORMS = ("cpu",)
 
 
 def entries(X: Any) -> int | None:
@@ -36,31 +39,27 @@ def devices_for(X: Any, devices: Sequence[Any] | None) -> Sequence[Any] | None:
     return home if devices is None or set(devices) == set(home) else devices
 
 
+def working_devices(X: Any, devices: Sequence[Any] | None) -> Sequence[Any] | None:
+    """Those that take the products, or None for the host: on one CPU, BLAS beats XLA."""
+    default = jax.default_device.value
+    default = jax.local_devices(backend=default)[0] if isinstance(default, str) else default
+    devices = devices_for(X, devices) or [default or jax.local_devices()[0]]
+    return None if len(devices) == 1 and devices[0].platform in HOST_PLATFORMS else devices
+
+
 def open_source(
-    X: Any,
-    devices: Sequence[Any] | None,
-    room: float,
-    resident: bool,
-    compressed: bool,
-    threads: int = 1,
+    X: Any, devices: Sequence[Any] | None, room: float, compressed: bool, threads: int
 ) -> Source:
-    """With `compressed`, the blocks of a sparse X stay sparse.
-
-    Only an array in memory, fitted on the default device, is read by several `threads`.
-    """
+    """Without `devices`, the host does the work. With `compressed`, blocks stay sparse."""
     if isinstance(X, Split):
-        return Hosts(X, open_source(X.own, devices, room, resident, compressed))
-
-    def on(devices: Sequence[Any] | None) -> Layout:
-        return Layout(None if devices is None else Mesh(devices, (ROWS,)), room, resident)
-
-    devices = devices_for(X, devices)
-    if devices and isinstance(X, jax.Array):
-        if len(X) % len(devices) == 0:
-            return Sharded(X, on(devices))
-        X = np.asarray(X)  # JAX cannot shard these rows evenly.
-    if issparse(X):
-        return Compressed(X, on(devices and devices[:1])) if compressed else Sparse(X, on(devices))
+        return Hosts(X, open_source(X.own, devices, room, compressed, 1))
+    if compressed:
+        return Compressed(X, Layout(None, room, threads))
+    layout = Layout(Mesh(devices, (ROWS,)), room) if devices else Layout(None, room, threads)
+    if isinstance(X, jax.Array):
+        if devices and len(X) % len(devices) == 0:
+            return Sharded(X, layout)
+        X = np.asarray(X)  # JAX cannot shard uneven rows.
     if is_streamed(X):
-        return Stream(X, on(devices))
-    return Source(X, Layout(None, room, resident, threads) if devices is None else on(devices))
+        return Stream(X, replace(layout, threads=1))
+    return Sparse(X, layout) if issparse(X) else Source(X, layout)

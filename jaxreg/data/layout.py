@@ -1,4 +1,4 @@
-"""How rows are cut into blocks of one size, and spread over this process's devices."""
+"""How rows are cut into blocks, and where those are: on the host, or spread over devices."""
 
 import math
 from dataclasses import dataclass
@@ -8,26 +8,28 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg.data.arrays import Host, aligned, bucket, even, slices
+from jaxreg.runtime.arrays import Host, Tensor, as_slice, bucket, even, slices
 
 ROWS = "rows"  # The mesh's one axis.
 
 
 class Part(NamedTuple):
-    """The rows of one block. Repeats fill it up, and must get no weight."""
+    """The rows of one block. On a device, repeats fill it up, and must get no weight."""
 
     rows: Host  # (size,)
     real: Host  # (size,)
 
+    def take(self, values: Host) -> Host:
+        """This block's part of `values` (..., all rows), with zeros for the repeats."""
+        return self.masked(values[..., as_slice(self.rows)])
+
     def masked(self, values: Host) -> Host:
-        """`values` (..., size) in float64, and zero for the repeats."""
-        return np.multiply(values, self.real, out=aligned(values.shape))
+        return values if self.real.all() else np.where(self.real, values, 0)
 
 
 def filled(index: Host, size: int, spare: int) -> Part:
-    return Part(
-        np.pad(index, (0, size - len(index)), constant_values=spare), np.arange(size) < len(index)
-    )
+    rows = np.concatenate([index, np.full(size - len(index), spare)])
+    return Part(rows, np.arange(size) < len(index))
 
 
 def along(axis: int) -> PartitionSpec:
@@ -38,36 +40,37 @@ def along(axis: int) -> PartitionSpec:
 class Layout:
     """Rows that this process has all of, in any order."""
 
-    mesh: Mesh | None  # None is JAX's default device
+    mesh: Mesh | None  # None is the host, where NumPy takes the products
     room: float  # how many numbers a block may hold
-    resident: bool  # whether the devices may keep all the blocks
     threads: int = 1  # how many tasks may run `side_by_side`
 
     @property
     def devices(self) -> int:
         return 1 if self.mesh is None else self.mesh.size
 
-    def size(self, count: int, width: int, most: float) -> int:
-        """The size of the blocks for so many rows, with at most about `most` on each device."""
-        share = math.ceil(count / self.devices)
-        return (
-            bucket(even(share, min(most, self.room / max(width, 1) / self.devices))) * self.devices
-        )
+    def size(self, count: int, width: int, most: float = np.inf) -> int:
+        """The size of the blocks for so many rows. `most` is what suits the host's cache."""
+        fits = self.room / max(width, 1) / self.devices
+        if self.mesh is None:
+            return even(count, min(most, fits))
+        return bucket(even(math.ceil(count / self.devices), fits)) * self.devices
 
     def parts(self, index: Host, size: int) -> list[Part]:
         """Blocks for this process's share of these rising row numbers."""
-        return [filled(index[some], size, index[some][-1]) for some in slices(len(index), size)]
+        runs = (index[some] for some in slices(len(index), size))
+        return [filled(run, len(run) if self.mesh is None else size, run[-1]) for run in runs]
 
     def turn(self, part: Part) -> int:
         """Parts are cheapest to read in the order of this key."""
         return 0
 
-    def sharding(self, axis: int) -> NamedSharding | None:
-        return None if self.mesh is None else NamedSharding(self.mesh, along(axis))
+    def sharding(self, axis: int | None) -> NamedSharding:
+        assert self.mesh is not None
+        return NamedSharding(self.mesh, PartitionSpec() if axis is None else along(axis))
 
-    def put(self, array: Host, axis: int) -> Any:
-        """Move an array to the devices, sharded along its axis of rows."""
-        return jax.device_put(array, self.sharding(axis))
+    def put(self, array: Host, axis: int | None = None) -> Tensor:
+        """Move an array to the devices, sharded along its axis of rows if it has one."""
+        return array if self.mesh is None else jax.device_put(array, self.sharding(axis))
 
     def add_up(self, sums: Any) -> Any:
         """Turn sums over this process's parts into sums over all the rows."""
@@ -79,4 +82,4 @@ class Layout:
 
     def replicated(self) -> "Layout":
         """The layout of something that every process has worked out for all the rows."""
-        return Layout(self.mesh, self.room, resident=True, threads=self.threads)
+        return Layout(self.mesh, self.room, self.threads)

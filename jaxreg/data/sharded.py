@@ -1,6 +1,5 @@
 """An X that is already on one device, or sharded by rows over several. Its rows stay there."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,19 +8,18 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxreg.data.arrays import Host, slices
-from jaxreg.data.dense import Scaling, dense_block
+from jaxreg.data.dense import Scaling, scaled_on_device
 from jaxreg.data.layout import Layout, Part, along, filled
 from jaxreg.data.sources import Source, Summary
+from jaxreg.runtime.arrays import Host, slices
+from jaxreg.runtime.programs import compiled
 
 
-@partial(jax.jit, static_argnums=0)
 def _own_rows(mesh: Mesh, X: Array, places: Array) -> Array:
     spec = along(0)
     return jax.shard_map(lambda X, i: X[i], mesh=mesh, in_specs=spec, out_specs=spec)(X, places)
 
 
-@jax.jit
 def _sums(block: Array, shift: Array, weight: Array) -> Array:
     moved = block - shift
     return jnp.stack([(weight[:, None] * x).sum(axis=0) for x in (moved, moved**2)])
@@ -45,20 +43,18 @@ class Sharded(Source):
         return [Part(*map(np.concatenate, zip(*block, strict=True))) for block in blocks]
 
     def _raw(self, rows: Host) -> Array:
-        return _own_rows(self.mesh, self.X, self.put(rows % self.span, 0))
+        return compiled(_own_rows, self.mesh)(self.X, self.put(rows % self.span, 0))
 
     def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
-        return dense_block(self._raw(rows), scaling, dtype)
+        return scaled_on_device(self._raw(rows), scaling, dtype)
 
     def _blocks(self, index: Host) -> list[Part]:
-        return self.parts(index, self.size(len(index), self.shape[1], np.inf))
+        return self.parts(index, self.size(len(index), self.shape[1]))
 
     def summary(self, weight: Host) -> Summary:
         shift = self.read(weight.argmax(0, keepdims=True))[0].astype(np.float64)
         sums = sum(
-            np.asarray(
-                _sums(self._raw(part.rows), shift, self.put(part.masked(weight[part.rows]), 0))
-            )
+            np.asarray(compiled(_sums)(self._raw(part.rows), shift, self.put(part.take(weight), 0)))
             for part in self._blocks(np.arange(len(weight)))
         )
         return Summary.about(shift, weight.sum(), *sums)  # type: ignore[misc]

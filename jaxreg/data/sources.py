@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.data.arrays import Host, aligned, slices
-from jaxreg.data.dense import Scaling, dense_block
+from jaxreg.data.dense import PIECE, DenseBlock, Scaling, scaled, scaled_on_device
 from jaxreg.data.layout import Layout, Part
-
-# Host arithmetic goes by pieces of this many numbers, which stay in the cache between operations.
-PIECE = 1 << 16
+from jaxreg.runtime.arrays import Host, as_slice, slices
+from jaxreg.runtime.threads import shares, side_by_side
 
 
 class Summary(NamedTuple):
@@ -53,28 +51,38 @@ class Source(Layout):
     """An array in memory. The other kinds of X override how they are read."""
 
     def __init__(self, X: Any, layout: Layout) -> None:
-        super().__init__(layout.mesh, layout.room, layout.resident, layout.threads)
+        super().__init__(layout.mesh, layout.room, layout.threads)
         self.X = X
         self.shape: tuple[int, int] = tuple(X.shape)
         self.dtype = np.result_type(X.dtype, np.float32)
 
     def summary(self, weight: Host) -> Summary:
-        return summarise(self.X, weight)
+        runs = shares(len(weight), self.threads)
+        parts = side_by_side(lambda rows: summarise(self.X[rows], weight[rows]), runs, self.threads)
+        return reduce(Summary.merge, parts)
 
     def read(self, index: Host) -> Host:
-        """A copy of any rows, on the host."""
-        out = aligned((len(index), self.shape[1]), self.dtype)
-        for piece in slices(len(index), max(PIECE // self.shape[1], 1)):
-            out[piece] = self.X[index[piece]]
-        return out
+        """Any rows, on the host. They may be a view of X."""
+        return self.X[as_slice(index)]
 
-    def strip(self, columns: slice) -> Host:
+    def strip(self, columns: Any) -> Host:
         """Some columns of every row, on the host."""
         return np.asarray(self.X[:, columns])
 
     def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
-        """The rows of one of `parts`, as a block of A on the devices."""
-        return dense_block(self.put(self.read(rows), 0), scaling, dtype)
+        """The rows of one of `parts`, as a block of A."""
+        X, rows = self._holding(rows)
+        if self.mesh is None:
+            return DenseBlock(scaled(X, rows, scaling, dtype))
+        raw = np.ascontiguousarray(X[as_slice(rows)], self.dtype)
+        return scaled_on_device(self.put(raw, 0), scaling, dtype)
+
+    def _holding(self, rows: Host) -> tuple[Host, Host]:
+        """An array that has these rows, and their places in it."""
+        return self.X, rows
+
+    def bytes_per_row(self, dtype: np.dtype) -> float:
+        return (self.shape[1] + 1) * dtype.itemsize
 
 
 class Stream(Source):
@@ -93,9 +101,7 @@ class Stream(Source):
             # A map is used in place. It reads a page when one of its values is first touched.
             rows.ravel()[:: mmap.PAGESIZE // rows.itemsize].copy()
             return np.asarray(rows)
-        window = aligned(rows.shape, self.dtype)
-        window[:] = rows
-        return window
+        return np.ascontiguousarray(rows, self.dtype)
 
     def _window(self, number: int) -> Host:
         wanted = range(number, min(number + 2, len(self.windows)))
@@ -103,7 +109,7 @@ class Stream(Source):
         self.held |= {k: self.reader.submit(self._fetch, k) for k in wanted if k not in self.held}
         return self.held[number].result()
 
-    def size(self, count: int, width: int, most: float) -> int:
+    def size(self, count: int, width: int, most: float = np.inf) -> int:
         # A random fold has a little more than its share of some windows.
         expected = count * min(self.span / self.shape[0], 1)
         return super().size(
@@ -122,7 +128,7 @@ class Stream(Source):
         return reduce(Summary.merge, parts)
 
     def read(self, index: Host) -> Host:
-        out = aligned((len(index), self.shape[1]), self.dtype)
+        out = np.empty((len(index), self.shape[1]), self.dtype)
         numbers, places = np.divmod(index, self.span)
         cuts = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
         for run in map(slice, cuts, cuts[1:]):
@@ -130,14 +136,11 @@ class Stream(Source):
             self._window(numbers[run.start]).take(places[run], 0, out[run], "clip")
         return out
 
-    def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
-        number, first = divmod(int(rows[0]), self.span)
-        run = self._window(number)[first : first + len(rows)]
-        if np.array_equal(rows, rows[0] + np.arange(len(run))):  # Then nothing need be gathered.
-            return dense_block(self.put(run, 0), scaling, dtype)
-        return super().load(rows, scaling, dtype)
+    def _holding(self, rows: Host) -> tuple[Host, Host]:
+        number = int(rows[0]) // self.span
+        return self._window(number), rows - number * self.span
 
-    def strip(self, columns: slice) -> Host:
+    def strip(self, columns: Any) -> Host:
         return np.concatenate(
             [self._window(k)[:, columns].copy() for k in range(len(self.windows))]
         )

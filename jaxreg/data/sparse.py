@@ -1,17 +1,16 @@
 """A SciPy sparse X. It is made dense a block at a time, or never."""
 
 from functools import cached_property
+from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 from scipy import sparse
 
-from jaxreg.data.arrays import Host, aligned
-from jaxreg.data.dense import Scaling
-from jaxreg.data.layout import Layout, Part
+from jaxreg.data.dense import DenseBlock, Scaling
+from jaxreg.data.layout import Layout
 from jaxreg.data.sources import Source, Summary
 from jaxreg.data.strips import Strips
+from jaxreg.runtime.arrays import Host, as_slice
 
 
 class Sparse(Source):
@@ -35,65 +34,72 @@ class Sparse(Source):
         return Summary.about(shift, weight.sum(), total, squares)
 
     def read(self, index: Host) -> Host:
-        out = aligned((len(index), self.shape[1]), self.dtype)
-        return self.X[index].astype(self.dtype).toarray(out=out)
+        return self.X[index].astype(self.dtype).toarray("C")
+
+    def _holding(self, rows: Host) -> tuple[Host, Host]:
+        return self.read(rows), np.arange(len(rows))
 
     @cached_property
     def _by_column(self) -> sparse.csc_array:
         return self.X.tocsc()
 
-    def strip(self, columns: slice) -> Host:
+    def strip(self, columns: Any) -> Host:
         return self._by_column[:, columns].toarray("C")
 
 
 class Compressed(Sparse):
-    """One sparse block of all the rows, whichever of them count."""
+    """One sparse block of all the rows that are asked for. Its products use the threads."""
 
-    _block: "SparseBlock | None" = None
+    def __init__(self, X: sparse.csr_array, layout: Layout) -> None:
+        super().__init__(X, Layout(None, layout.room))
+        self.strips = layout.threads
 
-    def size(self, count: int, width: int, most: float) -> int:
-        return self.shape[0]
+    def size(self, count: int, width: int, most: float = np.inf) -> int:
+        return max(count, 1)
 
-    def parts(self, index: Host, size: int) -> list[Part]:
-        return [Part(np.arange(size), np.bincount(index, minlength=size) > 0)]
+    def bytes_per_row(self, dtype: np.dtype) -> float:
+        return 0  # The budget has counted them.
 
     def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> "SparseBlock":
-        self._block = self._block or SparseBlock(self.X, scaling)
-        return self._block
+        (centre, inverse, intercept), X = scaling, self.X[as_slice(rows)]
+        # Implicit centring would cancel where the mean is large. Such a column is hardly sparse.
+        large = np.abs(centre) * inverse >= 1
+        if large.any():
+            ones = sparse.csr_array(np.ones((X.shape[0], 1)))
+            X = X - ones @ sparse.csr_array(centre[None] * large)
+        common = np.concatenate([np.ones(int(intercept)), -centre * inverse * ~large])
+        arrays = (X.data * inverse[X.indices]).astype(dtype), X.indices + int(intercept), X.indptr
+        stored = sparse.csr_array(arrays, (X.shape[0], len(common)))
+        return SparseBlock(Strips.of(stored, self.strips), common.astype(dtype))
 
 
 class SparseBlock:
     """The products of a `DenseBlock`, with the centring left implicit.
 
-    They run in SciPy, so they cannot be traced. On a CPU that is several times faster than XLA's
-    gather and scatter, and a finished lane costs nothing.
+    They run in SciPy, which on a CPU is several times faster than XLA's gather and scatter.
     """
 
-    def __init__(self, X: sparse.csr_array, scaling: Scaling) -> None:
-        centre, inverse, intercept = scaling
-        # Implicit centring would cancel where the mean is large. Such a column is hardly sparse.
-        large = np.abs(centre) * inverse >= 1
-        X = X - sparse.csr_array(np.ones((X.shape[0], 1))) @ sparse.csr_array(centre[None] * large)
-        # What every row of A has besides its stored entries.
-        self.common = np.concatenate([np.ones(int(intercept)), -centre * inverse * ~large])
-        arrays = X.data * inverse[X.indices], X.indices + int(intercept), X.indptr
-        self.strips = Strips(sparse.csr_array(arrays, (X.shape[0], len(self.common))))
+    def __init__(self, stored: Strips, common: Host) -> None:
+        self.stored = stored
+        self.common = common  # what every row has besides its stored entries
 
-    @np.errstate(all="ignore")
-    def predict(self, theta: Array) -> Array:
-        flat = np.asarray(theta).reshape(-1, theta.shape[-1])
-        level = np.einsum("lj,j->l", flat, self.common.astype(flat.dtype))
-        eta = self.strips.times(
-            flat, transposed=False, outer=(level, np.ones(self.strips.shape[0]))
-        )
-        return jax.device_put(eta.reshape(*theta.shape[:-1], -1))
+    def predict(self, theta: Host) -> Host:
+        flat = theta.reshape(-1, theta.shape[-1]).astype(self.common.dtype, copy=False)
+        eta = self.stored.times(flat, False, (flat @ self.common, np.ones(self.stored.shape[0])))
+        return eta.reshape(*theta.shape[:-1], -1)
 
-    @np.errstate(all="ignore")
-    def combine(self, amounts: Array, power: int = 1) -> Host:
-        flat = np.asarray(amounts).reshape(-1, amounts.shape[-1])
-        found = self.strips.times(flat, True, (flat.sum(axis=1), self.common**power), power)
+    def combine(self, amounts: Host) -> Host:
+        flat = amounts.reshape(-1, amounts.shape[-1]).astype(self.common.dtype, copy=False)
+        found = self.stored.times(flat, True, (flat.sum(axis=1), self.common))
         return found.reshape(*amounts.shape[:-1], -1)
 
-    def diagonal(self, weights: Array) -> Host:
-        """To within a small factor: the cross term of the centring is left out."""
-        return self.combine(weights, power=2)
+    @cached_property
+    def _squared(self) -> "SparseBlock":
+        stored = self.stored.changed(lambda values, j: values * (values + 2 * self.common[j]))
+        return SparseBlock(stored, self.common**2)
+
+    def squared(self) -> "SparseBlock":
+        return self._squared
+
+    def columns(self, index: Host) -> DenseBlock:
+        return DenseBlock(self.stored.columns(index) + self.common[index])

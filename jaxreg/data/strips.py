@@ -1,90 +1,94 @@
 """A sparse matrix times a batch of vectors, on all the host's cores."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from functools import partial, reduce
 from itertools import pairwise
 from operator import iadd
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from jaxreg.data.arrays import Host, aligned, even, slices
-from jaxreg.data.threads import MOST_THREADS
+from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.threads import side_by_side
 
 # So many vectors share each visit to an entry. Fewer wait on memory, and more outgrow the cache.
 GROUP = 8
 
 
-class Strips:
+class Strips(NamedTuple):
     """The matrix, cut along its longer side into a strip for each thread.
 
     A strip is walked in the order of that side, so both products jump about in the shorter vector.
     """
 
-    def __init__(self, matrix: sparse.csr_array) -> None:
-        self.shape, self.wide = matrix.shape, matrix.shape[1] > matrix.shape[0]
-        tall = matrix.T.tocsr() if self.wide else matrix
-        count = min(os.cpu_count() or 1, MOST_THREADS)
+    shape: tuple[int, int]
+    strips: list[sparse.csr_array]
+    spans: list[slice]
+
+    @property
+    def wide(self) -> bool:
+        return self.shape[1] > self.shape[0]
+
+    @staticmethod
+    def of(matrix: sparse.csr_array, count: int) -> "Strips":
+        tall = matrix.T.tocsr() if matrix.shape[1] > matrix.shape[0] else matrix
         work = tall.indptr + 4 * np.arange(len(tall.indptr))
         cuts = np.unique(np.searchsorted(work, np.linspace(0, work[-1], count + 1)))
-        self.spans = [slice(*pair) for pair in pairwise(cuts)]
-        self.threads = ThreadPoolExecutor(count)
-        self._copies = {(tall.dtype, 1): [tall[span] for span in self.spans]}
+        spans = [slice(*pair) for pair in pairwise(cuts)]
+        return Strips(matrix.shape, [tall[span] for span in spans], spans)
 
-    def _strips(self, dtype: np.dtype, power: int) -> list[sparse.csr_array]:
-        if (dtype, power) not in self._copies:
-            self._copies[dtype, power] = [
-                sparse.csr_array(((x.data**power).astype(dtype), x.indices, x.indptr), x.shape)
-                for x in next(iter(self._copies.values()))
-            ]
-        return self._copies[dtype, power]
+    def changed(self, change: Callable[[Host, Host], Host]) -> "Strips":
+        """With `change(values, their columns)` in place of the stored values."""
 
-    def times(
-        self, vectors: Host, transposed: bool, outer: tuple[Host, Host], power: int = 1
-    ) -> Host:
-        """Each of `vectors` times the matrix, plus its row of the outer product of `outer`.
+        def one(x: sparse.csr_array, span: slice) -> sparse.csr_array:
+            j = np.repeat(np.r_[span], np.diff(x.indptr)) if self.wide else x.indices
+            return sparse.csr_array((change(x.data, j), x.indices, x.indptr), x.shape)
 
-        The entries are raised to `power`. A vector of zeros costs nothing, and gives zeros.
-        """
-        dtype, strips = vectors.dtype, self._strips(vectors.dtype, power)
-        amounts, pattern = outer[0], outer[1].astype(dtype, copy=False)
-        out = aligned((len(vectors), len(pattern)), dtype)
-        live = np.array([bool(vector[0]) or vector.any() for vector in vectors])
-        out[~live] = 0
+        return self._replace(strips=list(map(one, self.strips, self.spans)))
 
-        @np.errstate(all="ignore")
-        def store(group: Host, span: slice, found: Host) -> None:
-            for place, lane in enumerate(group):
+    def columns(self, index: Host) -> Host:
+        """(rows, columns), dense."""
+        if not self.wide:
+            return np.concatenate([x[:, index].toarray() for x in self.strips])
+        out = np.empty((len(index), self.shape[0]), self.strips[0].dtype)
+        for x, span in zip(self.strips, self.spans, strict=True):
+            inside = (index >= span.start) & (index < span.stop)
+            out[inside] = x[index[inside] - span.start].toarray()
+        return out.T
+
+    def times(self, vectors: Host, transposed: bool, outer: tuple[Host, Host]) -> Host:
+        """Each of `vectors` times the matrix, plus its row of the outer product of `outer`."""
+        amounts, pattern = outer[0], outer[1].astype(vectors.dtype, copy=False)
+        out, numbers = np.empty((len(vectors), len(pattern)), vectors.dtype), range(len(self.spans))
+
+        def store(group: slice, span: slice, found: Host) -> None:
+            for place, lane in enumerate(range(group.start, group.stop)):
                 into = np.multiply(pattern[span], amounts[lane], out=out[lane, span])
                 into += found[:, place]
 
-        def spread(group: Host, short: Host, strip: Any, span: slice) -> None:
-            store(group, span, strip @ short)
+        def spread(group: slice, short: Host, i: int) -> None:
+            store(group, self.spans[i], self.strips[i] @ short)
 
-        def collect(group: Host, strip: Any, span: slice) -> Host:
-            return strip.T @ _side_by_side(vectors[:, span], group)
+        def collect(group: slice, i: int) -> Host:
+            return self.strips[i].T @ _interleaved(vectors[group, self.spans[i]])
 
-        lanes = np.flatnonzero(live)
-        for part in slices(len(lanes), even(len(lanes), GROUP)):
-            group = lanes[part]
+        for group in batches(len(vectors), GROUP):
             if transposed == self.wide:
-                short = _side_by_side(vectors, group)
-                list(self.threads.map(partial(spread, group, short), strips, self.spans))
+                task = partial(spread, group, _interleaved(vectors[group]))
+                side_by_side(task, numbers, len(numbers))
             else:
-                sums = self.threads.map(partial(collect, group), strips, self.spans)
+                sums = side_by_side(partial(collect, group), numbers, len(numbers))
                 store(group, slice(None), reduce(iadd, sums))
         return out
 
 
-def _side_by_side(vectors: Host, group: Host) -> Host:
-    """(length, group), filled up with zeros to whole registers, which is faster than without."""
-    width = (
-        1 if len(group) == 1 else -(-len(group) * vectors.itemsize // 16) * 16 // vectors.itemsize
-    )
+def _interleaved(vectors: Host) -> Host:
+    """The transpose, filled up with zeros to whole registers, which is faster than without."""
+    count, size = len(vectors), vectors.itemsize
+    width = 1 if count == 1 else -(-count * size // 16) * 16 // size
     out = np.zeros((vectors.shape[1], width), vectors.dtype)
     # NumPy's own transposition is slower, with so short an inner loop.
-    for place, lane in enumerate(group):
-        out[:, place] = vectors[lane]
+    for place, vector in enumerate(vectors):
+        out[:, place] = vector
     return out

@@ -15,11 +15,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from jaxreg.data.arrays import Host
 from jaxreg.fitting.api import fit
 from jaxreg.fitting.inputs import refuse_file
 from jaxreg.fitting.options import DEFAULTS, refuse_unknown
 from jaxreg.fitting.results import Fit
+from jaxreg.runtime.arrays import Host
 from jaxreg.selection.cross_validation import cross_validate
 
 

@@ -9,10 +9,10 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import column_or_1d
 
-from jaxreg.data.arrays import Host
 from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
 from jaxreg.fitting import inputs
 from jaxreg.fitting.results import Fit
+from jaxreg.runtime.arrays import Host
 
 
 class Classifier(ClassifierMixin, Estimator):

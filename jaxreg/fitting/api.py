@@ -5,15 +5,15 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
 from jaxreg.data.folds import all_rows
 from jaxreg.fitting.assembly import SweepBuilder
+from jaxreg.fitting.engine import solve_lanes, warn_deficient, warn_unconverged
 from jaxreg.fitting.grid import default_grid
 from jaxreg.fitting.inputs import as_lams
-from jaxreg.fitting.lanes import solve_lanes, warn_deficient, warn_unconverged
 from jaxreg.fitting.options import Options, fitting_function
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, Sweep, plain
+from jaxreg.runtime.arrays import Host
 
 
 @fitting_function
@@ -62,14 +62,11 @@ def sweep(X: Any, y: Any, lams: Any = None, **options: Unpack[Options]) -> Sweep
     return on_all_rows(problem, grid[:, None]).build(lams, order)
 
 
-def on_all_rows(
-    problem: Problem, lams: Host, scored: bool = True, quiet: bool = False
-) -> SweepBuilder:
+def on_all_rows(problem: Problem, lams: Host, scored: bool = True) -> SweepBuilder:
     builder = SweepBuilder(problem, len(lams), scored)
     for piece in solve_lanes(problem, all_rows(problem.rows), lams, scored):
         builder.add(piece)
-    if not quiet:
-        if builder.deficient:
-            warn_deficient()
-        warn_unconverged(problem, lams, builder.converged, builder.n_iter.max() >= problem.max_iter)
+    if builder.deficient:
+        warn_deficient()
+    warn_unconverged(problem, lams, builder.status)
     return builder

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from jaxreg.data.arrays import Host, even, slices
 from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.paths import Piece, RidgePath
 from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.results import Factored, Sweep
+from jaxreg.fitting.results import Factored, Sweep, holds
 from jaxreg.fitting.scoring import mean_loss
+from jaxreg.runtime.arrays import Host, batches
+from jaxreg.solvers.status import Status
 
 
 class SweepBuilder:
@@ -21,62 +22,78 @@ class SweepBuilder:
         size = (kept * problem.X.shape[1] + 4 * count) * problem.targets * problem.columns
         check_result(8 * size, "The coefficients", "Use fewer λ or targets, or refit=False.")
         self.coef: Host | Factored | None = None
-        self.intercept = np.zeros((*shape, problem.columns), problem.dtype)
-        self.converged, self.n_iter = np.zeros(shape, bool), np.zeros(shape, int)
+        self.intercept = np.zeros((*shape, problem.columns))
+        self.status, self.n_iter = np.zeros(shape, np.int8), np.zeros(shape, int)
         self.train_loss = np.zeros(shape)
         self.deficient = False
 
     def add(self, piece: Piece) -> None:
         problem, path = self.problem, piece.path
         where = piece.lams, piece.targets
-        self.converged[where], self.n_iter[where] = piece.converged, piece.n_iter
+        self.status[where], self.n_iter[where] = piece.status, piece.n_iter
+        if problem.tol < problem.finest:
+            self.status[where] = np.where(piece.converged, Status.ROUNDING, piece.status)
         self.deficient |= piece.deficient
         if self.scored:
             self.train_loss[where] = mean_loss(problem, piece, np.ones(problem.rows))
-        count, targets = self.converged.shape
-        if isinstance(path, RidgePath) and (count - 1) * targets > path.frame.shape[1]:
-            self._add_factored(piece, path)
+        count, targets = self.status.shape
+        whole = isinstance(path, RidgePath) and len(piece.lams) == count
+        if whole and (count - 1) * targets > path.frame.shape[1] and self._add_factored(piece):
             return
-        n = problem.X.shape[1]
-        if self.coef is None:
-            self.coef = np.zeros((count, n, targets, problem.columns), problem.dtype)
-        assert not isinstance(self.coef, Factored)
+        coef, n = self._expanded(), problem.X.shape[1]
         most = problem.scratch / (8 * 4 * n * problem.columns)
-        count, targets = piece.converged.shape
-        for some in slices(targets, even(targets, most)):
+        count, targets = piece.status.shape
+        for some in batches(targets, most):
             chosen = slice(piece.targets.start + some.start, piece.targets.start + some.stop)
-            for part in slices(count, even(count, most / (some.stop - some.start))):
-                theta = path.frame.lift(path.at(np.arange(part.start, part.stop), some))
-                coef, intercept = problem.design.in_user_units(np.asarray(theta))
-                self.coef[piece.lams[part], :, chosen] = coef.transpose(0, 3, 1, 2)
-                self.intercept[piece.lams[part], chosen] = intercept + path.shift[some, None]
+            unit = problem.unit[chosen, None]
+            for part in batches(count, most / (some.stop - some.start)):
+                found, intercept = problem.design.in_user_units(
+                    path.frame.lift(path.at(part, some))
+                )
+                found = found.transpose(0, 3, 1, 2) * unit
+                if not holds(coef.dtype, found, axis=1):
+                    self.coef = coef = coef.astype(np.float64)
+                coef[piece.lams[part], :, chosen] = found
+                intercept = (intercept + path.shift[some, None]) * unit
+                if coef.dtype != found.dtype:  # Or a column's mean would magnify their rounding.
+                    lost = found - coef[piece.lams[part], :, chosen]
+                    intercept += np.einsum("lntk,n->ltk", lost, problem.design.centre)
+                self.intercept[piece.lams[part], chosen] = intercept
 
-    def _add_factored(self, piece: Piece, path: RidgePath) -> None:
-        axes = path.frame
+    def _expanded(self) -> Host:
+        """The coefficients as an array (λ, features, targets, classes), with those found so far."""
+        if not isinstance(self.coef, np.ndarray):
+            count, *outputs = self.intercept.shape
+            shape = count, self.problem.X.shape[1], *outputs
+            check_result(8 * np.prod(shape), "The coefficients", "Use fewer λ or targets.")
+            factored, self.coef = self.coef, np.zeros(shape, self.problem.dtype)
+            if factored is not None:
+                self.coef = np.stack([factored.at(lam) for lam in self.factored.lams[:, 0]])[
+                    ..., None
+                ]
+        return self.coef
+
+    def _add_factored(self, piece: Piece) -> bool:
+        """Whether it could be added: every target must be in the same axes."""
+        problem, path = self.problem, piece.path
+        assert isinstance(path, RidgePath)
+        axes, unit = path.frame, problem.unit[piece.targets]
         if self.coef is None:
-            basis, self.intercepts = self.problem.design.in_user_units(
-                np.asarray(axes.lift(np.eye(axes.shape[1])))
-            )
-            coords = np.zeros((len(basis), self.problem.targets))
-            self.coef = Factored(basis.T, coords, np.array(axes.fit), np.array(axes.penalty))
-        assert isinstance(self.coef, Factored)
-        self.coef.coords[:, piece.targets] = coords = np.asarray(path.coords).T
-        shrunk = self.intercepts / (self.coef.fit + path.lams * self.coef.penalty)
-        self.intercept[:, piece.targets, 0] = shrunk @ coords + path.shift
-
-    def joined(self, other: "SweepBuilder", order: Host) -> "SweepBuilder":
-        """The λ of both, in this order. Neither may be factored."""
-        both = SweepBuilder(self.problem, len(order), self.scored)
-        for name in ("coef", "intercept", "converged", "n_iter", "train_loss"):
-            setattr(both, name, np.concatenate([getattr(self, name), getattr(other, name)])[order])
-        both.deficient = self.deficient or other.deficient
-        return both
+            basis, self.intercepts = problem.design.in_user_units(axes.lift(np.eye(axes.shape[1])))
+            coords, self.factored = np.zeros((len(basis), problem.targets)), path
+            self.coef = Factored(basis.T, coords, axes.fit, axes.penalty, problem.dtype.name)
+        if not isinstance(self.coef, Factored) or axes is not self.factored.frame:
+            return False
+        self.coef.coords[:, piece.targets] = coords = path.coords.T * unit
+        shrunk = self.intercepts / axes.curvature(path.lams[:, 0])
+        self.intercept[:, piece.targets, 0] = shrunk @ coords + path.shift * unit
+        return True
 
     def build(self, lams: Host, order: Host) -> Sweep:
         """`order` gives the place of each of the caller's `lams` among those that were solved."""
         problem, coef = self.problem, self.coef
         assert coef is not None
-        same = np.array_equal(order, np.arange(len(self.converged)))
+        same = np.array_equal(order, np.arange(len(self.status)))
         targets = (problem.targets,) if problem.response.many else ()
         outputs = (problem.columns,) if problem.likelihood.joint else targets
 
@@ -87,8 +104,9 @@ class SweepBuilder:
             lams,
             coef if isinstance(coef, Factored) else shaped(coef, -1, *outputs),
             shaped(self.intercept, *outputs),
-            shaped(self.converged, *targets),
+            shaped(self.status == Status.CONVERGED, *targets),
             shaped(self.n_iter, *targets),
-            shaped(self.train_loss, *targets),
+            shaped(problem.reported(self.train_loss), *targets),
             problem.setup,
+            shaped(self.status, *targets),
         )

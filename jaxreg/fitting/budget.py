@@ -3,24 +3,23 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import psutil
 
 from jaxreg.data.hosts import Split
 from jaxreg.data.kinds import entries, is_streamed
-from jaxreg.data.threads import cpu_threads
+from jaxreg.runtime.threads import cpu_threads
 
 SHARE = 0.6  # of the free memory, unless `memory` says otherwise
 SCRATCH = 1 << 29  # Larger batches of lanes are no faster.
 # A Gram matrix or kernel, its factors and LAPACK's workspace come to so many square matrices.
 SQUARES = 12
 # The float64 numbers that a fit keeps for each row and feature, and that each fold adds per row.
-PER_ROW, PER_FEATURE, FOLD_PER_ROW = 12, 16, 3
+PER_ROW, PER_FEATURE, FOLD_PER_ROW = 12, 16, 4
 # A lane on the matrix-free route keeps so many numbers for each class of each row and feature.
 LANE_PER_ROW, LANE_PER_FEATURE = 6, 20
-# A job whose Gram matrix has fewer multiplications than this would not repay starting threads.
-THREADED_WORK = 1e8
+# An X with fewer numbers than this repays neither threads nor a device.
+SMALL = 5e4
 
 
 class Budget(NamedTuple):
@@ -32,7 +31,8 @@ class Budget(NamedTuple):
     spare_squares: int  # how many more square matrices there is room for
     matrix_free: bool
     compressed: bool  # whether the blocks of X are sparse
-    resident: bool  # whether a copy of X is kept on the devices
+    copies: float  # for copies of all of X's blocks, of which this process keeps its share
+    matrices: float  # for the Hessians and their stand-ins
     streamed: bool  # whether each pass reads X from its storage
     threads: int  # each with its own scratch and square matrices
 
@@ -94,8 +94,8 @@ def _container_caps() -> list[int]:
 def available(memory: float | None, devices: Any) -> float:
     """The budget: `memory` if that much is free, and by default a share of what is."""
     free = free_memory()
-    reports = [device.memory_stats() for device in devices or jax.local_devices()[:1]]
-    if all(report and "bytes_limit" in report for report in reports):
+    reports = [device.memory_stats() for device in devices or ()]
+    if reports and all(report and "bytes_limit" in report for report in reports):
         free = min(free, sum(report["bytes_limit"] - report["bytes_in_use"] for report in reports))
     return SHARE * free if memory is None else min(memory, 0.9 * free)
 
@@ -106,7 +106,7 @@ def check_result(size: float, what: str, remedy: str) -> None:
         raise ValueError(f"{what} would take {amount(size)}, but {amount(free)} is free. {remedy}")
 
 
-def plan(X: Any, classes: int, dtype: np.dtype, memory: float, factorise: bool = False) -> Budget:
+def plan(X: Any, classes: int, memory: float, factorise: bool = False) -> Budget:
     """With `factorise`, sparse data gets a Gram matrix or kernel even where that is slower."""
     (m, n), stored = X.shape, entries(X)
     side = min(m, n + 1)
@@ -124,13 +124,17 @@ def plan(X: Any, classes: int, dtype: np.dtype, memory: float, factorise: bool =
     fixed += 64 * share * (stored or 0) if compressed else 0 if matrix_free else SQUARES * square
     spare = memory - fixed
 
-    copy = share * m * (n + 1) * dtype.itemsize
-    resident = compressed or (stored is None and copy <= spare - min(SCRATCH, spare / 2))
-    spare -= copy * (resident and not compressed)
-    scratch = min(spare, max(SCRATCH, 8 * 8 * FOLD_PER_ROW * m * 2, 16 * lane))
+    copy = share * m * (n + 1) * (not compressed)
+    fits = [size for size in (12, 8, 4) if size * copy <= spare - min(SCRATCH, spare / 2)]
+    # Float32 serves a search, and float64 the proofs. A sparse X is made dense block by block.
+    copies = max(fits, default=0) * copy * (stored is None)
+    spare -= copies
+    scratch = min(spare, max(SCRATCH, 8 * 8 * FOLD_PER_ROW * m * 4, 24 * lane))
     spare_squares = int(min((spare - scratch) / square, 6))
-    spare_threads = int((spare - scratch - spare_squares * square) / (SCRATCH + SQUARES * square))
-    threads = cpu_threads() if m * n * side > THREADED_WORK and not matrix_free else 1
+    spare -= scratch + spare_squares * square
+    spare_threads = int(spare / (SCRATCH + SQUARES * square * (not matrix_free)))
+    threads = min(cpu_threads(), 1 + spare_threads) if m * n * classes > SMALL else 1
+    matrices = SQUARES / 2 * square * (not matrix_free) + min(spare / 4, 16 * SCRATCH)
     budget = Budget(
         memory,
         scratch,
@@ -138,9 +142,10 @@ def plan(X: Any, classes: int, dtype: np.dtype, memory: float, factorise: bool =
         spare_squares,
         matrix_free,
         compressed,
-        resident,
-        is_streamed(X) and not resident,
-        min(threads, 1 + spare_threads),
+        copies / share + compressed,
+        matrices,
+        is_streamed(X) and not copies,
+        threads,
     )
     budget.require(
         min(fixed + max(least, lane), squares if matrix_free and worthwhile else np.inf),

@@ -2,12 +2,17 @@
 
 import inspect
 import sys
+import threading
+import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
+
+DELAY = 2  # seconds
 
 
 class ConvergenceWarning(UserWarning):
@@ -28,16 +33,31 @@ def listed(items: Iterable[Any], most: int = 5) -> str:
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
 
 
-def progress_bar(total: int, progress: bool | None) -> tqdm:
-    """By default the bar appears after two seconds, in a terminal or a notebook but not a log."""
+@contextmanager
+def progress_bar(total: int, progress: bool | None) -> Iterator[Callable[..., None]]:
+    """Gives a function that counts so many more fits as done, by default none.
+
+    By default the bar appears after two seconds, in a terminal or a notebook but not a log. It is
+    not made until then, because that takes as long as a small fit.
+    """
     notebook = type(sys.stderr).__module__.startswith("ipykernel")
     hidden = (False if notebook else None) if progress is None else not progress
-    return tqdm(
-        total=total,
-        unit="fit",
-        desc="jaxreg",
-        disable=hidden,
-        delay=0 if progress else 2,
-        leave=False,
-        miniters=0,
-    )
+    due, done, bar = time.monotonic() + (0 if progress else DELAY), 0, None
+
+    def advance(count: int = 0) -> None:
+        nonlocal done, bar
+        done += count
+        if threading.current_thread() is not caller or hidden or time.monotonic() < due:
+            return
+        if bar is None:
+            options = {"unit": "fit", "desc": "jaxreg", "leave": False, "miniters": 0}
+            bar = tqdm(total=total, initial=min(done, total), disable=hidden, **options)
+        bar.update(min(done, total) - bar.n)
+
+    caller = threading.current_thread()
+    try:
+        advance()
+        yield advance
+    finally:
+        if bar is not None:
+            bar.close()

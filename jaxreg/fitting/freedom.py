@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
-from jaxreg.fitting.curvature import Curvature
-from jaxreg.fitting.linear import Spectra
+from jaxreg.fitting.hessian import AXES_ERROR, Hessians
 from jaxreg.fitting.options import fitting_scope
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, Sweep
+from jaxreg.fitting.spectra import Spectra
+from jaxreg.runtime.arrays import Host
 
 
 def problem_of(
@@ -64,10 +64,9 @@ def degrees_of_freedom(
     with fitting_scope():
         problem = problem_of(model, X, y, sample_weight, offset)
         lams = model.lams[:, None] if isinstance(model, Sweep) else np.reshape(model.lam, (1, -1))
-        if problem.likelihood.name == "linear":
-            axes = Spectra(problem, lams, 1e-6).of_all_rows(problem.weight)
-            fit, penalty = np.asarray(axes.fit), np.asarray(axes.penalty)
-            counts = np.array([(fit / (fit + row[:, None] * penalty)).sum(axis=1) for row in lams])
+        if problem.likelihood.quadratic:
+            axes = Spectra(problem).trusted(problem.weight, lams, AXES_ERROR)
+            counts = np.array([(axes.fit / axes.curvature(row)).sum(axis=1) for row in lams])
         else:
             fits = model if isinstance(model, Sweep) else [model]
             counts = _by_hessians(
@@ -78,10 +77,10 @@ def degrees_of_freedom(
 
 
 def _by_hessians(problem: Problem, lams: Host, predictors: Any) -> Host:
-    curvature = Curvature(problem, lams)
+    hessians = Hessians(problem)
     counts = np.zeros((len(lams), problem.targets))
     for i, eta in enumerate(predictors):
         eta = eta.reshape(problem.rows, problem.targets, problem.columns)
         for t, lam in enumerate(np.broadcast_to(lams[i], problem.targets)):
-            counts[i, t] = curvature.degrees_of_freedom(eta[:, t].T, t, lam)
+            counts[i, t] = hessians.degrees_of_freedom(eta[:, t].T, t, lam)
     return counts

@@ -12,10 +12,10 @@ import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_into_series
 from scipy import sparse
 
-from jaxreg.data.arrays import Host
 from jaxreg.data.design import describe_non_finite
 from jaxreg.data.hosts import Split
 from jaxreg.fitting.feedback import listed
+from jaxreg.runtime.arrays import Host
 
 Names = list[Any] | None
 

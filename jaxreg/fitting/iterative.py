@@ -1,197 +1,235 @@
-"""The families without a closed form: batch the lanes to fit the memory, and solve each batch.
+"""The families without a closed form: the problems in batches that fit the memory, along λ.
 
-The last resort for a lane that the ladder of methods cannot verify is its fold's own orthogonal
-axes, in float64, where collinear columns do no harm.
+A lane that rounding stops is tried again in its fold's own orthogonal axes, where collinear columns
+do no harm.
 """
 
-import math
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from jaxreg.data.arrays import Host, even, slices
-from jaxreg.data.blocks import Blocks, SparseBlocks
 from jaxreg.data.folds import Folds
-from jaxreg.fitting.budget import FOLD_PER_ROW
-from jaxreg.fitting.grid import typical_curvature
-from jaxreg.fitting.ladder import climb, ladder, lanes_that_fit, least_wave
-from jaxreg.fitting.linear import Spectra
-from jaxreg.fitting.paths import Path, Piece, for_targets, is_deficient
+from jaxreg.data.frame import Frame
+from jaxreg.data.passes import Data
+from jaxreg.fitting import paths
+from jaxreg.fitting.budget import FOLD_PER_ROW, LANE_PER_FEATURE, LANE_PER_ROW
+from jaxreg.fitting.paths import LOSS_ERROR, Accuracy, Piece, for_targets, is_deficient
 from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.start import intercept_only
-from jaxreg.solvers.lanes import Lanes, some_problems
-from jaxreg.solvers.orthogonal import orthogonal_spectrum
+from jaxreg.fitting.spectra import Spectra
+from jaxreg.linalg.spectral import Axes
+from jaxreg.runtime.arrays import Host, as_slice, batches, even
+from jaxreg.solvers.ahead import Ahead
+from jaxreg.solvers.bound import Bound
+from jaxreg.solvers.curvature import Curvatures, PerClass
+from jaxreg.solvers.driver import Driver, Solution
+from jaxreg.solvers.goals import Goal
+from jaxreg.solvers.lanes import Problems, Rows
+from jaxreg.solvers.path import Path
+from jaxreg.solvers.status import Status
+
+# A search's fits also keep this relative error, and this share of their own held-out loss, so that
+# the curve has a shape however far below the intercept-only model's it lies.
+SEARCH_TOL, OWN_LOSS_ERROR = 2e-2, 1e-3
+# Beyond so many columns of θ, wider products are no faster.
+WIDEST = 512
 
 
-def solve_iterative(
-    problem: Problem, folds: Folds, lams: Host, near: Host | None
-) -> Iterator[Piece]:
-    m, kernel = problem.rows, problem.wide and not problem.budget.matrix_free
-    width = m if kernel else problem.design.shape[1]
-    method = ladder(problem, width, len(lams) * folds.size * problem.targets)[0]
-    most = min(
-        lanes_that_fit(problem, width, method) / least_wave(problem, len(lams)),
-        problem.scratch / 2 / (8 * FOLD_PER_ROW * m),
-    )
-    # Standardised wide data has a kernel for each set of weights.
-    apart = kernel and problem.setup.standardize
-    fold_count = 1 if apart else even(folds.size, most)
-    target_count = even(
-        problem.targets, 1 if apart and problem.class_weight is not None else most / fold_count
-    )
-    solutions = 8 * fold_count * target_count * problem.columns * width
-    segments = slices(len(lams), even(len(lams), problem.scratch / 3 / solutions))
+def driver_for(
+    problem: Problem, data: Data, rows: Rows, factor: Host, target: Host, share: float = 1
+) -> Driver:
+    """For problems that may use this share of the budget."""
+    with np.errstate(all="ignore"):
+        problems = Problems(problem.likelihood, problem.columns, data, rows, factor)
+    if not problem.response.many and not np.isfinite(problems.null.value).any():
+        raise ValueError(
+            "family: the loss is NaN or infinite for this y, at η = 0 and at every other start "
+            "that was tried. Check that y is in the loss's domain."
+        )
+    room = share * problem.scratch / 4 + problem.budget.matrices
+    curvatures = Curvatures(problems, target, room, problem.budget.matrix_free)
+    return Driver(Bound(problems, room), curvatures, problem.max_iter, lambda: problem.tick())
 
-    data = None if apart else _blocks(problem, problem.weight, lams)
-    # Among many folds or draws, the last batch's mean solution is a good start for the next.
-    start = None
-    for target_part, fold_part in product(
-        slices(problem.targets, target_count), slices(folds.size, fold_count)
-    ):
-        batch = _Batch(problem, folds, fold_part, target_part, (fold_count, target_count))
-        if near is not None and not (fold_part.start or kernel):
-            start = near[:, batch.targets[:target_count]]
-        if apart:
-            data = _blocks(problem, batch.weight[0], lams)
-        for segment in segments:
-            grid = for_targets(lams, batch.targets)[segment]
-            mean = yield from batch.solve(data, grid, segment.start, start)
-            start = (
-                mean if fold_part.stop < folds.size and len(segments) == 1 and not apart else None
+
+def rows_of(problem: Problem, pairs: list[tuple[Host, Host]], targets: slice) -> Rows:
+    """A problem for each of these folds and targets, fold by fold."""
+    count = targets.stop - targets.start
+
+    def weights(side: int) -> Host:
+        parts = (problem.weights(pair[side], targets) for pair in pairs)
+        return np.concatenate([np.broadcast_to(part, (count, problem.rows)) for part in parts])
+
+    def by_problem(values: Host) -> Host:
+        values = np.ascontiguousarray(values, np.float64)
+        return values if len(values) == 1 else np.concatenate([values] * len(pairs))
+
+    offset = problem.offsets(targets)
+    offset = None if offset is None else by_problem(offset.swapaxes(0, 1))
+    return Rows(by_problem(problem.y(targets)), weights(0), weights(1), offset)
+
+
+class Iterative:
+    """`near` (targets, classes, width) may give a start in the design's coordinates, or NaN."""
+
+    def __init__(self, problem: Problem, folds: Folds, near: Host | None = None) -> None:
+        self.problem, self.folds, budget = problem, folds, problem.budget
+        self.reduced = problem.wide and not budget.matrix_free
+        self.near = None if self.reduced else near
+        width, m = (
+            min(problem.design.shape) if self.reduced else problem.design.shape[1],
+            problem.rows,
+        )
+        self.theta_bytes = 8 * problem.columns * width
+        numbers = LANE_PER_FEATURE if budget.matrix_free else 3 * PerClass.memory + 16
+        lane = numbers * self.theta_bytes + 8 * LANE_PER_ROW * problem.columns * (
+            m if budget.matrix_free else min(m, 512)
+        )
+        self.most_lanes = max(min(problem.scratch / 3 / lane, max(WIDEST / problem.columns, 8)), 1)
+        most = min(self.most_lanes, problem.scratch / 4 / (8 * FOLD_PER_ROW * m))
+        # Standardised wide data has a kernel for each set of weights.
+        self.apart = self.reduced and problem.setup.standardize
+        fold_count = 1 if self.apart else even(folds.size, most)
+        by_target = self.apart and problem.class_weight is not None
+        self.batches = list(
+            product(
+                batches(problem.targets, 1 if by_target else most / fold_count),
+                batches(folds.size, fold_count),
             )
+        )
+        # A batch holds its rows, some solutions and perhaps its own axes.
+        size = folds.size * problem.targets * (8 * FOLD_PER_ROW * m + 16 * self.theta_bytes)
+        size += self.apart * len(self.batches) * 8 * 4 * m**2
+        self.keep = len(self.batches) == 1 or size <= problem.scratch / 2
+        self.pace = 2, 1 if self.keep else 6
+        self.kept: dict[int, _Batch] = {}
+        self.last = np.inf  # the λ from which to look ahead
 
+    @cached_property
+    def shared(self) -> Data:
+        return self.data(self.problem.weight)
 
-def _blocks(problem: Problem, weight: Host, lams: Host) -> Blocks | None:
-    """The data in the frame where its lanes start: its own if tall, the kernel's axes if wide."""
-    if problem.budget.compressed:
-        return SparseBlocks(problem.design, np.float64)
-    if problem.budget.matrix_free or not problem.wide:
-        return Blocks(problem.design, problem.dtype, problem.columns)
-    # The kernel's rounding counts for more against λ where the loss is more curved.
-    spectrum = Spectra(problem, lams / typical_curvature(problem), problem.tol).of_kernel(
-        weight, problem.factor(weight)
-    )
-    return None if spectrum is None else Blocks(spectrum, np.float64, problem.columns)
+    def data(self, weight: Host) -> Data:
+        """In the frame where lanes are solved: the design if tall, the kernel's axes if wide."""
+        problem = self.problem
+        frame: Frame = problem.design
+        if self.reduced:
+            spectra = Spectra(problem)
+            frame = spectra.fast([weight], [None], np.ones(1))[0] or spectra.careful(weight)
+        keep = np.inf if self.reduced else problem.budget.copies
+        return Data(frame, keep, beside=problem.beside(self.most_lanes), classes=problem.columns)
+
+    def _batches(self, folds: range) -> Iterator["_Batch"]:
+        for i, (targets, part) in enumerate(self.batches):
+            if part.start < folds.stop and folds.start < part.stop:
+                batch = self.kept.get(i) or _Batch(self, range(part.start, part.stop), targets)
+                if self.keep:
+                    self.kept[i] = batch
+                yield batch
+
+    def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
+        for batch in self._batches(folds):
+            yield from batch.solve(for_targets(lams, batch.targets), folds, accuracy)
+
+    def floor(self, lam: float) -> float:
+        self.last = lam
+        return min(batch.ahead().floor for batch in self._batches(range(self.folds.size)))
 
 
 class _Batch:
-    """Some folds × some targets. The last batch is filled up with repeats, which are not solved."""
+    """Some folds × some targets."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        folds: Folds,
-        fold_part: slice,
-        target_part: slice,
-        shape: tuple[int, int],
-    ) -> None:
-        self.problem, self.shape, self.target_part = problem, shape, target_part
-        self.folds = range(fold_part.start, fold_part.stop)
-        targets = np.resize(np.arange(target_part.start, target_part.stop), shape[1])
-        self.targets = np.tile(targets, shape[0])
-        real = np.zeros(shape, bool)
-        real[: len(self.folds), : target_part.stop - target_part.start] = True
+    def __init__(self, solver: Iterative, folds: range, targets: slice) -> None:
+        self.solver, self.folds, self.targets = solver, folds, targets
+        problem, self.count = solver.problem, targets.stop - targets.start
+        self.rows = rows_of(problem, list(map(solver.folds.pair, folds)), targets)
+        self.target = np.tile(np.arange(self.count), len(folds))
+        data = solver.data(self.rows.weight[0]) if solver.apart else solver.shared
+        self.path = self._path(data, np.arange(len(self.target)))
+        self._ahead: Ahead | None = None
 
-        weights = [
-            problem.weights(folds.pair(k)[0], targets) for k in np.resize(self.folds, shape[0])
-        ]
-        factors = [np.stack([problem.factor(row) for row in weight]) for weight in weights]
-        self.weight, self.factor = (
-            np.concatenate([np.broadcast_to(part, (shape[1], part.shape[1])) for part in parts])
-            for parts in (weights, factors)
+    def _path(self, data: Data, problems: Host) -> Path:
+        solver, problem, rows = self.solver, self.solver.problem, self.rows.of(as_slice(problems))
+        if isinstance(data.frame, Axes):
+            factor = np.broadcast_to(data.frame.penalty, (len(problems), data.shape[1]))
+        else:
+            factor = problem.factors(rows.weight)
+        share = 1 / len(solver.batches) if solver.keep else 1
+        driver = driver_for(problem, data, rows, factor, self.target[problems], share)
+        most_kept = share * problem.scratch / 3 / (solver.theta_bytes * len(problems))
+        return Path(driver, solver.most_lanes, most_kept, problem.budget.streamed)
+
+    def _goal(self, accuracy: Accuracy) -> Goal:
+        if accuracy == Accuracy.TOL:
+            return Goal(self.solver.problem.aim)
+        return Goal(SEARCH_TOL, proved=False, loss=(LOSS_ERROR, OWN_LOSS_ERROR))
+
+    def ahead(self) -> Ahead:
+        lam, path = self.solver.last, self.path
+        if self._ahead is None or self._ahead.lam != lam:
+            if np.log(lam) not in path.nodes:
+                list(path.solve(np.full((1, 1), lam), path.every, self._goal(Accuracy.LOSS)))
+            self._ahead = Ahead(path.driver, lam, path.start(np.log([lam]), path.every)[0])
+        return self._ahead
+
+    def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
+        problems = np.flatnonzero(np.repeat([k in folds for k in self.folds], self.count))
+        lams, goal = (
+            np.broadcast_to(lams, (len(lams), self.count))[:, self.target],
+            self._goal(accuracy),
         )
-        del weights
-        distinct = self.targets if shape[1] > 1 else targets
-        self.y, self.offset = problem.y(distinct), problem.offsets(distinct)
-        self.intercept, solvable = intercept_only(problem, self.y, self.weight, self.offset)
-        self.wanted = real.ravel() & solvable
+        near = self.solver.near
+        near = None if near is None else near[self.targets][self.target]
+        for places, found in (
+            self._guesses(lams, problems)
+            if accuracy == Accuracy.AHEAD
+            else self.path.solve(lams, problems, goal, near)
+        ):
+            retry = np.isin(found.status, (Status.ROUNDING, Status.NOT_SMOOTH))
+            retry &= self.solver.problem.budget.has_room_for_care(self.solver.problem.design.shape)
+            for own in batches(len(problems), self.count):
+                if not retry[:, own].any():
+                    yield self._piece(self.path, problems[own], places, found, np.s_[:, own], lams)
+                    continue
+                for i in range(own.start, own.stop):
+                    one, again = problems[i : i + 1], retry[:, i]
+                    if not again.all():
+                        yield self._piece(
+                            self.path, one, places[~again], found, np.s_[~again, i : i + 1], lams
+                        )
+                    if again.any():
+                        yield from self._carefully(one, places[again], lams, goal)
 
-    def _lanes(self, frame: Any, lams: Host, some: Any) -> Lanes:
-        """These problems at their intercept-only start."""
-        factor = self.factor[some]
-        if frame is not self.problem.design:
-            factor = np.broadcast_to(frame.penalty, (len(factor), frame.shape[1]))
-        shape = len(lams), len(factor)
-        theta = np.zeros((*shape, self.problem.columns, frame.shape[1]))
-        if self.problem.setup.fit_intercept:
-            theta[..., 0] = self.intercept[some]
-        return Lanes(
-            np.broadcast_to(lams, shape),
-            some_problems(self.y, some),
-            self.weight[some],
-            some_problems(self.offset, some),
-            factor,
-            np.broadcast_to(self.wanted[some], shape),
-            theta,
-            np.zeros(shape, bool),
-            np.zeros(shape, np.int32),
+    def _guesses(self, lams: Host, problems: Host) -> Iterator[tuple[Host, Solution]]:
+        for i, lam in enumerate(lams[:, 0]):
+            theta, loss = (x[None, problems] for x in self.ahead().at(lam))
+            none = np.zeros(loss.shape, int)
+            yield np.array([i]), Solution(theta, none + Status.CONVERGED, none, loss)
+
+    def _carefully(self, one: Host, places: Host, lams: Host, goal: Goal) -> Iterator[Piece]:
+        problem = self.solver.problem
+        axes = Spectra(problem).careful(self.rows.weight[one[0]])
+        path = self._path(Data(axes, problem.scratch / 2, beside=problem.beside(len(places))), one)
+        for some, found in path.solve(lams[places][:, one], np.arange(1), goal):
+            yield self._piece(path, one, places[some], found, np.s_[:], lams)
+
+    def _piece(
+        self, path: Path, problems: Host, places: Host, found: Solution, where: Any, lams: Host
+    ) -> Piece:
+        """Some lanes of one fold."""
+        theta, status, passes, loss = (part[where] for part in found)
+        frame, first = (
+            path.driver.problems.data.frame,
+            self.targets.start + self.target[problems[0]],
         )
-
-    def _mean(self, lanes: Lanes) -> Host:
-        """(λ, targets, classes, width), over the folds that converged. NaN where none did."""
-        sound = lanes.converged.reshape(-1, *self.shape, 1, 1)
-        theta = lanes.theta.reshape(len(sound), *self.shape, *lanes.theta.shape[2:])
-        with np.errstate(invalid="ignore"):
-            return theta.sum(axis=1, where=sound) / sound.sum(axis=1)
-
-    def solve(
-        self, data: Blocks | None, lams: Host, first: int, start: Host | None
-    ) -> Generator[Piece, None, Host]:
-        """Yields the pieces, and returns their `_mean`."""
-        problem, design = self.problem, self.problem.design
-        places = first + np.arange(len(lams))
-        count = self.target_part.stop - self.target_part.start
-        frame = design if data is None else data.frame
-        lanes = self._lanes(frame, lams, slice(None))
-        if start is not None:
-            start = np.tile(start, (1, self.shape[0], 1, 1))
-            np.copyto(lanes.theta, start, where=lanes.wanted[..., None, None] & ~np.isnan(start))
-        if data is not None:
-            climb(problem, data, lanes)
-        retry = lanes.wanted & ~lanes.converged & (lanes.passes < problem.max_iter)
-        retry &= problem.budget.has_room_for_care(design.shape)
-        deficient = problem.wide and not lams.all()
-
-        def piece(k: int, p: slice, lanes: Lanes, where: Any, frame: Any, deficient: bool) -> Piece:
-            start = self.targets[p.start]
-            theta, converged, passes = (
-                x[where] for x in (lanes.theta, lanes.converged, lanes.passes)
-            )
-            path = Path(frame, theta, np.zeros(p.stop - p.start))
-            return Piece(
-                k,
-                places,
-                slice(start, start + p.stop - p.start),
-                path,
-                converged,
-                passes,
-                deficient,
-            )
-
-        for i, k in enumerate(self.folds):
-            whole = slice(i * self.shape[1], i * self.shape[1] + count)
-            if not retry[:, whole].any():
-                yield piece(k, whole, lanes, np.s_[:, whole], frame, deficient)
-                continue
-            axes = None
-            for p in range(whole.start, whole.stop):
-                one, again = slice(p, p + 1), retry[:, p]
-                if not again.all():
-                    yield piece(k, one, lanes, np.s_[~again, one], frame, deficient)._replace(
-                        lams=places[~again]
-                    )
-                if again.any():
-                    if axes is None or problem.class_weight is not None:
-                        spectrum = orthogonal_spectrum(design, self.weight[p], self.factor[p])
-                        small = 8 * math.prod(spectrum.shape) <= problem.scratch / 2
-                        axes = Blocks(spectrum, np.float64, problem.columns, keep=small)
-                    rest = self._lanes(spectrum, lanes.lams[again, one], one)
-                    rest.passes += lanes.passes[again, one]
-                    climb(problem, axes, rest)
-                    open_ = is_deficient(spectrum, self.factor[p], rest.lams)
-                    yield piece(k, one, rest, np.s_[:], spectrum, open_)._replace(
-                        lams=places[again]
-                    )
-        return self._mean(lanes)
+        return Piece(
+            self.folds[problems[0] // self.count],
+            places,
+            slice(first, first + len(problems)),
+            paths.Path(frame, theta, np.zeros(len(problems))),
+            status,
+            np.minimum(passes, self.solver.problem.max_iter),
+            isinstance(frame, Axes) and is_deficient(frame, lams[places][:, problems]),
+            loss,
+        )

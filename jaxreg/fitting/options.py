@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxreg.data.kinds import devices_for
-from jaxreg.families import Family
 from jaxreg.fitting.inputs import as_devices
 from jaxreg.fitting.processes import pooled, spans_processes
+from jaxreg.model.families import Family
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,24 +1,24 @@
 """What a solver hands back: the solutions of one fold along λ, in the frame where it found them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
 
-import jax
 import numpy as np
-from jax import Array
 
-from jaxreg.data.arrays import Host
-from jaxreg.data.dense import DenseBlock
-from jaxreg.data.design import Frame
+from jaxreg.data.frame import Frame
 from jaxreg.data.layout import Layout
+from jaxreg.linalg.spectral import Axes
+from jaxreg.runtime.arrays import Host, Tensor
+from jaxreg.runtime.programs import staged
+from jaxreg.solvers.status import Status
 
 
-def _predict(block: Any, coords: Array, shift: Array) -> Array:
-    return block.predict(coords.transpose(2, 0, 1, 3)) + shift[:, None]
-
-
-_predict_dense = jax.jit(_predict)
+def _predict(block: Any, coords: Tensor, shift: Tensor) -> Tensor:
+    eta = block.predict(coords.transpose(2, 0, 1, 3))
+    eta += shift[:, None]
+    return eta
 
 
 @dataclass
@@ -27,42 +27,33 @@ class Path:
     coords: Any  # (λ, targets, classes, width)
     shift: Host  # (targets,), to be added to the intercept
 
-    def at(self, lams: Host, targets: slice) -> Any:
+    def at(self, lams: slice, targets: slice) -> Host:
         return self.coords[lams, targets]
 
     @property
     def layout(self) -> Layout:
         return self.frame.layout
 
-    def rows(self, index: Host, targets: slice) -> Any:
+    def rows(self, index: Host) -> Any:
         """What a predictor needs to know of the rows of one of the layout's parts."""
         return self.frame.load(index)
 
-    def predictor(self, lams: Host, targets: slice) -> Callable[[Any], Any]:
+    def predictor(self, lams: slice, targets: slice) -> Callable[[Any], Tensor]:
         """Maps `rows` to η without the offset: (classes, λ, targets, rows)."""
-        coords, shift = jax.device_put((self.at(lams, targets), self.shift[targets]))
-        return lambda block: (_predict_dense if isinstance(block, DenseBlock) else _predict)(
-            block, coords, shift
-        )
-
-
-@jax.jit
-def _shrink(coords: Array, fit: Array, penalty: Array, lams: Array) -> Array:
-    return (coords / (fit + lams[..., None] * penalty))[:, :, None]
+        coords = self.at(lams, targets)
+        return lambda block: staged(_predict)(block, coords, self.shift[targets])
 
 
 @dataclass
 class RidgePath(Path):
     """A linear path in a spectrum, where `coords` is Vᵀ·AᵀWy, (targets, axes), for every λ."""
 
-    frame: Any
+    frame: Axes
     lams: Host  # (λ, targets or 1)
 
-    def at(self, lams: Host, targets: slice) -> Any:
-        coords = np.asarray(self.coords)[targets]
-        return _shrink(
-            coords, self.frame.fit, self.frame.penalty, for_targets(self.lams[lams], targets)
-        )
+    def at(self, lams: slice, targets: slice) -> Host:
+        curvature = self.frame.curvature(for_targets(self.lams[lams], targets))
+        return (self.coords[targets] / curvature)[:, :, None]
 
 
 class Piece(NamedTuple):
@@ -72,10 +63,37 @@ class Piece(NamedTuple):
     lams: Host  # places in the grid
     targets: slice
     path: Path
-    converged: Host  # (λ, targets)
+    status: Host  # (λ, targets)
     n_iter: Host  # (λ, targets)
     deficient: bool  # whether the data left θ open, and the least norm decided
     loss: Host | None = None  # (λ, targets): the mean held-out loss, if it came for free
+
+    @property
+    def converged(self) -> Host:
+        return self.status == Status.CONVERGED
+
+
+class Accuracy(Enum):
+    TOL = auto()  # the coefficients, proved to `tol`
+    LOSS = auto()  # the held-out loss, to `LOSS_ERROR`
+    AHEAD = auto()  # a guess from the last λ that was solved, at λ below it
+
+
+# The held-out loss's error in a search, as a share of the intercept-only model's loss.
+LOSS_ERROR = 1e-4
+
+
+class Solver(Protocol):
+    """Fits some folds. It keeps what it can for the next call."""
+
+    # How a search should walk: the grid's points from one λ to the next, and the λ in a call.
+    pace: tuple[int, int]
+
+    def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
+        """`lams` is (λ, 1), distinct and rising, or (1, targets)."""
+
+    def floor(self, lam: float) -> float:
+        """Seen from the fits at `lam`, the λ that frees the last direction that the data has."""
 
 
 def for_targets(lams: Host, targets: Any) -> Host:
@@ -83,7 +101,7 @@ def for_targets(lams: Host, targets: Any) -> Host:
     return lams[:, targets] if lams.shape[1] > 1 else lams
 
 
-def is_deficient(spectrum: Any, factor: Host, lams: Host) -> bool:
+def is_deficient(axes: Axes, lams: Host) -> bool:
     """Whether some axis is missing that no penalty would pin down."""
-    free_axes = int((np.asarray(spectrum.penalty) == 0).sum())
-    return free_axes < (factor == 0).sum() or (lams.min() == 0 and spectrum.shape[1] < len(factor))
+    free_axes, factor = np.count_nonzero(axes.penalty == 0), axes.factor
+    return free_axes < (factor == 0).sum() or (lams.min() == 0 and axes.shape[1] < len(factor))

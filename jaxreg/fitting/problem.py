@@ -1,25 +1,26 @@
 """Everything that defines a fit but λ and the folds, checked once."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
 from jaxreg.data.design import Design
 from jaxreg.data.folds import Folds
 from jaxreg.data.hosts import Split
-from jaxreg.data.kinds import open_source
-from jaxreg.families import Likelihood, resolve
+from jaxreg.data.kinds import open_source, working_devices
 from jaxreg.fitting import inputs
-from jaxreg.fitting.budget import Budget, available, plan
-from jaxreg.fitting.feedback import listed
+from jaxreg.fitting.budget import SMALL, Budget, available, plan
+from jaxreg.fitting.feedback import listed, progress_bar
 from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
-from jaxreg.fitting.response import Response, class_totals, class_weights, encode
+from jaxreg.fitting.response import Response, class_totals, class_weights, encode, in_range
 from jaxreg.fitting.results import Setup
+from jaxreg.model.families import Likelihood, resolve
+from jaxreg.runtime.arrays import Host
 
 
 @dataclass
@@ -37,24 +38,30 @@ class Problem:
     progress: bool | None
     scratch: float  # the bytes that a batch of lanes may use
     budget: Budget
-    devices: list[Any] | None
-    tick: Callable[[], object] = lambda: None  # called between passes over the data
+    devices: Sequence[Any] | None  # None is the host
+    tick: Callable[..., object] = lambda fits=0: None  # counts finished fits, between passes
 
     @cached_property
     def design(self) -> Design:
         """Reads X for the first time, so the cheap checks come before it."""
         budget, setup = self.budget, self.setup
-        source = open_source(
-            self.X, self.devices, budget.room, budget.resident, budget.compressed, budget.threads
-        )
+        source = open_source(self.X, self.devices, budget.room, budget.compressed, budget.threads)
         return Design(source, self.weight, setup.fit_intercept, setup.feature_names)
+
+    @contextmanager
+    def tracking(self, fits: int) -> Iterator[None]:
+        """Show the progress of about so many fits."""
+        before = self.tick
+        with progress_bar(fits, self.progress) as self.tick:
+            yield
+        self.tick = before
 
     def require_squares(self, what: str) -> None:
         """Leave the matrix-free route, for something that needs a Gram matrix or kernel."""
         if self.budget.matrix_free:
             remedy = "or use fewer rows or features. K folds at a positive λ need no factorisation"
             self.budget.require(self.budget.squares, f"{what} factorises X, which", remedy)
-            self.budget = plan(self.X, self.columns, self.dtype, self.budget.memory, factorise=True)
+            self.budget = plan(self.X, self.columns, self.budget.memory, factorise=True)
             self.scratch = self.budget.scratch
             vars(self).pop("design", None)
 
@@ -78,12 +85,38 @@ class Problem:
 
     @property
     def closed_form(self) -> bool:
-        return self.likelihood.name == "linear" and not self.budget.matrix_free
+        return self.likelihood.quadratic and not self.budget.matrix_free
+
+    @property
+    def finest(self) -> float:
+        """The least relative error that the coefficients' dtype can hold."""
+        return float(np.finfo(self.dtype).eps)
+
+    @property
+    def aim(self) -> float:
+        """The error that a solver may leave, so that `tol` holds after rounding to that dtype."""
+        return self.tol - self.finest / 2 if self.tol >= self.finest else self.tol
+
+    @property
+    def unit(self) -> Host:
+        """(targets,): what y and the offsets have been divided by."""
+        return np.broadcast_to(self.response.unit, self.targets)
+
+    def reported(self, loss: Host) -> Host:
+        """A squared error (..., targets) in y's own unit, where it may be infinite or 0."""
+        with np.errstate(over="ignore"):
+            return loss * self.unit * self.unit
+
+    def beside(self, lanes: float) -> int:
+        """The numbers that a pass of so many lanes holds per row. The host takes few at a time."""
+        return int(lanes * self.columns) if self.design.layout.mesh else 0
 
     def only(self, targets: slice) -> "Problem":
         """The same problem for some of its targets."""
         part = copy.copy(self)
-        part.response = self.response._replace(values=self.response.values[:, targets])
+        part.response = self.response._replace(
+            values=self.response.values[:, targets], unit=self.unit[targets]
+        )
         if self.offset is not None and self.offset.shape[1] > self.columns:
             part.offset = self.offset[:, targets]
         if self.class_weight is not None and len(self.class_weight) > 1:
@@ -110,18 +143,32 @@ class Problem:
             return self.offset[rows].T[:, None]
         return _pick(self.offset, rows, targets).T[None]
 
-    def factor(self, weight: Host, variance: Host | None = None) -> Host:
+    def factor(self, weight: Host, gram: Host | None = None) -> Host:
         """The penalty on each column of the design, for a fold with these training weights.
 
-        Standardising is only a change of penalty: that of a z-score is variance · coefficient².
+        Its Gram matrix, if that is known, saves a pass.
         """
-        design, factor = self.design, self.setup.penalty_factor / self.design.scale**2
+        design, variance = self.design, self.design.variance
+        if self.setup.standardize and not np.array_equal(weight, self.weight):
+            if gram is None or not design.intercept:
+                variance = design.moments(weight)[1]
+            else:
+                means, squares = gram[0] / gram[0, 0], np.diagonal(gram) / gram[0, 0]
+                variance = design.variance_from(means, squares, weight)
+        return self._factor(variance)
+
+    def factors(self, weights: Host) -> Host:
+        """(folds, width): the same for several folds."""
+        if not self.setup.standardize or len(weights) == 1:
+            return np.broadcast_to(self.factor(weights[0]), (len(weights), self.design.shape[1]))
+        return np.stack(list(map(self._factor, self.design.variances(weights))))
+
+    def _factor(self, variance: Host) -> Host:
+        """Standardising is only a change of penalty: a z-score's is variance · coefficient²."""
+        factor = self.setup.penalty_factor / self.design.scale**2
         if self.setup.standardize:
-            if variance is None:
-                whole = np.array_equal(weight, self.weight)
-                variance = design.variance if whole else design.moments(weight)[1]
             factor = factor * np.where(variance > 0, variance, 1)
-        return design.widen(factor)
+        return self.design.widen(factor)
 
     def check_folds(self, folds: Folds) -> None:
         """Every fold must train on something, and on every class."""
@@ -155,11 +202,14 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
     likelihood = resolve(given["family"])
     X, names = inputs.as_matrix(X)
     m, n = X.shape
-    dtype, devices = _precision(given["dtype"], X.dtype), inputs.as_devices(given["devices"])
+    dtype = _precision(given["dtype"], X.dtype)
+    devices: Any = inputs.as_devices(given["devices"])
+    if devices or not isinstance(X, np.ndarray) or m * n > SMALL:  # Asking starts JAX.
+        devices = working_devices(X, devices)
     asked = inputs.as_bytes(given["memory"])
     # Processes have already agreed on theirs.
     memory = given["memory"] if isinstance(X, Split) else available(asked, devices)
-    budget = plan(X, 1, dtype, memory)  # A job that is far too large is refused before y is read.
+    budget = plan(X, 1, memory)  # A job that is far too large is refused before y is read.
     response = encode(likelihood, y, m)
     weight = inputs.as_weights(given["sample_weight"], m)
     by_class = class_weights(given["class_weight"], response, weight)
@@ -167,7 +217,7 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         weight, by_class = weight * by_class[0, response.values[:, 0]], None
     outputs = len(response.classes) if likelihood.joint else response.values.shape[1]  # type: ignore[arg-type]
     if likelihood.joint:
-        budget = plan(X, outputs, dtype, memory)
+        budget = plan(X, outputs, memory)
     tol = given["tol"]
     tol = (1e-6 if dtype == np.float64 else 1e-3) if tol is None else positive_number("tol", tol)
     setup = Setup(
@@ -182,6 +232,9 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         inputs.as_factors(given["penalty_factor"], n, names),
         copy.copy(given["class_weight"]),
     )
+    offset = inputs.as_offset(given["offset"], m, outputs)
+    if likelihood.quadratic:
+        response, offset = in_range(response, offset)
     problem = Problem(
         likelihood,
         X,
@@ -189,9 +242,9 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         response,
         weight,
         by_class,
-        inputs.as_offset(given["offset"], m, outputs),
+        offset,
         dtype,
-        # Error estimates are first-order, and cannot be trusted with a looser tolerance.
+        # A looser tolerance would save next to nothing.
         min(tol, 1e-3),
         whole_number("max_iter", given["max_iter"], 1),
         None if given["progress"] is None else flag("progress", given["progress"]),

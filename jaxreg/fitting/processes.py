@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.data.hosts import Split, exchange
-from jaxreg.data.kinds import entries, is_streamed
+from jaxreg.data.kinds import entries, is_streamed, working_devices
 from jaxreg.fitting import inputs
 from jaxreg.fitting.budget import available
 
@@ -27,7 +27,7 @@ class Share(NamedTuple):
 
 
 def spans_processes(devices: Any) -> bool:
-    if jax.process_count() == 1:
+    if not jax.distributed.is_initialized() or jax.process_count() == 1:
         return False
     return not (isinstance(devices, Sequence) and set(devices) <= set(jax.local_devices()))
 
@@ -71,9 +71,8 @@ def _share(X: Any, names: inputs.Names, arguments: dict[str, Any]) -> Share:
             by_row[name], common[name] = array, (array.shape[1:], array.dtype.kind in "biuf")
         elif name not in ("X", "memory", "devices"):
             common[name] = _fingerprint(value)
-    memory = available(
-        inputs.as_bytes(arguments.get("memory")), inputs.as_devices(arguments.get("devices"))
-    )
+    devices = working_devices(X, inputs.as_devices(arguments.get("devices")))
+    memory = available(inputs.as_bytes(arguments.get("memory")), devices)
     return Share(X.shape[0], entries(X), is_streamed(X), memory, by_row, common)
 
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
-from jaxreg.families import Likelihood
 from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed
+from jaxreg.model.families import Likelihood
+from jaxreg.runtime.arrays import Host
 
 
 class Response(NamedTuple):
@@ -16,6 +16,7 @@ class Response(NamedTuple):
     many: bool  # whether y has an axis of targets
     classes: Host | None
     names: inputs.Names = None
+    unit: Any = 1.0  # for each target or all, what `values` have been divided by
 
 
 def encode(likelihood: Likelihood, y: Any, m: int, classes: Host | None = None) -> Response:
@@ -27,8 +28,10 @@ def encode(likelihood: Likelihood, y: Any, m: int, classes: Host | None = None) 
                 f"y must hold numbers for the {likelihood.name} family, but has "
                 f"{listed(array.flat[:1])}. For labels, use family='logistic' or 'softmax'."
             )
-        name = "y (Poisson counts)" if likelihood.name == "poisson" else "y"
-        values = inputs.finite(name, y, signed=likelihood.name != "poisson")
+        signed = likelihood.domain.low < 0
+        values = inputs.finite(
+            "y" if signed else f"y ({likelihood.domain.words})", y, signed=signed
+        )
         return Response(
             inputs.check_rows("y", values, m, 2).reshape(m, -1), values.ndim == 2, None, names
         )
@@ -65,6 +68,20 @@ def encode(likelihood: Likelihood, y: Any, m: int, classes: Host | None = None) 
             "Use family='softmax'."
         )
     return Response(codes[:, None], False, labels)
+
+
+def in_range(response: Response, offset: Host | None) -> tuple[Response, Host | None]:
+    """For least squares, y in a unit whose fourth power cannot overflow. Few need another."""
+    values = response.values
+    size = np.maximum(values.max(axis=0).astype(float), -values.min(axis=0).astype(float))
+    size = size if offset is None else np.maximum(size, np.abs(offset).max(axis=0))
+    exponent = np.frexp(size)[1] - 1
+    if np.abs(exponent).max() < 100:
+        return response, offset
+    unit = np.ldexp(1.0, exponent)
+    return response._replace(
+        values=values / unit, unit=unit
+    ), None if offset is None else offset / unit
 
 
 def class_weights(class_weight: Any, response: Response, weight: Host) -> Host | None:

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import narwhals as nw
 import numpy as np
 from scipy.sparse import issparse
 
-from jaxreg.data.arrays import Host, slices
-from jaxreg.families import Family, resolve
 from jaxreg.fitting import inputs
 from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.feedback import listed
+from jaxreg.fitting.metrics import Scored, scorer
 from jaxreg.fitting.response import encode
-from jaxreg.fitting.shown import Shown
-from jaxreg.metrics import Scored, scorer
+from jaxreg.model.families import Family, resolve
+from jaxreg.runtime.arrays import Host, slices
+from jaxreg.runtime.shown import VIEWS, Shown
+from jaxreg.solvers.status import Status
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,14 +48,39 @@ class Factored(NamedTuple):
     coords: Host  # (axes, targets)
     fit: Host  # (axes,)
     penalty: Host  # (axes,)
+    dtype: str
 
-    def at(self, lam: Any, dtype: np.dtype) -> Host:
+    def at(self, lam: Any) -> Host:
         """(features, targets), for one λ or one per target."""
         shrunk = self.coords / (self.fit[:, None] + self.penalty[:, None] * lam)
-        return (self.basis @ shrunk).astype(dtype, copy=False)
+        coef = self.basis @ shrunk
+        return coef.astype(self.dtype, copy=False) if holds(self.dtype, coef, axis=0) else coef
 
 
-class Model(Shown):
+def holds(dtype: Any, coef: Host, axis: int) -> bool:
+    """Whether each vector of coefficients along this axis is within the dtype's range."""
+    if dtype == coef.dtype:
+        return True
+    size, limits = np.abs(coef).max(axis=axis), np.finfo(dtype)
+    return not np.any((size > limits.max) | ((size > 0) & (size < limits.tiny / limits.eps)))
+
+
+def as_status(status: Any, converged: Any) -> Any:
+    """A `Status`, or an array of their codes. Where none was recorded, the cause is unknown."""
+    cause = Status.UNKNOWN if status is None else np.where(status, status, Status.UNKNOWN)
+    status = np.where(converged, Status.CONVERGED, cause)
+    return np.asarray(status, np.int8) if np.ndim(status) else Status(int(status))
+
+
+class HasStatus(Shown):
+    converged: Any
+    status: Any
+
+    def __post_init__(self) -> None:
+        self.status = as_status(self.status, self.converged)
+
+
+class Model(HasStatus):
     """What `Fit` and `Sweep` share. Every array of a `Sweep` has a leading λ axis."""
 
     _setup: Setup
@@ -105,7 +130,7 @@ class Model(Shown):
         offset = inputs.as_offset(offset, m, int(np.prod(outputs)))
         coef = np.moveaxis(self.coef, self._leading, 0)
         coef = np.ascontiguousarray(coef.reshape(len(coef), -1), np.float64)
-        eta = np.empty((m, *intercept.shape), intercept.dtype)
+        eta = np.empty((m, *intercept.shape))
         width = X.nnz // m if issparse(X) else len(coef)
         for rows in slices(m, max((1 << 22) // (width + coef.shape[1]), 16)):
             block = inputs.finite_rows(X, rows, self.feature_names)
@@ -117,26 +142,24 @@ class Model(Shown):
 
     def _mean(self, eta: Host) -> Host:
         likelihood = resolve(self.family)
-        axis = -1 if likelihood.joint else 0
-        with jax.enable_x64(True):
-            mean = likelihood.family.mean(jax.numpy.moveaxis(eta, axis, 0))
-            return np.moveaxis(np.array(mean), 0, axis)
+        if likelihood.joint:
+            return np.moveaxis(likelihood.means(np.moveaxis(eta, -1, 0)), 0, -1)
+        return likelihood.means(eta[None])[0]
 
     def predict(self, X: Any, *, offset: Any = None) -> Host:
         """Labels for the logistic and softmax families, and the mean for the others."""
         eta = self.decision_function(X, offset=offset)
         if self.classes is None:
             return self._mean(eta)
-        return self.classes[
-            eta.argmax(axis=-1) if self.family == "softmax" else (eta > 0).astype(int)
-        ]
+        joint = resolve(self.family).joint
+        return self.classes[eta.argmax(axis=-1) if joint else (eta > 0).astype(int)]
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Host:
         """(rows, classes). With several logistic targets, (rows, targets, 2)."""
         if self.classes is None:
             raise ValueError("predict_proba is for the logistic and softmax families. Use predict.")
         eta = self.decision_function(X, offset=offset)
-        return self._mean(eta if self.family == "softmax" else np.stack([-eta, eta], axis=-1))
+        return self._mean(eta if resolve(self.family).joint else np.stack([-eta, eta], axis=-1))
 
     def score(
         self, X: Any, y: Any, metric: Any = None, *, sample_weight: Any = None, offset: Any = None
@@ -146,7 +169,7 @@ class Model(Shown):
         if metric is None:
             metric = "accuracy" if likelihood.classifies else "r2"
         score = scorer(metric, likelihood, self.classes, sample_weight is not None)
-        eta = self.decision_function(X, offset=offset).astype(np.float64)
+        eta = self.decision_function(X, offset=offset)
         m = eta.shape[self._leading]
         eta = eta.reshape(len(eta) if self._leading else 1, m, -1)
         eta = (
@@ -158,10 +181,7 @@ class Model(Shown):
             raise ValueError(f"y has {len(truth)} targets, but the fit has {eta.shape[2]}.")
         if names and response.names and set(names) == set(response.names):
             truth = truth[[response.names.index(name) for name in names]]
-        with jax.enable_x64(True):
-            scores = np.array(
-                score(Scored(eta, truth, inputs.as_weights(sample_weight, m)[None])), float
-            )
+        scores = score(Scored(eta, truth, inputs.as_weights(sample_weight, m)[None]))
         scores = scores if many else scores[:, 0]
         return scores if self._leading else scores[0]
 
@@ -174,7 +194,8 @@ class Fit(Model):
         coef: (features,), or (features, outputs) for classes or targets, in X's own units.
         intercept: A number, or (outputs,).
         lam: λ, as it was given.
-        converged: Whether the coefficients were verified to `tol`, per target.
+        converged: Whether the coefficients' error is proved to be within `tol`, per target.
+        status: Like `converged`: a `Status`, which says why not.
         n_iter: The passes over the data, per target.
     """
 
@@ -184,6 +205,7 @@ class Fit(Model):
     converged: Any
     n_iter: Any
     _setup: Setup
+    status: Any = None
     _leading = 0
 
 
@@ -193,7 +215,7 @@ class Sweep(Model):
 
     Attributes:
         lams: In the order given.
-        coef, intercept, converged, n_iter: A `Fit`'s, with a leading λ axis.
+        coef, intercept, converged, status, n_iter: A `Fit`'s, with a leading λ axis.
         train_loss: The mean loss on the training rows, on the scale of the held-out loss.
     """
 
@@ -204,6 +226,7 @@ class Sweep(Model):
     n_iter: Host
     train_loss: Host
     _setup: Setup
+    status: Any = None
     _leading = 1
 
     @cached_property
@@ -212,11 +235,10 @@ class Sweep(Model):
             return self._coef
         size = self.intercept.nbytes * len(self._coef.basis)
         check_result(size, "The coefficients at every λ", "Read one λ at a time, as sweep[i].coef.")
-        coef = np.empty(
-            (len(self), len(self._coef.basis), *self.intercept.shape[1:]), self.intercept.dtype
-        )
-        for i in range(len(self)):
-            coef[i] = self[i].coef
+        coef = np.empty((len(self), *self[0].coef.shape), self._coef.dtype)
+        for i, fit in enumerate(self):
+            coef = coef.astype(np.result_type(coef, fit.coef), copy=False)
+            coef[i] = fit.coef
         return coef
 
     def __len__(self) -> int:
@@ -253,20 +275,18 @@ class Sweep(Model):
 
         lam, intercept = self.lams[index], pick(self.intercept)
         if isinstance(self._coef, Factored):
-            coef = self._coef.at(lam, intercept.dtype).reshape(-1, *intercept.shape)
+            coef = self._coef.at(lam).reshape(-1, *intercept.shape)
         else:
             coef = pick(self._coef)
-        status = (plain(x) for x in (lam, pick(self.converged), pick(self.n_iter)))
-        return Fit(coef, intercept, *status, self._setup)  # type: ignore[call-arg]
+        lam, converged, n_iter = map(plain, (lam, pick(self.converged), pick(self.n_iter)))
+        return Fit(coef, intercept, lam, converged, n_iter, self._setup, pick(self.status))
 
     def plot(self, ax: Axes | None = None, **options: Any) -> Axes:
         """The coefficient paths. The options are those of `plots.paths`."""
-        from jaxreg import plots
-
-        return plots.paths(self, ax, **options)
+        return VIEWS["plot"]("paths", self, ax, **options)
 
 
-class HasBest(Shown):
+class HasBest(HasStatus):
     """A result that is no model itself, and holds its `Fit` as `best`."""
 
     if not TYPE_CHECKING:  # A type checker would take any attribute to exist.

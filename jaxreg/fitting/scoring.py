@@ -1,21 +1,20 @@
 """Score a piece on some rows, a tile of rows × λ × targets at a time."""
 
-import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxreg.data.arrays import Host, bucket, even, slices, tile_size
 from jaxreg.data.dense import DenseBlock
-from jaxreg.families import Likelihood
+from jaxreg.data.layout import Part
+from jaxreg.fitting.metrics import Scored, Scorer
 from jaxreg.fitting.paths import Piece
 from jaxreg.fitting.problem import Problem
-from jaxreg.metrics import Scored, Scorer
+from jaxreg.runtime.arrays import Host, as_slice, batches, weighted_sum
+from jaxreg.runtime.threads import shares, side_by_side
+
+# A tile has about so many rows and numbers, which keeps its temporaries in the cache.
+TILE_ROWS, TILE_SIZE = 1024, 1 << 19
 
 
 class Tally(NamedTuple):
@@ -24,21 +23,6 @@ class Tally(NamedTuple):
     loss: Host
     squared_loss: Host
     score: Host
-
-
-@partial(jax.jit, static_argnums=0)
-def _loss_sums(likelihood: Likelihood, data: Scored) -> Array:
-    loss = jnp.where(data.weight > 0, likelihood.held_out_loss(data.eta, data.y), 0)
-    # XLA fuses one reduction of both with the loss, whereas two sums would store every term. It
-    # covers short runs of rows, each on one device, because only a plain sum is all-reduced.
-    runs = *loss.shape[:-1], -1, math.gcd(loss.shape[-1], 32)
-    terms = tuple((data.weight * x).reshape(runs) for x in (loss, loss**2))
-    zero = jnp.zeros((), loss.dtype)
-    sums = jax.lax.reduce(terms, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), [3])
-    return jnp.stack(sums).sum(axis=-1)
-
-
-_add = jax.jit(jnp.add)
 
 
 class Tiles:
@@ -53,81 +37,90 @@ class Tiles:
     ) -> None:
         self.problem, self.piece, self.multiplicity = problem, piece, multiplicity
         self.layout, index = piece.path.layout, np.flatnonzero(multiplicity)
-        rows, width = len(index), piece.path.frame.shape[1]
-        most = tile_size() // 2048
-        self.parts = self.layout.parts(index, self.layout.size(rows, width, most))
-        size = problem.rows if problem.budget.compressed else min(bucket(rows), most)
+        (count, targets), rows, width = piece.status.shape, len(index), piece.path.frame.shape[1]
+        size = self.layout.size(rows, width, max(TILE_ROWS, TILE_SIZE / (width + count * targets)))
+        self.parts = self.layout.parts(index, size)
         room = problem.scratch / 64 / max(width, rows if whole else size)
-        lanes = min(tile_size() / size, room) / problem.columns
-        count, targets = piece.converged.shape
-        self.targets = slices(targets, even(targets, lanes))
-        # Rounding the number of λ lets grids of similar lengths share one compiled program.
-        self.step = even(
-            1 if count == 1 else -(-count // 16) * 16,
-            min(lanes // self.targets[0].stop, 16 if rows < 1024 else 128),
-        )
-        self.lams = slices(count, self.step)
-        held = (0 if problem.budget.compressed else width) + 2 * self.targets[0].stop
-        self.keep = 8 * rows * held <= problem.scratch / 2
+        lanes = min(np.inf if self.layout.mesh else TILE_SIZE / size, room) / problem.columns
+        self.lams = batches(count, lanes)
+        self.targets = batches(targets, lanes // self.lams[0].stop)
+        self.groups = [(lams, some) for some in self.targets for lams in self.lams]
 
-    def _load(self, targets: slice) -> Iterator[tuple[Any, ...]]:
-        problem, first = self.problem, self.piece.targets.start
-        chosen = slice(first + targets.start, first + targets.stop)
-        for part in self.parts:
-            offset = problem.offsets(chosen, part.rows)
-            yield (
-                self.piece.path.rows(part.rows, targets),
-                part.masked(problem.y(chosen, part.rows)),
-                part.masked(problem.weights(self.multiplicity, chosen, part.rows)),
-                None if offset is None else part.masked(offset),
+    def tiles(
+        self, part: Part, groups: list[tuple[slice, slice]], rows: Any = None
+    ) -> Iterator[Scored]:
+        """These rows, for each group of λ and targets."""
+        problem, path, index = self.problem, self.piece.path, as_slice(part.rows)
+        rows = path.rows(part.rows) if rows is None else rows
+        for lams, some in groups:
+            first = self.piece.targets.start
+            targets = slice(first + some.start, first + some.stop)
+            eta, offset = (
+                np.asarray(path.predictor(lams, some)(rows)),
+                problem.offsets(targets, index),
             )
-
-    def __iter__(self) -> Iterator[tuple[slice, slice, Iterator[Scored]]]:
-        """Some λ, some targets, and their tiles in the order of the rows."""
-        for targets in self.targets:
-            kept = list(self._load(targets)) if self.keep and len(self.lams) > 1 else None
-            for lams in self.lams:
-                yield lams, targets, self._predict(kept or self._load(targets), lams, targets)
-
-    def _predict(self, loaded: Any, lams: slice, targets: slice) -> Iterator[Scored]:
-        places = np.resize(np.arange(lams.start, lams.stop), self.step)
-        predict = self.piece.path.predictor(places, targets)
-        for rows, y, weight, offset in loaded:
-            eta = predict(rows)
-            yield Scored(eta if offset is None else _add(eta, offset[:, None]), y, weight)
-            self.problem.tick()
+            weight = part.masked(problem.weights(self.multiplicity, targets, index))
+            y = np.ascontiguousarray(problem.y(targets, index), np.float64)
+            yield Scored(eta if offset is None else eta + offset[:, None], y, weight)
+            problem.tick()
 
 
-def joined(tiles: list[Scored]) -> Scored:
+def _joined(tiles: list[Scored]) -> Scored:
     return Scored(*(np.concatenate(parts, axis=-1) for parts in zip(*tiles, strict=True)))
 
 
+@np.errstate(all="ignore")
+def _loss_sums(problem: Problem, tile: Scored) -> Host:
+    """(3, λ, targets): of the weighted loss, its square, and the weight."""
+    loss = problem.likelihood.losses(tile.eta, tile.y)
+    sums = weighted_sum(loss, tile.weight), weighted_sum(loss * loss, tile.weight)
+    return np.stack(np.broadcast_arrays(*sums, tile.weight.sum(axis=-1)))
+
+
 def tally(
-    problem: Problem, piece: Piece, multiplicity: Host, scorer: Scorer | None = None
+    problem: Problem,
+    piece: Piece,
+    multiplicity: Host,
+    scorer: Scorer | None = None,
+    loss: bool = True,
 ) -> Tally:
-    shape = piece.converged.shape
-    sums, score = np.zeros((3, *shape)), np.zeros(shape)
-    tiles = Tiles(problem, piece, multiplicity, whole=scorer is not None)
-    for lams, targets, scored in tiles:
-        count, kept = lams.stop - lams.start, []
-        for tile in scored:
-            sums[:2, lams, targets] += np.asarray(_loss_sums(problem.likelihood, tile))[:, :count]
-            sums[2, lams, targets] += tile.weight.sum(axis=-1)
-            if scorer:
-                kept.append(tile)
-        if scorer:
-            score[lams, targets] = np.asarray(scorer(joined(tiles.layout.collect(kept))))[:count]
-    loss, squared_loss, total = tiles.layout.add_up(sums)
+    """Without `loss`, only the score is found."""
+    tiles, shape = Tiles(problem, piece, multiplicity, whole=scorer is not None), piece.status.shape
+    layout, score = tiles.layout, np.zeros(shape)
+
+    def by_rows(share: slice) -> Host:
+        sums = np.zeros((3, *shape))
+        for part in tiles.parts[share]:
+            for group, tile in zip(tiles.groups, tiles.tiles(part, tiles.groups), strict=True):
+                sums[:, *group] += _loss_sums(problem, tile)
+        return sums
+
+    sums = np.zeros((3, *shape))
+    if scorer is None:
+        sums += sum(side_by_side(by_rows, shares(len(tiles.parts), layout.threads), layout.threads))
+    else:
+        keep = (
+            8 * multiplicity.astype(bool).sum() * piece.path.frame.shape[1] <= problem.scratch / 2
+        )
+        keep = len(tiles.groups) > 1 and (keep or problem.budget.compressed)
+        loaded = [piece.path.rows(part.rows) if keep else None for part in tiles.parts]
+        for group in tiles.groups:
+            own = [
+                next(tiles.tiles(p, [group], x)) for p, x in zip(tiles.parts, loaded, strict=True)
+            ]
+            sums[:, *group] += sum(_loss_sums(problem, tile) for tile in own if loss)
+            eta, y, weight = _joined(layout.collect(own))
+            unit = problem.unit[piece.targets][group[1], None]
+            score[group] = scorer(Scored(eta * unit, y * unit, weight))
+    total, squares, weight = layout.add_up(sums)
     with np.errstate(invalid="ignore"):
-        return Tally(loss / total, squared_loss / total, score)
+        return Tally(total / weight, squares / weight, score)
 
 
 def predictions(piece: Piece, rows: Host) -> Host:
     """η without the offset, (classes, λ, targets, rows), for few enough rows to hold it whole."""
-    count, targets = piece.converged.shape
-    block = DenseBlock(piece.path.frame.take(rows, bucket(len(rows))))
-    predict = piece.path.predictor(np.arange(count), slice(0, targets))
-    return np.asarray(predict(block))[..., : len(rows)]
+    predict = piece.path.predictor(slice(None), slice(None))
+    return predict(DenseBlock(piece.path.frame.take(rows)))
 
 
 def mean_loss(problem: Problem, piece: Piece, multiplicity: Host) -> Host:

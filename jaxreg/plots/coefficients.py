@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxreg import naming
-from jaxreg.data.arrays import Host, slices
 from jaxreg.fitting.results import Factored, Sweep
 from jaxreg.plots import canvas
+from jaxreg.report import naming
+from jaxreg.runtime.arrays import Host, slices
 
 MOST_NAMED = 7  # matplotlib's eighth colour is grey, like the unnamed
 MOST_LINES = 150
@@ -101,7 +101,7 @@ def _values(sweep: Sweep, order: Host, chosen: Host) -> Host:
     def block(i: int, outputs: Host) -> Host:
         if isinstance(stored, Factored):
             some = stored._replace(coords=stored.coords[:, outputs])
-            return some.at(sweep.lams[i], np.dtype(float))
+            return some._replace(dtype="float64").at(sweep.lams[i])
         return stored[i].reshape(features, -1)[:, outputs].astype(float)
 
     if len(chosen) == 1:

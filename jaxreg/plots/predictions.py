@@ -10,13 +10,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from narwhals.dependencies import is_into_series
 
-from jaxreg import naming
-from jaxreg.data.arrays import Host, slices
-from jaxreg.families import resolve
 from jaxreg.fitting import inputs
 from jaxreg.fitting.response import encode
 from jaxreg.fitting.results import Fit, Sweep
+from jaxreg.model.families import resolve
 from jaxreg.plots import canvas
+from jaxreg.report import naming
+from jaxreg.runtime.arrays import Host, slices
 
 MOST_FITS = 6
 MOST_POINTS = 3000
@@ -205,7 +205,7 @@ def _curves(ax: Axes, fits: list[Fit], side: Host, eta: Host, x: Host, y: Host, 
     """Returns the name of what is on the y axis."""
     model, classes = fits[0], fits[0].classes
     ax.scatter(x, y, _dot_size(len(x)), color="0.3", alpha=0.7, linewidths=0, zorder=3)
-    if model.family == "softmax":
+    if resolve(model.family).joint:
         # The lines are moved apart a little, or each would hide the one before.
         apart = 0.05 * (np.arange(len(fits)) - (len(fits) - 1) / 2)
         values = eta.argmax(axis=-1) + apart[:, None]

@@ -6,12 +6,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxreg import naming
 from jaxreg.fitting.options import Options, fitting_function
 from jaxreg.fitting.problem import prepare
+from jaxreg.functional.descent import Descent
 from jaxreg.plots import canvas
+from jaxreg.report import naming
 from jaxreg.selection.learning import learning_losses
-from jaxreg.solvers.descent import Descent
 
 MOST_NAMED = 8
 

@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import StepPatch
 
-from jaxreg import naming
-from jaxreg.data.arrays import Host
 from jaxreg.plots import canvas
+from jaxreg.report import naming
+from jaxreg.runtime.arrays import Host
 from jaxreg.selection.cross_validation import CrossValidation
 
 # The share of the Axes' height that the tallest bar of a histogram takes.

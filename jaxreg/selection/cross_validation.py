@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
-from jaxreg.fitting.api import on_all_rows
 from jaxreg.fitting.assembly import SweepBuilder
+from jaxreg.fitting.engine import warn_deficient, warn_unconverged
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.grid import default_grid
 from jaxreg.fitting.inputs import as_lams
-from jaxreg.fitting.lanes import warn_deficient, warn_unconverged
 from jaxreg.fitting.options import Options, fitting_function, flag
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, HasBest, Setup, Sweep, plain
-from jaxreg.selection.choice import Choice, choose, extended
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.shown import VIEWS
+from jaxreg.selection.choice import Choice, choose
 from jaxreg.selection.metric import check_scores, read_metric
+from jaxreg.selection.search import Reason, search
 from jaxreg.selection.validation import Validation
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class CrossValidation(HasBest):
         best_lam: The λ of least loss or highest score. Ties go to the larger λ.
         lam_1se: The largest λ within one standard error of that.
         converged: Like `loss`; for "loo" and "alo", like `mean_loss`.
+        status: Like `converged`: the codes of `Status`, which say why not.
+        reason: Why the search along λ ended, in words.
         predictions: With `keep_predictions`, each row's out-of-fold mean at `best_lam`. That is
             the probability of `classes[1]` for logistic, and of each class for softmax.
         best, sweep: The `Fit` at `best_lam` and the `Sweep`, on all rows. None without `refit`.
@@ -59,12 +62,12 @@ class CrossValidation(HasBest):
     best: Fit | None
     sweep: Sweep | None
     _setup: Setup
+    status: Any = None
+    reason: str | None = None
 
     def plot(self, ax: Axes | None = None, **options: Any) -> Axes:
         """The validation curve. The options are those of `plots.validation_curve`."""
-        from jaxreg import plots
-
-        return plots.validation_curve(self, ax, **options)
+        return VIEWS["plot"]("validation_curve", self, ax, **options)
 
 
 @fitting_function
@@ -85,7 +88,8 @@ def cross_validate(
     """Choose λ by its held-out loss, training every λ, fold and target at once.
 
     Args:
-        lams: By default a grid from the data, extended until the best λ is inside it.
+        lams: By default five a decade, from a nearly constant model down to where going lower is
+            of no use. Without `lams` or `tol`, folds are solved only as far as their loss needs.
         cv: A number of folds (shuffled by `seed`, stratified for classes, with whole `groups`),
             one fold label per row (−1 only trains), a scikit-learn splitter, a list of
             (train, test) index pairs, "loo" (exact leave-one-out) or "alo" (its approximation).
@@ -109,24 +113,28 @@ def cross_validate(
     keep_predictions = flag("keep_predictions", keep_predictions)
     own = None if lams is None else np.atleast_1d(as_lams("lams", lams))
     score, metric_name = read_metric(metric, problem, options)
-    validation = Validation(problem, cv, groups, seed, score)
+    validation = Validation(problem, cv, groups, seed, score, refit)
 
-    grid = default_grid(problem) if own is None else np.unique(own)
-    builder = SweepBuilder(problem, len(grid)) if refit else None
-    curves = validation.curves(grid, builder)
+    # A caller who names λ or `tol` wants those numbers. And only a proof shows that free columns
+    # leave a minimum.
+    free = not problem.setup.penalty_factor.all() and not problem.closed_form
+    exact = own is not None or options.get("tol") is not None or free
+    grid, reason = default_grid(problem) if own is None else np.unique(own), Reason.GIVEN
+    with problem.tracking(len(grid) * (validation.folds.size + refit) * problem.targets):
+        if own is None:
+            grid, curves, reason = search(validation, per_target)
+        builder = SweepBuilder(problem, len(grid)) if refit else None
+        if exact:
+            curves = validation.curves(grid, builder)
+        elif builder:
+            validation.refit(grid, builder)
     check_scores(score, curves)
-    if own is None:
-        grid, curves, builder = extended(validation, grid, curves, per_target, builder)
     choice = choose(validation, curves, per_target)
-    if refit and builder is None:
-        builder = on_all_rows(problem, grid[:, None], quiet=True)
 
-    converged = (
-        np.concatenate([curves.converged, builder.converged[None]]) if builder else curves.converged
-    )
     if curves.deficient.any() or (builder and builder.deficient):
         warn_deficient()
-    warn_unconverged(problem, grid[:, None], converged, curves.n_iter.max() >= problem.max_iter)
+    status = np.concatenate([curves.status, builder.status[None]]) if builder else curves.status
+    warn_unconverged(problem, grid[:, None], status)
     if score and np.isnan(curves.score).any():
         warn(
             "The metric is undefined in some folds, as ROC AUC is where the held-out rows have "
@@ -155,11 +163,9 @@ def cross_validate(
     by_fold = not validation.by_rows
     return CrossValidation(
         lams=lams,
-        loss=shaped(curves.loss) if by_fold else None,
-        mean_loss=shaped(
-            (validation.weight * curves.loss).sum(axis=0) / validation.weight.sum(axis=0)
-        ),
-        std_error=shaped(validation.std_error(curves.loss, curves.squared_loss)),
+        loss=shaped(problem.reported(curves.loss)) if by_fold else None,
+        mean_loss=shaped(problem.reported(validation.mean_loss(curves))),
+        std_error=shaped(problem.reported(validation.std_error(curves.loss, curves.squared_loss))),
         score=shaped(curves.score) if score and by_fold else None,
         mean_score=shaped(validation.pooled(curves.score)) if score else None,
         metric=metric_name,
@@ -170,6 +176,8 @@ def cross_validate(
         best=None if sweep is None else sweep._select(first[chosen(choice.best)]),
         sweep=sweep,
         _setup=problem.setup,
+        status=shaped(curves.status if by_fold else curves.status[0]),
+        reason=reason.value,
     )
 
 
@@ -184,6 +192,5 @@ def _warn_edge(problem: Problem, grid: Host, choice: Choice) -> None:
             who = f" for {on_edge.sum()} of {len(on_edge)} targets" if len(on_edge) > 1 else ""
             warn(
                 f"The best λ{who} is on the edge of the grid, at its {word} value {lam:.3g}, so a "
-                "better one may lie beyond. Widen lams, or leave it out for a grid that extends "
-                "itself."
+                "better one may lie beyond. Widen lams, or leave it out to search for the best."
             )

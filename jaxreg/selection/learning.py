@@ -4,14 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
 from jaxreg.data.folds import Folds
 from jaxreg.fitting import inputs
-from jaxreg.fitting.lanes import solve_lanes, warn_deficient, warn_unconverged
+from jaxreg.fitting.engine import solve_lanes, warn_deficient, warn_unconverged
 from jaxreg.fitting.options import whole_number
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.scoring import tally
+from jaxreg.runtime.arrays import Host
 from jaxreg.selection.splits import make_folds
+from jaxreg.solvers.status import Status
 
 
 class Learning(NamedTuple):
@@ -48,23 +49,22 @@ def learning_losses(
 
     count = len(shares) * folds.size
     train, held_out = np.zeros((2, count, problem.targets))
-    converged, rows = np.zeros(train.shape, bool), np.zeros(count)
-    deficient = exhausted = False
+    status, rows, deficient = np.zeros(train.shape, int), np.zeros(count), False
     for piece in solve_lanes(problem, Folds(count, pair), lams):
         trained, tested = (part * (problem.weight > 0) for part in pair(piece.fold))
         where = piece.fold, piece.targets
         train[where] = tally(problem, piece, trained).loss[0]
         held_out[where] = tally(problem, piece, tested).loss[0]
-        converged[where], rows[piece.fold] = piece.converged[0], trained.sum()
+        status[where], rows[piece.fold] = piece.status[0], trained.sum()
         deficient |= piece.deficient
-        exhausted |= piece.n_iter.max() >= problem.max_iter
     if deficient:
         warn_deficient()
-    warn_unconverged(problem, lams, converged[:, None], exhausted)
+    warn_unconverged(problem, lams, status[:, None])
+    found = problem.reported(train), problem.reported(held_out), status == Status.CONVERGED
     return Learning(
         rows.reshape(len(shares), -1).mean(axis=1),
         np.array([problem.weight @ folds.pair(k)[1] for k in range(folds.size)]),
-        *(x.reshape(len(shares), folds.size, -1) for x in (train, held_out, converged)),
+        *(x.reshape(len(shares), folds.size, -1) for x in found),
     )
 
 

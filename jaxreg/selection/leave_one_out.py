@@ -1,50 +1,44 @@
 """Leave-one-out: in closed form for the linear family, by lanes or by one Newton step otherwise.
 
-Each yields pieces of two folds. Fold 0 predicts every row from the others, and fold 1 is the fit on
+Each is a `Solver` of two folds. Fold 0 predicts every row from the others, and fold 1 is the fit on
 all rows.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxreg.data.arrays import EPS, Host, even, padded, slices
 from jaxreg.data.design import row_blocks
 from jaxreg.data.folds import Folds, all_rows
 from jaxreg.data.layout import Layout
-from jaxreg.fitting.curvature import Curvature
-from jaxreg.fitting.lanes import solve_lanes
-from jaxreg.fitting.linear import Targets
-from jaxreg.fitting.paths import Path, Piece, RidgePath, for_targets
+from jaxreg.fitting.engine import solver_for
+from jaxreg.fitting.hessian import Hessians
+from jaxreg.fitting.linear import ClosedForm, Targets
+from jaxreg.fitting.paths import LOSS_ERROR, Accuracy, Path, Piece, RidgePath, Solver, for_targets
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.scoring import predictions
-from jaxreg.objective import matmul
-from jaxreg.solvers.kernel import KernelSpectrum
-from jaxreg.solvers.orthogonal import orthogonal_spectrum
-from jaxreg.solvers.spectral import SAFETY
+from jaxreg.linalg.kernel import KernelSpectrum
+from jaxreg.linalg.spectral import FACTORED, Axes, GramSpectrum
+from jaxreg.runtime.arrays import Host, batches
+from jaxreg.solvers.status import Status
 
 # Limits on leave-one-out by refitting: rows, and rows × targets.
 MOST_ROWS, MOST_FITS = 2_000, 20_000
 # How many rows the closed form may hand over to refitting.
 MOST_REFITS = 200
 
-Scheme = Callable[[Problem, Host], Iterator[Piece]]
 
-
-def scheme(problem: Problem, name: str) -> Scheme:
+def scheme(problem: Problem, name: str) -> Callable[[Problem], Solver]:
     """The method for `cv="loo"` or `cv="alo"`, or a refusal."""
     likelihood, rows = problem.likelihood, np.count_nonzero(problem.weight)
     if rows < 2:
         raise ValueError(f"cv={name!r} needs at least two rows with a positive weight.")
     problem.require_squares(f"cv={name!r}")
-    if likelihood.name == "linear" and (name == "alo" or not problem.setup.standardize):
-        return _closed_form
+    if likelihood.quadratic and (name == "alo" or not problem.setup.standardize):
+        return ByLeverage
     if name == "alo" and likelihood.joint:
         raise ValueError("cv='alo' is not available for softmax. Use a number of folds.")
     if name == "loo" and (rows > MOST_ROWS or rows * problem.targets > MOST_FITS):
@@ -61,7 +55,7 @@ def scheme(problem: Problem, name: str) -> Scheme:
             "the training rows when its only row is left out",
             "Merge or drop the class.",
         )
-    return _by_lanes if name == "loo" else _one_step
+    return ByLanes if name == "loo" else OneStep
 
 
 @dataclass
@@ -72,86 +66,84 @@ class Table(Path):
     def layout(self) -> Layout:
         return self.frame.layout.replicated()
 
-    def rows(self, index: Host, targets: slice) -> Host:
+    def rows(self, index: Host) -> Host:
         return index
 
-    def predictor(self, lams: Host, targets: slice) -> Callable[[Host], Host]:
-        chosen = self.coords[:, lams, targets]
-        return lambda index: chosen[..., index]
+    def predictor(self, lams: slice, targets: slice) -> Callable[[Host], Host]:
+        return lambda index: self.coords[:, lams, targets][..., index]
 
 
-def _refits(problem: Problem, rows: Host, lams: Host) -> Iterator[Piece]:
-    """A fold for each of these rows, and last the fit on all rows."""
+class _Scheme:
+    def __init__(self, problem: Problem, solver: Solver) -> None:
+        self.problem, self.solver = problem, solver
+        self.pace, self.floor = solver.pace, solver.floor
+
+
+def single_rows(problem: Problem, rows: Host) -> Folds:
+    """A fold that holds out each of these rows."""
     every = np.arange(problem.rows)
-    folds = Folds(len(rows), lambda k: (every != rows[k], every == rows[k]))
-    return solve_lanes(problem, folds.and_all_rows(problem.rows), lams)
+    return Folds(len(rows), lambda k: (every != rows[k], every == rows[k]))
 
 
-def _tabulate(piece: Piece, row: int, place: int, eta: Host, converged: Host) -> None:
-    eta[..., place][:, piece.lams, piece.targets] = predictions(piece, np.array([row]))[..., 0]
-    converged[piece.lams, piece.targets] &= piece.converged
+def _tabulate(piece: Piece, row: int, place: int, eta: Host, status: Host) -> None:
+    where = piece.lams, piece.targets
+    eta[..., place][:, *where] = predictions(piece, np.array([row]))[..., 0]
+    status[where] = np.where(piece.converged, status[where], piece.status)
 
 
-def _by_lanes(problem: Problem, lams: Host) -> Iterator[Piece]:
-    rows = np.flatnonzero(problem.weight)
-    most = problem.scratch / 2 / (8 * problem.columns * problem.targets * problem.rows)
-    for part in slices(len(lams), even(len(lams), most)):
-        shape = part.stop - part.start, problem.targets
-        eta, converged = np.zeros((problem.columns, *shape, problem.rows)), np.ones(shape, bool)
-        for piece in _refits(problem, rows, lams[part]):
-            if piece.fold < len(rows):
-                _tabulate(piece, rows[piece.fold], rows[piece.fold], eta, converged)
-            else:
-                yield piece._replace(fold=1, lams=piece.lams + part.start)
-        table = Table(problem.design, eta, np.zeros(0))
-        places, targets = np.arange(part.start, part.stop), slice(0, problem.targets)
-        yield Piece(0, places, targets, table, converged, np.zeros(shape, int), False)
+class ByLanes(_Scheme):
+    def __init__(self, problem: Problem) -> None:
+        self.rows = np.flatnonzero(problem.weight)
+        folds = single_rows(problem, self.rows).and_all_rows(problem.rows)
+        super().__init__(problem, solver_for(problem, folds, np.ones(1), scored=False))
+
+    def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
+        problem, rows, last = self.problem, self.rows, len(self.rows)
+        own = range(0 if 0 in folds else last, last + (1 in folds))
+        most = problem.scratch / 2 / (8 * problem.columns * problem.targets * problem.rows)
+        for part in batches(len(lams), most if 0 in folds else np.inf):
+            shape = part.stop - part.start, problem.targets
+            eta, status = np.zeros((problem.columns, *shape, problem.rows)), np.zeros(shape, int)
+            for piece in self.solver.solve(lams[part], own, accuracy):
+                if piece.fold < last:
+                    _tabulate(piece, rows[piece.fold], rows[piece.fold], eta, status)
+                else:
+                    yield piece._replace(fold=1, lams=piece.lams + part.start)
+            if 0 in folds:
+                table, targets = Table(problem.design, eta, np.zeros(0)), slice(0, problem.targets)
+                yield Piece(0, np.r_[part], targets, table, status, 0 * status, False)
 
 
-def _one_step(problem: Problem, lams: Host) -> Iterator[Piece]:
-    curvature, m = Curvature(problem, lams), problem.rows
-    for piece in solve_lanes(problem, all_rows(m), lams):
-        yield piece._replace(fold=1)
-        count, targets = piece.converged.shape
-        for t in range(targets):
-            target = piece.targets.start + t
-            offset = problem.offsets([target])
-            offset = np.zeros(m) if offset is None else offset[0, 0]
-            for part in slices(count, even(count, problem.scratch / 8 / (8 * m))):
-                where = part, slice(t, t + 1)
-                path = replace(piece.path, coords=piece.path.coords[where], shift=np.zeros(1))
-                some = Piece(
-                    0,
-                    piece.lams[part],
-                    slice(target, target + 1),
-                    path,
-                    piece.converged[where],
-                    piece.n_iter[where],
-                    False,
-                )
-                blocks = row_blocks(np.arange(m), path.frame.shape[1] + count)
-                eta = np.concatenate([predictions(some, rows) for rows, _ in blocks], axis=-1)
-                for i, lam in enumerate(for_targets(lams, [target])[some.lams, 0]):
-                    eta[:, i, 0] = curvature.left_out(eta[:, i, 0] + offset, target, lam) - offset
-                    problem.tick()
-                finite = np.isfinite(eta[0][..., problem.weight > 0]).all(axis=-1)
-                yield some._replace(
-                    path=Table(path.frame, eta, path.shift), converged=some.converged & finite
-                )
+class OneStep(_Scheme):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem, solver_for(problem, all_rows(problem.rows), np.ones(1)))
+        self.hessians = Hessians(problem)
 
+    def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
+        # The step assumes a minimum, so it is never taken from a rough one.
+        accuracy = Accuracy.TOL if accuracy == Accuracy.LOSS else accuracy
+        for piece in self.solver.solve(lams, range(1), accuracy):
+            if 1 in folds:
+                yield piece._replace(fold=1)
+            for t in range(piece.status.shape[1] * (0 in folds)):
+                for part in batches(len(piece.lams), self.problem.scratch / 64 / self.problem.rows):
+                    yield self._left_out(piece, part, t, lams)
 
-@jax.jit
-def _left_out(rows: tuple[Array, ...], coords: Array, filters: Array) -> Array:
-    matrix, weight, y, residual, gap = rows
-    changes = matmul((coords * filters).reshape(-1, matrix.shape[1]), matrix.T)
-    residual = residual + changes.reshape(len(filters), *y.shape)
-    gap = gap + weight * matmul(filters, matrix.T**2)
-    return jnp.where(weight > 0, y - residual / gap, 0)[None]
-
-
-@jax.jit
-def _leverages(matrix: Array, weight: Array, filters: Array) -> Array:
-    return weight * matmul(filters, matrix.T**2)
+    def _left_out(self, piece: Piece, part: slice, t: int, lams: Host) -> Piece:
+        problem, target, where = self.problem, piece.targets.start + t, (part, slice(t, t + 1))
+        path = replace(piece.path, coords=piece.path.coords[where], shift=np.zeros(1))
+        status, n_iter = piece.status[where], piece.n_iter[where]
+        some = Piece(0, piece.lams[part], slice(target, target + 1), path, status, n_iter, False)
+        blocks = row_blocks(np.arange(problem.rows), path.frame.shape[1] + len(status))
+        eta = np.concatenate([predictions(some, rows) for rows in blocks], axis=-1)
+        offsets = problem.offsets([target])
+        offset = 0 if offsets is None else offsets[0, 0]
+        for i, lam in enumerate(for_targets(lams, [target])[some.lams, 0]):
+            eta[:, i, 0] = self.hessians.left_out(eta[:, i, 0] + offset, target, lam) - offset
+            problem.tick()
+        sound = np.isfinite(eta[0][..., problem.weight > 0]).all(axis=-1) | ~some.converged
+        status = np.where(sound, status, Status.ROUNDING)
+        return some._replace(path=Table(path.frame, eta, path.shift), status=status)
 
 
 class LeftOut(RidgePath):
@@ -162,112 +154,115 @@ class LeftOut(RidgePath):
     that is proportional to λ.
     """
 
-    def __init__(self, targets: Targets, axes: Any, coords: Any, lams: Host, exact: bool) -> None:
-        super().__init__(axes, np.asarray(coords), targets.shift, lams)
+    def __init__(self, targets: Targets, axes: Axes, coords: Host, lams: Host, exact: bool) -> None:
+        super().__init__(axes, coords, targets.shift, lams)
         self.targets, self.exact, self.weight = targets, exact, targets.problem.weight
-        self.fit, self.penalty = np.asarray(axes.fit), np.asarray(axes.penalty)
         self.refitted: dict[int, Host] = {}
-        self.gap = np.ones(len(self.weight))
-        if exact:
-            self.gap -= self._leverage(1 / self.fit[None])[0]
-            self.gap[self.gap <= min(axes.error, 1e-9)] = 0
-            if isinstance(axes, KernelSpectrum):
-                self.gap[:] = 0
+        self.gap = np.ones(len(self.weight)) * (not isinstance(axes, KernelSpectrum))
+        if exact and self.gap.any():
+            self.gap -= self._leverage(1 / axes.fit[None])[0]
+            self.gap[self.gap <= np.minimum(axes.inexact(np.zeros(())), 1e-9)] = 0
 
     def _leverage(self, filters: Host) -> Host:
+        """(filters, rows)."""
         blocks = row_blocks(np.arange(len(self.weight)), filters.shape[1] + len(filters))
-        parts = (
-            np.asarray(
-                _leverages(self.frame.take(rows, size), padded(self.weight[rows], size), filters)
-            )[:, : len(rows)]
-            for rows, size in blocks
-        )
-        return np.concatenate(list(parts), axis=1)
+        return self.weight * np.hstack([filters @ self.frame.take(rows).T ** 2 for rows in blocks])
 
     def _filters(self, lams: Host) -> Host:
         """(*λ, axes): what each axis adds to the residual and the gap, per unit of its own."""
+        fit, penalty = self.frame.fit, self.frame.penalty
         if not self.exact:
-            return -1 / (self.fit + lams[..., None] * self.penalty)
+            return -1 / self.frame.curvature(lams)
         # At λ = 0 only the ratio matters, so any λ too small to change the fit will do.
-        least = 1e-40 / ((self.penalty / self.fit).max(initial=0) or 1)
-        ridge = np.maximum(lams, least)[..., None] * self.penalty
-        return ridge / (self.fit + ridge) / self.fit
+        least = 1e-40 / ((penalty / fit).max(initial=0) or 1)
+        ridge = np.maximum(lams, least)[..., None] * penalty
+        return ridge / (fit + ridge) / fit
 
     def doubtful(self, lam: float, tol: float) -> Host:
         """The rows whose gap is too close to its own rounding error at this λ."""
         filters = self._filters(np.array([lam]))
-        gap = self.gap + self._leverage(filters)[0]
-        error = self.frame.error
+        gap, error = self.gap + self._leverage(filters)[0], self.frame.inexact(np.array(lam))
         if self.exact:
-            shrunk, rounding = filters[0] * self.fit, SAFETY * EPS * self.frame.rounding
-            kept = (rounding * (1 - shrunk)).max(initial=0) + SAFETY * EPS
+            shrunk, rounding = filters[0] * self.frame.fit, FACTORED * self.frame.rounding[1]
+            kept = (rounding * (1 - shrunk)).max(initial=0) + FACTORED
             error = np.where(self.gap == 0, (rounding * shrunk).max(initial=0), kept)
         return np.flatnonzero(~(gap * tol > error) & (self.weight > 0))
 
-    def rows(self, index: Host, targets: slice) -> Any:
-        matrix = self.frame.load(index).matrix
-        y = residual = self.targets.take(index)[:, targets].T
+    def rows(self, index: Host) -> Any:
+        matrix = np.asarray(self.frame.load(index).matrix)
+        y = residual = np.ascontiguousarray(self.targets.take(index))
         if self.exact and self.gap.any():
-            residual = y - self.coords[targets] / self.fit @ np.asarray(matrix).T
-        parts = (
-            self.weight[index],
-            y + self.shift[targets, None],
-            residual * (self.gap[index] != 0),
-            self.gap[index],
-        )
-        return index, jax.device_put((matrix, *parts))
+            residual = y - self.coords / self.frame.fit @ matrix.T
+        residual = residual * (self.gap[index] != 0)
+        return index, matrix, self.weight[index] * matrix.T**2, y + self.shift[:, None], residual
 
-    def predictor(self, lams: Host, targets: slice) -> Callable[[Any], Any]:
+    def predictor(self, lams: slice, targets: slice) -> Callable[[Any], Host]:
         filters = self._filters(for_targets(self.lams[lams], targets))
-        coords = jax.device_put(self.coords[targets])
+        changes = (self.coords[targets] * filters).reshape(-1, filters.shape[-1])
 
-        def predict(rows: Any) -> Any:
-            index, arrays = rows
-            eta = _left_out(arrays, coords, filters)
-            if self.refitted:
-                eta = np.array(eta)
-                for place in np.flatnonzero(np.isin(index, list(self.refitted))):
-                    eta[..., place] = self.refitted[index[place]][:, lams, targets]
+        def predict(rows: Any) -> Host:
+            index, matrix, squares, y, residual = rows
+            gap = self.gap[index] + filters.reshape(-1, len(squares)) @ squares
+            with np.errstate(all="ignore"):
+                inverse = np.where(self.weight[index] > 0, -1 / gap, 0)
+                eta = (changes @ matrix.T).reshape(1, len(filters), -1, len(index))
+                eta += residual[targets]
+                eta *= inverse.reshape(*filters.shape[:2], -1)
+                eta += y[targets]
+            for place in (
+                np.flatnonzero(np.isin(index, list(self.refitted))) if self.refitted else ()
+            ):
+                eta[..., place] = self.refitted[index[place]][:, lams, targets]
             return eta
 
         return predict
 
 
-def _closed_form(problem: Problem, lams: Host) -> Iterator[Piece]:
-    @cache
-    def exact_axes() -> Any:
-        return orthogonal_spectrum(problem.design, problem.weight, problem.factor(problem.weight))
+class ByLeverage(_Scheme):
+    def __init__(self, problem: Problem) -> None:
+        self.closed = ClosedForm(problem, all_rows(problem.rows))
+        super().__init__(problem, self.closed)
 
-    for piece in solve_lanes(problem, all_rows(problem.rows), lams, want_loss=True):
-        yield piece._replace(fold=1)
-        targets, grid = (
-            Targets(problem, piece.targets),
-            for_targets(lams, piece.targets)[piece.lams],
-        )
-        path = None
-        if isinstance(piece.path, RidgePath):
-            path = LeftOut(targets, piece.path.frame, piece.path.coords, grid, problem.wide)
-        if path is None or len(path.doubtful(grid.min(), problem.tol)):
-            coords = targets.moments(exact_axes(), problem.weight, gram=False).cross
-            path = LeftOut(targets, exact_axes(), coords, grid, exact=True)
-            piece = piece._replace(converged=piece.converged & _refit_doubtful(problem, path))
-        yield piece._replace(path=path, loss=None)
+    @cached_property
+    def _exact(self) -> Axes:
+        return self.closed.spectra.careful(self.problem.weight)
+
+    def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
+        problem = self.problem
+        tol = problem.tol if accuracy == Accuracy.TOL else LOSS_ERROR
+        for piece in self.solver.solve(lams, range(1), accuracy):
+            if 1 in folds:
+                yield piece._replace(fold=1)
+            if 0 not in folds:
+                continue
+            targets, path = Targets(problem, piece.targets), piece.path
+            grid = for_targets(lams, piece.targets)[piece.lams]
+            if isinstance(path, RidgePath):
+                exact = problem.wide or not isinstance(path.frame, GramSpectrum)
+                path = LeftOut(targets, path.frame, path.coords, grid, exact)
+            if not isinstance(path, LeftOut) or (
+                accuracy != Accuracy.AHEAD and len(path.doubtful(grid.min(), tol))
+            ):
+                coords = targets.moments(self._exact, problem.weight, gram=False).cross
+                path = LeftOut(targets, self._exact, coords, grid, exact=True)
+                status = _refit_doubtful(problem, path, tol)
+                piece = piece._replace(status=np.where(piece.converged, status, piece.status))
+            yield piece._replace(path=path, loss=None)
 
 
-def _refit_doubtful(problem: Problem, path: LeftOut) -> Host:
-    """Refit the few rows that the closed form cannot resolve. Returns which lanes are sound."""
+def _refit_doubtful(problem: Problem, path: LeftOut, tol: float) -> Host:
+    """Refit the few rows that the closed form cannot resolve. Returns the lanes' status."""
     part, lams = path.targets.part, path.lams
-    shape = len(lams), part.stop - part.start
-    doubtful = [path.doubtful(lam, problem.tol) for lam in lams.min(axis=1)]
-    sound = np.array([len(rows) <= MOST_REFITS for rows in doubtful])
+    doubtful = [path.doubtful(lam, tol) for lam in lams.min(axis=1)]
+    few = np.array([len(rows) <= MOST_REFITS for rows in doubtful])
+    status = np.where(few, Status.CONVERGED, Status.ROUNDING)[:, None].repeat(path.targets.count, 1)
     rows = np.unique(
-        np.concatenate([rows[: len(rows) * ok] for rows, ok in zip(doubtful, sound, strict=True)])
+        np.concatenate([rows[: len(rows) * ok] for rows, ok in zip(doubtful, few, strict=True)])
     )
-    converged = np.broadcast_to(sound[:, None], shape).copy()
     if len(rows):
-        eta = np.zeros((1, *shape, len(rows)))
-        for piece in _refits(problem.only(part), rows, lams):
-            if piece.fold < len(rows):
-                _tabulate(piece, rows[piece.fold], piece.fold, eta, converged)
+        eta = np.zeros((1, *status.shape, len(rows)))
+        solver = ClosedForm(problem.only(part), single_rows(problem, rows), scored=False)
+        for piece in solver.solve(lams, range(len(rows)), Accuracy.TOL):
+            _tabulate(piece, rows[piece.fold], piece.fold, eta, status)
         path.refitted = dict(zip(rows.tolist(), np.moveaxis(eta, -1, 0), strict=True))
-    return converged
+    return status

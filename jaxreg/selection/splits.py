@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
 from jaxreg.data.folds import Folds, partition
 from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.options import whole_number
 from jaxreg.fitting.problem import Problem
+from jaxreg.runtime.arrays import Host
 
 FORMS = (
     "a number of folds, one fold label per row, a splitter such as KFold(5), a list of "

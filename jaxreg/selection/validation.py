@@ -1,20 +1,21 @@
 """Held-out losses and scores along a grid, for any form of `cv`."""
 
-from collections.abc import Iterator
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
 from jaxreg.data.folds import all_rows
 from jaxreg.fitting.assembly import SweepBuilder
-from jaxreg.fitting.lanes import solve_lanes
-from jaxreg.fitting.paths import Piece
+from jaxreg.fitting.engine import solver_for
+from jaxreg.fitting.metrics import Scorer
+from jaxreg.fitting.paths import Accuracy, Solver
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.scoring import Tiles, tally
-from jaxreg.metrics import Scorer
+from jaxreg.runtime.arrays import Host
 from jaxreg.selection import leave_one_out
 from jaxreg.selection.splits import make_folds
+from jaxreg.solvers.status import Status
 
 
 class Curves(NamedTuple):
@@ -23,9 +24,12 @@ class Curves(NamedTuple):
     loss: Host
     squared_loss: Host  # known where there is a single fold
     score: Host
-    converged: Host
-    n_iter: Host
+    status: Host
     deficient: Host
+
+    @property
+    def converged(self) -> Host:
+        return self.status == Status.CONVERGED
 
     def join(self, other: "Curves", order: Host) -> "Curves":
         pairs = zip(self, other, strict=True)
@@ -33,10 +37,18 @@ class Curves(NamedTuple):
 
 
 class Validation:
+    """With `refit`, the fit on all rows is solved beside the folds, as fold number `folds.size`."""
+
     def __init__(
-        self, problem: Problem, cv: Any, groups: Any, seed: int, scorer: Scorer | None = None
+        self,
+        problem: Problem,
+        cv: Any,
+        groups: Any,
+        seed: int,
+        scorer: Scorer | None = None,
+        refit: bool = False,
     ) -> None:
-        self.problem, self.scorer = problem, scorer
+        self.problem, self.scorer, self.with_refit = problem, scorer, refit
         self.by_rows = isinstance(cv, str) and cv in ("loo", "alo")
         if self.by_rows and groups is not None:
             raise ValueError(
@@ -52,37 +64,60 @@ class Validation:
             for k in range(self.folds.size)
         ]
         self.weight = np.stack(totals)[:, None]  # (folds, 1, targets or 1): held-out weight
+        self._solver: Solver | None = None
+
+    def on(self, problem: Problem) -> "Validation":
+        """The same folds for another problem on these rows, with its fit on all of them."""
+        other = copy.copy(self)
+        other.problem, other.with_refit, other._solver = problem, True, None
+        return other
+
+    def solver(self, lams: Any = 1.0) -> Solver:
+        """It is chosen for the first λ that are asked for."""
+        if self._solver is None:
+            folds = self.folds.and_all_rows(self.problem.rows) if self.with_refit else self.folds
+            lams = np.asarray(lams)
+            self._solver = (
+                self.scheme(self.problem) if self.scheme else solver_for(self.problem, folds, lams)
+            )
+        return self._solver
 
     def _held_out(self, k: int) -> Host:
         return self.folds.pair(k)[1] * (self.problem.weight > 0)
 
-    def _pieces(self, lams: Host, refit: bool) -> Iterator[Piece]:
-        """Those of the fit on all rows have the fold number `folds.size`."""
-        if self.scheme:
-            return self.scheme(self.problem, lams)
-        folds = self.folds.and_all_rows(self.problem.rows) if refit else self.folds
-        return solve_lanes(self.problem, folds, lams, want_loss=True)
+    def blank(self, count: int) -> Curves:
+        shape = self.folds.size, count, self.problem.targets
+        return Curves(*(np.zeros(shape, kind) for kind in (float, float, float, np.int8, bool)))
 
-    def curves(self, lams: Host, refit: SweepBuilder | None = None) -> Curves:
-        size = self.folds.size
-        shape = size, len(lams), self.problem.targets
-        found = Curves(
-            *(np.zeros(shape, kind) for kind in (float, float, float, bool, np.int32, bool))
-        )
-        for piece in self._pieces(lams[:, None], refit is not None):
-            if piece.fold == size:
-                if refit:
-                    refit.add(piece)
+    def curves(
+        self, lams: Host, refit: SweepBuilder | None = None, accuracy: Accuracy = Accuracy.TOL
+    ) -> Curves:
+        problem, size, found = self.problem, self.folds.size, self.blank(len(lams))
+        for piece in self.solver(lams).solve(lams[:, None], range(size + bool(refit)), accuracy):
+            problem.tick(piece.status.size * (accuracy != Accuracy.AHEAD))
+            if refit and piece.fold == size:
+                refit.add(piece)
                 continue
             where = piece.fold, piece.lams, piece.targets
-            found.converged[where], found.n_iter[where] = piece.converged, piece.n_iter
-            found.deficient[where] = piece.deficient
-            if piece.loss is not None and self.scorer is None and size > 1:
-                found.loss[where] = piece.loss
-            else:
-                means = tally(self.problem, piece, self._held_out(piece.fold), self.scorer)
+            found.status[where], found.deficient[where] = piece.status, piece.deficient
+            known = piece.loss is not None and size > 1
+            if self.scorer or not known:
+                means = tally(problem, piece, self._held_out(piece.fold), self.scorer, not known)
                 found.loss[where], found.squared_loss[where], found.score[where] = means
+            if known:
+                found.loss[where] = piece.loss
         return found
+
+    def refit(self, lams: Host, builder: SweepBuilder) -> None:
+        """The fit on all rows alone."""
+        last = range(self.folds.size, self.folds.size + 1)
+        for piece in self.solver(lams).solve(lams[:, None], last, Accuracy.TOL):
+            builder.add(piece)
+            self.problem.tick(piece.status.size)
+
+    def mean_loss(self, curves: Curves) -> Host:
+        """(λ, targets), by held-out weight."""
+        return (self.weight * curves.loss).sum(axis=0) / self.weight.sum(axis=0)
 
     def pooled(self, values: Host) -> Host:
         """The mean over the folds, by held-out weight, of those whose value is defined."""
@@ -94,7 +129,9 @@ class Validation:
         """Of `pooled(values)`: over the folds, or with one fold, over its rows' `squares`."""
         with np.errstate(all="ignore"):
             if len(values) > 1:
-                return np.sqrt(self.pooled((values - self.pooled(values)) ** 2) / (len(values) - 1))
+                apart = values - self.pooled(values)
+                size = np.fmax.reduce(np.abs(apart), axis=0) + 1e-300  # Its square may overflow.
+                return size * np.sqrt(self.pooled((apart / size) ** 2) / (len(values) - 1))
             assert squares is not None
             rows = np.count_nonzero(self._held_out(0))
             return np.sqrt(np.maximum(squares[0] - values[0] ** 2, 0) / (rows - 1))
@@ -104,22 +141,22 @@ class Validation:
         hold each row out. NaN for a row that none does.
         """
         problem = self.problem
-        total = np.zeros((problem.rows, problem.targets, problem.columns), problem.dtype)
-        for piece in self._pieces(lam.reshape(1, -1), refit=False):
-            if piece.fold < self.folds.size:
-                held_out = self._predicted(piece.fold)
-                tiles = Tiles(problem, piece, held_out)
-                for _, some, scored in tiles:
-                    targets = slice(
-                        piece.targets.start + some.start, piece.targets.start + some.stop
-                    )
-                    found = np.zeros_like(total[:, targets])
-                    for (rows, real), tile in zip(tiles.parts, scored, strict=True):
-                        mean = np.asarray(problem.likelihood.family.mean(tile.eta))
-                        found[rows[real]] = mean[:, 0].T[real]
-                    total[:, targets] += tiles.layout.add_up(found)
+        total = np.zeros((problem.rows, problem.targets, problem.columns))
+        for piece in self.solver().solve(lam.reshape(1, -1), range(self.folds.size), Accuracy.TOL):
+            tiles, found = (
+                Tiles(problem, piece, self._predicted(piece.fold)),
+                0 * total[:, piece.targets],
+            )
+            for part in tiles.parts:
+                for (_, some), tile in zip(
+                    tiles.groups, tiles.tiles(part, tiles.groups), strict=True
+                ):
+                    found[part.rows[part.real], some] = problem.likelihood.means(tile.eta)[:, 0].T[
+                        part.real
+                    ]
+            total[:, piece.targets] += tiles.layout.add_up(found)
         times = sum(self._predicted(k).astype(int) for k in range(self.folds.size))
-        total /= np.where(times, times, np.nan)[:, None, None]
+        total *= problem.unit[:, None] / np.where(times, times, np.nan)[:, None, None]
         return total
 
     def _predicted(self, k: int) -> Host:

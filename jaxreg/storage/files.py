@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
-from jaxreg.families import Family
 from jaxreg.fitting.feedback import warn
+from jaxreg.model.families import Family
+from jaxreg.runtime.arrays import Host
 from jaxreg.storage.records import RESULTS, VERSION
 from jaxreg.storage.values import decode, encode, fingerprint
 
@@ -79,9 +79,9 @@ def load(path: str | os.PathLike[str], family: Family | str | None = None) -> An
         return family
 
     with path.open("rb") as file:
-        archive, tree = _open(file, path)
+        archive, tree, version = _open(file, path)
         with _intact(path):
-            result = decode(tree, partial(_read, archive), given)
+            result = decode(tree, partial(_read, archive), given, version)
             if type(result) not in RESULT_TYPES:
                 raise ValueError("it holds no result")
     setup = getattr(getattr(result, "fit", result), "_setup", None)
@@ -134,8 +134,8 @@ def _intact(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _open(file: BinaryIO, path: Path) -> tuple[zipfile.ZipFile, Any]:
-    """The archive and its result's JSON, once it is known to be ours, whole and not too new."""
+def _open(file: BinaryIO, path: Path) -> tuple[zipfile.ZipFile, Any, int]:
+    """The archive, its result's JSON and its version, if it is ours, whole and not too new."""
     foreign = ValueError(f"{path} is not a jaxreg file. load reads only what jaxreg.save wrote.")
     start = file.read(len(ZIP_MAGIC))
     if not start:
@@ -162,7 +162,7 @@ def _open(file: BinaryIO, path: Path) -> tuple[zipfile.ZipFile, Any]:
         # Before any array is read, since a damaged header could ask for any amount of memory.
         if name := archive.testzip():
             raise ValueError(f"{name} fails its checksum")
-        return archive, manifest["result"]
+        return archive, manifest["result"], int(manifest["version"])
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> Host:

@@ -6,15 +6,15 @@ for the old one, and files of the new one in tests/saved.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
+from jaxreg.functional.descent import Descent
 from jaxreg.selection.cross_validation import CrossValidation
-from jaxreg.solvers.descent import Descent
-from jaxreg.tuning.result import Tuning
+from jaxreg.selection.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
-VERSION = 1
+VERSION = 2
 
 
 class Record(NamedTuple):
@@ -28,30 +28,32 @@ def _record(cls: type, same: str, **renamed: str) -> Record:
 
 
 RESULTS = {
-    "fit": _record(Fit, "coef intercept lam converged n_iter", setup="_setup"),
+    "fit": _record(Fit, "coef intercept lam converged status n_iter", setup="_setup"),
     "sweep": _record(
-        Sweep, "lams intercept converged n_iter train_loss", coef="_coef", setup="_setup"
+        Sweep, "lams intercept converged status n_iter train_loss", coef="_coef", setup="_setup"
     ),
     "cross_validation": _record(
         CrossValidation,
         "lams loss mean_loss std_error score mean_score metric best_lam lam_1se converged "
-        "predictions best sweep",
+        "status reason predictions best sweep",
         setup="_setup",
     ),
     "descent": _record(Descent, "theta costs grad_norm lam"),
     "tuning": _record(
         Tuning,
-        "feature_groups membership lams mean_loss single_lam single_loss converged n_iter best",
+        "feature_groups membership lams mean_loss single_lam single_loss converged status n_iter "
+        "best",
         setup="_setup",
     ),
-    "bootstrap": _record(Bootstrap, "coef intercept converged fit seed", units="_units"),
+    "bootstrap": _record(Bootstrap, "coef intercept converged status fit seed", units="_units"),
     "standard_errors": _record(
         StandardErrors,
         "coef intercept covariance kind degrees_of_freedom dispersion residual_freedom fit",
     ),
     "permutation_test": _record(
         PermutationTest,
-        "p_value score null_scores best_lam null_lams lams metric converged null_converged",
+        "p_value score null_scores best_lam null_lams lams metric converged null_converged "
+        "status null_status",
         setup="_setup",
     ),
 }
@@ -64,7 +66,19 @@ PARTS = {
         "penalty_factor class_weight",
         has_target_axis="many",
     ),
-    "factored": _record(Factored, "basis coords fit penalty"),
+    "factored": _record(Factored, "basis coords fit penalty dtype"),
 }
 
 RECORDS = RESULTS | PARTS
+
+
+def from_version_1(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """A record's fields, with those that version 2 added. A result reads None as not recorded."""
+    added = {"status": None, "null_status": None, "reason": None, "dtype": "float64"}
+    if tag == "sweep" and isinstance(fields["coef"], Factored):
+        fields = fields | {"coef": fields["coef"]._replace(dtype=fields["intercept"].dtype.name)}
+    return added | fields
+
+
+# Each brings a record of that version up to the next.
+UPGRADES = {1: from_version_1}

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.data.arrays import Host
-from jaxreg.families import Family
+from jaxreg.model.families import Family
+from jaxreg.runtime.arrays import Host
 from jaxreg.storage.labels import LABELS, label_tag
-from jaxreg.storage.records import RECORDS
+from jaxreg.storage.records import RECORDS, UPGRADES, VERSION
 
 _TAGS = {record.cls: tag for tag, record in RECORDS.items()}
 
@@ -69,11 +69,13 @@ def encode(value: Any, place: str, arrays: dict[str, Host]) -> Any:
     )
 
 
-def decode(node: Any, read: Callable[[str], Host], family: Callable[[list[float]], Any]) -> Any:
+def decode(
+    node: Any, read: Callable[[str], Host], family: Callable[[list[float]], Any], version: int
+) -> Any:
     """The value for this JSON. `read` gives an array by name, and `family` one by fingerprint."""
 
     def inner(item: Any) -> Any:
-        return decode(item, read, family)
+        return decode(item, read, family, version)
 
     if isinstance(node, list):
         return [inner(item) for item in node]
@@ -81,8 +83,13 @@ def decode(node: Any, read: Callable[[str], Host], family: Callable[[list[float]
         return node
     ((tag, body),) = node.items()
     if tag in RECORDS:
-        cls, fields = RECORDS[tag]
-        return cls(**{attribute: inner(body[name]) for name, attribute in fields.items()})
+        (cls, fields), found = (
+            RECORDS[tag],
+            {name: inner(item) for name, item in dict(body).items()},
+        )
+        for older in range(version, VERSION):
+            found = UPGRADES[older](tag, found)
+        return cls(**{attribute: found[name] for name, attribute in fields.items()})
     body = inner(body)
     if tag in LABELS:
         return LABELS[tag].build(*body)

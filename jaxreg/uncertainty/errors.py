@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.data.arrays import Host, even, slices
 from jaxreg.fitting.budget import check_result
-from jaxreg.fitting.curvature import Curvature, inverse_root
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
 from jaxreg.fitting.freedom import problem_of
+from jaxreg.fitting.hessian import Hessians
 from jaxreg.fitting.inputs import as_weights
 from jaxreg.fitting.options import fitting_scope, flag
 from jaxreg.fitting.paths import is_deficient
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit, plain
+from jaxreg.runtime.arrays import Host, even, slices
 from jaxreg.uncertainty import influence
 from jaxreg.uncertainty.results import StandardErrors
 from jaxreg.uncertainty.units import as_units
@@ -100,13 +100,13 @@ class _Errors:
     ) -> None:
         self.problem, self.fit, self.kind = problem, fit, kind
         self.groups, self.copies, self.whole = groups, copies, whole
-        self.linear = problem.likelihood.name == "linear"
+        self.linear = problem.likelihood.quadratic
         self.lams = np.broadcast_to(fit.lam, problem.targets)
         width = (len(fit.coef) + 1) * problem.columns
         if whole:
             size = 8 * (problem.targets + 1) * width**2
             check_result(size, "The covariance", "Leave out keep_covariance.")
-        self.curvature = Curvature(problem, self.lams[None])
+        self.hessians = Hessians(problem)
         self.spread = np.full((problem.targets, *[width] * (1 + whole)), np.nan)
         self.freedom, self.left, self.dispersion = np.full((3, problem.targets), np.nan)
         self.deficient = False
@@ -129,15 +129,14 @@ class _Errors:
                 f"fit is not the minimum for this data{self._name(targets[~stationary])}. Pass "
                 "the X, y, sample_weight and offset that were fitted."
             )
-        loss, hessian = self.curvature.hessians(eta[:, 0], targets[0], lam)
-        axes, root = self.curvature.axes, inverse_root(hessian)
-        inverse = root.T @ root
+        loss, root = self.hessians.at(eta[:, 0], targets[0], lam)
+        axes, inverse = self.hessians.axes, root.T @ root
         if not np.isfinite(inverse).all():
             raise ValueError(
                 f"The Hessian at the fit is singular{self._name(targets)}: the loss is flat along "
                 "some unpenalised direction. Use a positive λ and penalty factor, or bootstrap."
             )
-        self.deficient |= is_deficient(axes, problem.factor(self.curvature.weight), np.array(lam))
+        self.deficient |= is_deficient(axes, np.array(lam))
 
         # With S the matrix that smooths y, the residuals keep tr (I − S)² degrees of freedom.
         shrunk = np.eye(len(loss)) - root @ loss @ root.T
@@ -193,7 +192,11 @@ class _Errors:
     def result(self) -> StandardErrors:
         fit, shape = self.fit, (len(self.fit.coef) + 1, *np.shape(self.fit.intercept))
         variance = np.diagonal(self.spread, axis1=1, axis2=2) if self.whole else self.spread
-        error = np.sqrt(variance.T).reshape(shape).astype(fit.coef.dtype)
+        error = (np.sqrt(variance.T) * self.problem.unit).reshape(shape).astype(fit.coef.dtype)
+        self.spread, self.dispersion = (
+            self.problem.reported(self.spread.T).T,
+            self.problem.reported(self.dispersion),
+        )
         covariance = None
         if self.whole and self.problem.response.many:
             covariance = np.moveaxis(self.spread, 0, -1)

@@ -6,20 +6,16 @@ block at a time, and serves wide data, where H is known only along the axes of t
 """
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxreg.data.arrays import Host, bucket, even, padded, slices, tile_size
-from jaxreg.families import Likelihood
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit
-from jaxreg.solvers.preconditioners import row_hessians
-from jaxreg.solvers.quasi_newton import Rows
+from jaxreg.linalg.hessians import own_curvature
+from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.programs import Tile
+from jaxreg.solvers.lanes import Loss
 
 # Blocks of the v, (terms, classes · axes), with their amounts a, (targets, terms).
 Terms = Iterator[tuple[Host, Host]]
@@ -35,40 +31,30 @@ class AtFit(NamedTuple):
     stationary: Host  # (targets,): whether the fit is the minimum for this data
 
 
-def _block_size(problem: Problem, count: int) -> int:
+def _blocks(problem: Problem, count: int) -> list[slice]:
     width = problem.columns * (problem.design.shape[1] + 1)
-    most = min(problem.scratch / 2 / (8 * 8 * width), max(tile_size() / width, 256), 4096)
-    return bucket(even(count, most))
-
-
-@partial(jax.jit, static_argnums=0)
-def _derivatives(
-    likelihood: Likelihood, eta: Array, y: Array, weight: Array
-) -> tuple[Array, Array]:
-    curvature = jnp.diagonal(row_hessians(likelihood, eta, Rows(y, weight, None)))
-    return likelihood.slope(eta, y, weight), jnp.moveaxis(curvature, -1, 0)
+    return batches(count, min(problem.scratch / 2 / (8 * 8 * width), max((1 << 21) / width, 256)))
 
 
 def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
     """One pass over the data, for targets that share their λ and weights."""
     design, m, shape = problem.design, problem.rows, (problem.targets, problem.columns)
-    coef = fit.coef.reshape(-1, *shape)[:, targets].T.astype(np.float64)
-    intercept = np.reshape(fit.intercept, shape)[targets].T.astype(np.float64)
-    level = (intercept + coef @ design.centre)[..., None]
-    theta = np.concatenate([level[..., : design.first], coef * design.scale], axis=-1)
+    coef = fit.coef.reshape(-1, *shape)[:, targets].T / problem.unit[targets, None]
+    intercept = np.reshape(fit.intercept, shape)[targets].T / problem.unit[targets]
+    theta = design.in_own_units(coef, intercept)
     weight = problem.weights(np.ones(m), targets)[0]
     ridge = lam * problem.factor(weight)
 
     eta, slope = np.zeros((2, *intercept.shape, m))
     gradient, noise, diagonal = ridge * theta, np.zeros_like(theta), np.zeros_like(theta)
     present = np.flatnonzero(weight)
-    size = _block_size(problem, len(present))
-    for rows in (present[part] for part in slices(len(present), size)):
-        block, offset = design.take(rows, len(rows)), problem.offsets(targets, rows)
+    loss = Loss(problem.likelihood, Tile.fitting(1, problem.columns, m))
+    for rows in (present[part] for part in _blocks(problem, len(present))):
+        block, offset = design.take(rows), problem.offsets(targets, rows)
         eta[..., rows] = theta @ block.T + (0 if offset is None else offset)
-        parts = eta[..., rows], problem.y(targets, rows), weight[None, rows]
-        found = _derivatives(problem.likelihood, *(padded(part.T, size).T for part in parts))
-        first, second = (np.asarray(part)[..., : len(rows)] for part in found)
+        at = eta[..., rows].swapaxes(0, 1), problem.y(targets, rows)
+        found = loss.slope_and_loss(*at)[0], own_curvature(loss.curvature(*at))
+        first, second = (weight[rows] * part.swapaxes(0, 1) for part in found)
         slope[..., rows], squares = first, block**2
         gradient += first @ block
         noise += first**2 @ squares
@@ -76,8 +62,8 @@ def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
 
     # The gradient that the solver's tolerance and the rounding of the result could leave.
     norm = np.linalg.norm(theta[..., design.first :], axis=(0, 2))
-    if problem.likelihood.name != "linear":
-        norm += 1 + np.abs(level).max(axis=(0, 2))
+    if not problem.likelihood.quadratic:
+        norm += 1 + np.abs(intercept + coef @ design.centre).max(axis=0)
     summed = np.abs(eta).max(axis=-1) + np.abs(coef) @ (np.abs(design.centre) + design.scale)
     reach = LOOSEST * norm + 16 * np.finfo(fit.coef.dtype).eps * summed.max(axis=0)
     stiffness = np.sqrt(np.abs(diagonal * diagonal.max(axis=(0, 2), keepdims=True))) + ridge
@@ -94,9 +80,8 @@ def model_terms(hessian: Host, dispersion: Host) -> Terms:
 def row_terms(problem: Problem, axes: Any, slope: Host, copies: Host) -> Terms:
     """Each row's gradient, for a row that stands for so many independent `copies` of itself."""
     present = np.flatnonzero(problem.weight)
-    size = _block_size(problem, len(present))
-    for rows in (present[part] for part in slices(len(present), size)):
-        block = np.asarray(axes.take(rows, size))[: len(rows)]
+    for rows in (present[part] for part in _blocks(problem, len(present))):
+        block = axes.take(rows)
         if len(slope) == 1:  # The gradient is a multiple of the row, which the targets share.
             yield block, slope[0][:, rows] ** 2 / copies[rows]
         else:
@@ -106,10 +91,10 @@ def row_terms(problem: Problem, axes: Any, slope: Host, copies: Host) -> Terms:
 def group_terms(problem: Problem, axes: Any, slope: Host, units: Host) -> Terms:
     """Each group's gradient, for one target."""
     order = np.argsort(units, kind="stable")[np.count_nonzero(units < 0) :]
-    size, unfinished = _block_size(problem, len(order)), 0
-    for part in slices(len(order), size):
+    unfinished = 0
+    for part in _blocks(problem, len(order)):
         rows = order[part]
-        block = np.asarray(axes.take(rows, size))[: len(rows)]
+        block = axes.take(rows)
         starts = np.flatnonzero(np.diff(units[rows], prepend=-1))
         sums = np.add.reduceat(_gradients(block, slope[:, 0, rows]), starts)
         sums[0] += unfinished
@@ -133,12 +118,10 @@ def spread(
     width = (len(design.scale) + 1) * classes
     total = np.zeros((targets, width, width) if whole else (targets, width))
     for vectors, amounts in terms:
-        size = _block_size(problem, len(vectors))
-        for part in slices(len(vectors), size):
-            moves = padded(vectors[part] @ inverse, size).reshape(size * classes, -1)
-            coef, intercept = design.in_user_units(np.asarray(axes.lift(moves)))
-            by_class = np.column_stack([intercept, coef]).reshape(size, classes, -1)
-            moves = by_class[: part.stop - part.start].swapaxes(1, 2).reshape(-1, width)
+        for part in _blocks(problem, len(vectors)):
+            moves: Host = (vectors[part] @ inverse).reshape(part.stop - part.start, classes, -1)
+            coef, intercept = design.in_user_units(axes.lift(moves))
+            moves = np.dstack([intercept, coef]).swapaxes(1, 2).reshape(-1, width)
             if whole:
                 for covariance, amount in zip(total, amounts[:, part], strict=True):
                     covariance += (moves.T * amount) @ moves

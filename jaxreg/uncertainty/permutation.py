@@ -4,18 +4,19 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxreg.data.arrays import Host, even, slices
 from jaxreg.fitting.budget import check_result
-from jaxreg.fitting.feedback import ConvergenceWarning, progress_bar, warn
+from jaxreg.fitting.engine import causes, warn_deficient
+from jaxreg.fitting.feedback import ConvergenceWarning, warn
 from jaxreg.fitting.grid import default_grid
 from jaxreg.fitting.inputs import as_lams
-from jaxreg.fitting.lanes import warn_deficient
 from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.problem import prepare
 from jaxreg.fitting.results import plain
+from jaxreg.runtime.arrays import Host, even, slices
 from jaxreg.selection.choice import choose
 from jaxreg.selection.leave_one_out import MOST_FITS
 from jaxreg.selection.metric import check_scores, read_metric
+from jaxreg.solvers.status import Status
 from jaxreg.uncertainty.results import PermutationTest
 from jaxreg.uncertainty.shuffles import Shuffles
 
@@ -64,13 +65,14 @@ def permutation_test(
     shuffles = Shuffles(problem, options.get("sample_weight"), cv, groups, seed, score)
     # The grid is never extended: one that suited the observed y would favour it.
     grid = default_grid(problem) if own is None else own
-    scores, places, converged = _best_scores(shuffles, grid, count)
+    scores, places, status = _best_scores(shuffles, grid, count)
+    converged = status == Status.CONVERGED
 
     if not converged.all():
         warn(
             f"For {np.count_nonzero(~converged.all(axis=1))} of {count} orders of y, some λ did "
-            f"not converge to tol={problem.tol:g}; `converged` and `null_converged` say which. "
-            "Such a λ is chosen only if none converged. Raise the smallest λ, or max_iter.",
+            f"not converge to tol={problem.tol:g}; `status` and `null_status` say which. "
+            f"Such a λ is chosen only if none converged. {causes(problem, status)}",
             ConvergenceWarning,
         )
     if np.isnan(scores).any():
@@ -80,6 +82,7 @@ def permutation_test(
         )
     beaten = scores[1:] < scores[0] - TIE * np.abs(scores[0])
     p_value = (count - beaten.sum(axis=0)) / count
+    scores = scores if score else problem.reported(scores)
 
     def shaped(values: Host) -> Any:
         return plain(values if problem.response.many else values[..., 0])
@@ -95,6 +98,8 @@ def permutation_test(
         converged=shaped(converged[0]),
         null_converged=shaped(converged[1:]),
         _setup=problem.setup,
+        status=shaped(status[0]),
+        null_status=shaped(status[1:]),
     )
 
 
@@ -103,35 +108,30 @@ def _batch_size(shuffles: Shuffles, lams: int, count: int) -> int:
     problem, observed = shuffles.problem, shuffles.observed
     numbers = problem.targets * (6 * problem.rows + 16 * observed.folds.size * lams)
     most = problem.scratch / 3 / (8 * numbers) if shuffles.together else 1
-    refits = problem.likelihood.name != "linear" or problem.setup.standardize
+    refits = not problem.likelihood.quadratic or problem.setup.standardize
     if observed.by_rows and shuffles.cv == "loo" and refits:
         most = min(most, MOST_FITS // (problem.rows * problem.targets))
     return even(count, most)
 
 
 def _best_scores(shuffles: Shuffles, grid: Host, count: int) -> tuple[Host, Host, Host]:
-    """Each is (shuffles, targets): the best score, its place in the grid, and convergence."""
+    """Each is (shuffles, targets): the best score, its place in the grid, and the status."""
     problem, size = shuffles.problem, _batch_size(shuffles, len(grid), count)
     shape = count, problem.targets
-    scores, places, converged = np.zeros(shape), np.zeros(shape, int), np.zeros(shape, bool)
+    scores, places, status = np.zeros(shape), np.zeros(shape, int), np.zeros(shape, np.int8)
     fits, deficient = shuffles.observed.folds.size * len(grid) * problem.targets, False
-    # One bar: the solver's if there is a single batch, and otherwise this one.
-    inner, outer = (problem.progress, False) if size == count else (False, problem.progress)
-    with progress_bar(count * fits, outer) as bar:
-        for part in slices(count, size):
-            # A short batch is filled with repeats, so that it needs no new compiled program.
-            chosen = np.resize(np.arange(part.start, part.stop), size)
-            validation = shuffles.validation(chosen, inner)
+    with problem.tracking(count * fits):
+        for chosen in slices(count, size):
+            validation = shuffles.validation(range(chosen.start, chosen.stop))
             curves = validation.curves(grid)
-            if part.start == 0:
+            if chosen.start == 0:
                 check_scores(validation.scorer, curves)
             choice = choose(validation, curves, per_target=True)
             cost = np.take_along_axis(choice.cost, choice.best[None], axis=0)
-            scores[chosen] = np.where(np.isfinite(cost), -cost, np.nan).reshape(size, -1)
-            places[chosen] = choice.best.reshape(size, -1)
-            converged[chosen] = curves.converged.all(axis=(0, 1)).reshape(size, -1)
+            scores[chosen] = np.where(np.isfinite(cost), -cost, np.nan).reshape(-1, problem.targets)
+            places[chosen] = choice.best.reshape(-1, problem.targets)
+            status[chosen] = curves.status.max(axis=(0, 1)).reshape(-1, problem.targets)
             deficient |= bool(curves.deficient.any())
-            bar.update((part.stop - part.start) * fits)
     if deficient:
         warn_deficient()
-    return scores, places, converged
+    return scores, places, status

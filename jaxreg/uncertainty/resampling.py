@@ -5,19 +5,20 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxreg.data.arrays import Host, slices
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.api import fit_problem
 from jaxreg.fitting.assembly import SweepBuilder
 from jaxreg.fitting.budget import check_result
+from jaxreg.fitting.engine import solve_lanes, warn_unconverged
 from jaxreg.fitting.feedback import ConvergenceWarning, warn
 from jaxreg.fitting.inputs import as_weights
-from jaxreg.fitting.lanes import solve_lanes, warn_unconverged
 from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.paths import Piece, for_targets
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.response import class_totals
 from jaxreg.fitting.results import Fit
+from jaxreg.runtime.arrays import Host, slices
+from jaxreg.solvers.status import Status
 from jaxreg.uncertainty.results import Bootstrap
 from jaxreg.uncertainty.units import as_units, resample
 
@@ -61,24 +62,27 @@ def bootstrap(
     lams = np.reshape(fit.lam, (1, -1))
 
     shape = draws, problem.targets
-    coef = np.empty((draws, len(fit.coef), problem.targets, problem.columns), problem.dtype)
-    intercept = np.empty((*shape, problem.columns), problem.dtype)
-    converged, exhausted = np.zeros(shape, bool), False
+    coef = np.empty((draws, len(fit.coef), problem.targets, problem.columns), fit.coef.dtype)
+    intercept, status = np.empty((*shape, problem.columns)), np.zeros(shape, np.int8)
     deficient = np.zeros(draws, bool)
     builder = SweepBuilder(problem, 1, scored=False)
     resamples = _Resamples(problem, units, seed, draws, options.get("sample_weight"))
     for piece in resamples.solve(lams, _start(problem, fit)):
         builder.add(piece)
         assert isinstance(builder.coef, np.ndarray)
-        k, targets, sound = piece.fold, piece.targets, piece.converged[0]
+        k, targets, sound = (
+            piece.fold,
+            piece.targets,
+            builder.status[0, piece.targets] == Status.CONVERGED,
+        )
         # What is left of a failed draw looks like an answer, and would enter any mean unnoticed.
         coef[k, :, targets] = np.where(sound[:, None], builder.coef[0, :, targets], np.nan)
         intercept[k, targets] = np.where(sound[:, None], builder.intercept[0, targets], np.nan)
-        converged[k, targets] = sound
+        status[k, targets] = builder.status[0, targets]
         deficient[k] |= piece.deficient and sound.any()
-        exhausted |= piece.n_iter.max() >= problem.max_iter
 
-    _warn_failed(resamples, lams, converged, exhausted)
+    _warn_failed(problem, lams, status)
+    status = status.reshape(draws, *np.shape(fit.converged))
     if deficient.any():
         warn(
             f"In {deficient.sum()} of {draws} draws X is rank-deficient in its unpenalised "
@@ -88,10 +92,11 @@ def bootstrap(
     return Bootstrap(
         coef.reshape(draws, *fit.coef.shape),
         intercept.reshape(draws, *np.shape(fit.intercept)),
-        converged.reshape(draws, *np.shape(fit.converged)),
+        status == Status.CONVERGED,
         fit,
         seed,
         units,
+        status,
     )
 
 
@@ -100,7 +105,9 @@ def _start(problem: Problem, fit: Fit) -> Host:
     shape = problem.targets, problem.columns
     coef = fit.coef.reshape(len(fit.coef), *shape).transpose(1, 2, 0)
     theta = problem.design.in_own_units(coef, np.reshape(fit.intercept, shape))
-    return np.where(np.reshape(fit.converged, (1, -1, 1, 1)), theta, np.nan)
+    return np.where(
+        np.reshape(fit.converged, (-1, 1, 1)), theta / problem.unit[:, None, None], np.nan
+    )
 
 
 class _Resamples:
@@ -124,7 +131,7 @@ class _Resamples:
         for part in slices(problem.targets, 1):
             one = problem.only(part)
             folds, grid = self._balanced(one), for_targets(lams, part)
-            for piece in solve_lanes(one, folds, grid, near=near[:, part]):
+            for piece in solve_lanes(one, folds, grid, near=near[part]):
                 yield piece._replace(targets=part)
 
     def _balanced(self, problem: Problem) -> Folds:
@@ -141,21 +148,11 @@ class _Resamples:
 
         return Folds(self.draws, pair)
 
-    def lack_outcome(self, draw: int, targets: Host) -> Host:
-        """Whether the draw has no row of some class, or for Poisson no event, for each target."""
-        problem = self.problem
-        y = problem.y(targets, np.flatnonzero(self.counts(draw)))
-        if problem.likelihood.classifies:
-            present = [(y == code).any(axis=1) for code in range(max(problem.columns, 2))]
-            return ~np.logical_and.reduce(present)
-        return (np.count_nonzero(y, axis=1) == 0) & (problem.likelihood.name == "poisson")
 
-
-def _warn_failed(resamples: _Resamples, lams: Host, converged: Host, exhausted: bool) -> None:
-    problem, lacking = resamples.problem, np.zeros_like(converged)
-    for draw in np.flatnonzero(~converged.all(axis=1)).tolist():
-        failed = np.flatnonzero(~converged[draw])
-        lacking[draw, failed] = resamples.lack_outcome(draw, failed)
+def _warn_failed(problem: Problem, lams: Host, status: Host) -> None:
+    lacking = status == Status.NO_MINIMUM
+    # With no other free column, only the intercept can run off.
+    lacking &= bool(lams.all() and problem.setup.penalty_factor.all() and problem.likelihood.rate)
     if lacking.any():
         what = "lack a class of y" if problem.likelihood.classifies else "have only zeros in y"
         warn(
@@ -164,4 +161,4 @@ def _warn_failed(resamples: _Resamples, lams: Host, converged: Host, exhausted: 
             "rows or groups of that outcome, the other draws are a rough guide at best.",
             ConvergenceWarning,
         )
-    warn_unconverged(problem, lams, (converged | lacking)[:, None], exhausted)
+    warn_unconverged(problem, lams, np.where(lacking, Status.CONVERGED, status)[:, None])

@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from jaxreg.data.arrays import Host
 from jaxreg.fitting.feedback import ConvergenceWarning, warn
 from jaxreg.fitting.options import positive_number
-from jaxreg.fitting.results import Fit, Setup
-from jaxreg.fitting.shown import Shown
+from jaxreg.fitting.results import Fit, HasStatus, Setup, as_status
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.shown import Shown
 from jaxreg.uncertainty.units import resample
 
 
 @dataclass(eq=False, repr=False)
-class Bootstrap(Shown):
+class Bootstrap(HasStatus):
     """The same model, fitted to many resamples of the data.
 
     Attributes:
         coef: (draws, features[, outputs]). NaN where a draw did not converge.
         intercept: (draws[, outputs]), likewise.
         converged: (draws[, targets]). False too where a draw lacks a class and so has no minimum.
+        status: Like `converged`: the codes of `Status`, which say why not.
         fit: The `Fit` on the data as it was given.
         seed: The seed of the draws.
     """
@@ -34,6 +35,7 @@ class Bootstrap(Shown):
     fit: Fit
     seed: int
     _units: Host
+    status: Any = None
 
     def interval(self, level: float = 0.95) -> Host:
         """(2, features[, outputs]): the low and high percentiles of the draws that converged."""
@@ -111,11 +113,11 @@ class StandardErrors(Shown):
     def _around(self, estimate: Any, error: Any, level: float) -> Host:
         tail, freedom = _tail(level), self.residual_freedom
         reach = -error * (ndtri(tail) if freedom is None else stdtrit(freedom, tail))
-        return np.array([estimate - reach, estimate + reach], self.coef.dtype)
+        return np.array([estimate - reach, estimate + reach], np.result_type(estimate, error))
 
 
 @dataclass(eq=False, repr=False)
-class PermutationTest(Shown):
+class PermutationTest(HasStatus):
     """The cross-validated score, beside those of data in which X says nothing about y.
 
     Attributes:
@@ -126,6 +128,7 @@ class PermutationTest(Shown):
         lams: The grid, rising.
         metric: The metric's name, or None for the held-out loss.
         converged, null_converged: Whether every λ and fold converged. Shaped like the scores.
+        status, null_status: Like those: a code of `Status` for one that did not.
     """
 
     p_value: Any
@@ -138,6 +141,12 @@ class PermutationTest(Shown):
     converged: Any
     null_converged: Host
     _setup: Setup
+    status: Any = None
+    null_status: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.null_status = as_status(self.null_status, self.null_converged)
 
 
 def _tail(level: float) -> float:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.inputs import as_weights
+from jaxreg.fitting.metrics import Scorer
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.response import class_weights
-from jaxreg.metrics import Scorer
+from jaxreg.runtime.arrays import Host
 from jaxreg.selection.validation import Validation
 from jaxreg.uncertainty.units import as_units, generator
 
@@ -118,7 +118,7 @@ class Shuffles:
             rows[self.present] = self.first[donor[self.unit]]
         return rows
 
-    def validation(self, chosen: Host, progress: bool | None) -> Validation:
+    def validation(self, chosen: range) -> Validation:
         """A problem whose targets are these shuffles of each target, shuffle by shuffle."""
         problem, count = self.problem, self.problem.targets
         values, offset = problem.response.values, problem.offset
@@ -132,7 +132,10 @@ class Shuffles:
                 moved[:, i * outputs : (i + 1) * outputs] = offset[source]
 
         response = problem.response._replace(
-            values=y, many=problem.response.many or len(chosen) > 1, names=None
+            values=y,
+            many=problem.response.many or len(chosen) > 1,
+            names=None,
+            unit=np.tile(problem.unit, len(chosen)),
         )
         weight = self.weight if self.whole_groups else self.weight[source]
         by_class = class_weights(problem.setup.class_weight, response, weight)
@@ -144,7 +147,6 @@ class Shuffles:
             weight=weight,
             class_weight=by_class,
             offset=moved,
-            progress=progress,
         )
         scorer = self.observed.scorer
         if not (self.split_again or self.observed.by_rows):

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.data.arrays import Host
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.inputs import as_labels
+from jaxreg.runtime.arrays import Host
 
 # With fewer groups than this, their spread is badly underestimated.
 FEW_GROUPS = 10

@@ -58,7 +58,7 @@ def test_the_linear_family_reads_the_data_twice(folds, standardize):
 def test_all_lanes_share_each_pass_of_the_other_families():
     X, y = reference.make_data("logistic", ROWS, FEATURES)
     stored = Stored(X)
-    sweep = jaxreg.sweep(stored, y, LAMS, family="logistic", memory=MEMORY)
+    sweep = jaxreg.sweep(stored, y, LAMS, family="logistic", memory=MEMORY * 0.7)
     assert_solves(sweep, X, y, "logistic")
     # Besides the iterations: the means, Hessians, the check of the error and the training loss.
     assert sweep.n_iter.max() < stored.passes <= sweep.n_iter.max() + 12 < sweep.n_iter.sum()

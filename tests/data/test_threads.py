@@ -9,16 +9,21 @@ import numpy as np
 import pytest
 import reference
 from samples import LAMS, any_best_lam, assert_solves, pairs_of, thirds
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxreg
-from jaxreg.data import threads
-from jaxreg.fitting import budget, linear
+from jaxreg.data import passes
+from jaxreg.fitting import budget
+from jaxreg.runtime import threads
 
 pytestmark = [
     any_best_lam,
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU uses threads"),
 ]
+
+
+def blas_threads():
+    return max(found["num_threads"] for found in threadpool_info() if found["user_api"] == "blas")
 
 
 @pytest.fixture(autouse=True)
@@ -30,59 +35,57 @@ def two_threads():
 
 
 @pytest.fixture
-def pools(monkeypatch):
-    """The size of each pool of threads that is started, with every job taken for a large one."""
-    sizes = []
-    monkeypatch.setattr(budget, "THREADED_WORK", 0)
-    monkeypatch.setattr(linear, "tile_size", lambda: 1)
-    monkeypatch.setattr(
-        threads, "ThreadPoolExecutor", lambda size: sizes.append(size) or ThreadPoolExecutor(size)
-    )
-    return sizes
+def handed_over(monkeypatch):
+    """Grows as work goes to another thread, with every job taken for a large one."""
+    calls, pool = [], threads._pool
+    monkeypatch.setattr(budget, "SMALL", 0)
+    monkeypatch.setattr(passes, "THREAD_WORK", 1)
+    monkeypatch.setattr(threads, "_pool", lambda: calls.append(1) or pool())
+    return calls
 
 
 @pytest.mark.parametrize(
     "family, shape, standardize",
     [
-        ("linear", (3300, 50), True),  # Each fold is two blocks, so the threads share the second.
+        ("linear", (3300, 50), True),
         ("linear", (24, 40), False),
         ("linear", (24, 40), True),
         ("logistic", (2100, 60), False),
     ],
 )
-def test_threads_give_the_reference_answer(pools, family, shape, standardize):
+def test_threads_give_the_reference_answer(handed_over, family, shape, standardize):
     X, y = reference.make_data(family, *shape)
     given = {"sample_weight": np.linspace(0.5, 2, len(X)), "standardize": standardize}
     result = jaxreg.cross_validate(X, y, LAMS, cv=thirds(X), family=family, **given)
-    assert set(pools) == {2}
+    assert handed_over
     assert_solves(result.sweep, X, y, family, **given)
     expected = reference.fold_losses(X, y, LAMS, pairs_of(thirds(X)), family, **given)
     np.testing.assert_allclose(result.loss, expected, rtol=1e-6)
 
 
-def test_a_tight_budget_or_a_limit_on_blas_keeps_to_one_thread(pools):
+def test_a_tight_budget_or_a_limit_on_blas_keeps_to_one_thread(handed_over):
     X, y = reference.make_data("linear", 24, 40)
     jaxreg.cross_validate(X, y, LAMS, cv=3, memory=6e8)
     with threadpool_limits(1, "blas"):
         jaxreg.cross_validate(X, y, LAMS, cv=3)
-    assert not pools
+    assert not handed_over
 
 
-def test_tasks_run_at_once_with_the_callers_settings_and_a_share_of_blas(x64):
+def test_tasks_run_at_once_with_the_callers_settings_and_one_thread_of_blas_each(x64):
     both = threading.Barrier(2, timeout=60)
 
-    def task():
+    def task(_):
         both.wait()
-        return jnp.zeros(1).dtype, np.geterr()["over"], threads._blas_threads()
+        return jnp.zeros(1).dtype, np.geterr()["over"], blas_threads()
 
     with np.errstate(over="raise"):
-        assert threads.side_by_side([task, task], 2) == [(np.float64, "raise", 1)] * 2
+        assert threads.side_by_side(task, range(2), 2) == [(np.float64, "raise", 1)] * 2
 
 
 def test_blas_is_restored_after_an_error_and_after_concurrent_calls():
     with pytest.raises(ZeroDivisionError):
-        threads.side_by_side([lambda: 1, lambda: 1 / 0], 2)
+        threads.side_by_side(lambda k: 1 / k, [1, 0], 2)
     with ThreadPoolExecutor(4) as callers:
-        found = callers.map(lambda k: threads.side_by_side([lambda: k, lambda: -k], 2), range(50))
+        found = callers.map(lambda k: threads.side_by_side(int, [k, -k], 2), range(50))
     assert list(found) == [[k, -k] for k in range(50)]
-    assert threads.cpu_threads() == 2
+    assert blas_threads() == 2

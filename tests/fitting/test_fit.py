@@ -43,8 +43,8 @@ def test_float32_data_is_fitted_to_its_own_tol(family, shape):
     X, y = sample(family, shape)
     X = X.astype(np.float32)
     sweep = jaxreg.sweep(X, y, LAMS, family=family)
-    assert sweep.coef.dtype == sweep.intercept.dtype == np.float32
-    assert sweep.decision_function(X).dtype == np.float32
+    assert sweep.coef.dtype == np.float32
+    assert sweep.intercept.dtype == sweep.decision_function(X).dtype == np.float64
     assert_solves(sweep, X, y, family, tol=1e-3)
 
 

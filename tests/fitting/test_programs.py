@@ -1,5 +1,6 @@
-"""What a CPU can tell about a GPU: every program that a fit compiles is lowered for CUDA too."""
+"""Few programs are compiled, and each would suit a GPU: it is lowered for CUDA too."""
 
+import gc
 import math
 import re
 from functools import partial
@@ -8,20 +9,22 @@ import jax
 import numpy as np
 import pytest
 import reference
+import routes
 from jax._src.interpreters import mlir
 from samples import any_best_lam
 
 import jaxreg
+from jaxreg.runtime import programs as cache
 
 pytestmark = any_best_lam
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a device has more programs")
 
-# No other test has these shapes, so their programs are compiled here.
 ROUTES = {
     "gram": ("linear", 4100, 53, np.float32, {"cv": 3, "metric": "r2"}),
     "leave-one-out": ("linear", 4100, 51, np.float64, {"cv": "loo"}),
     "kernel": ("linear", 130, 2100, np.float32, {"cv": 3}),
-    "newton": ("poisson", 19_000, 9, np.float32, {"cv": 3}),
-    "shared preconditioner": ("softmax", 2100, 37, np.float32, {"cv": 3}),
+    "tall": ("poisson", 5000, 40, np.float32, {"cv": 3}),
+    "classes": ("softmax", 2100, 130, np.float32, {"cv": 3}),
     "wide alo": ("logistic", 70, 2100, np.float64, {"cv": "alo"}),
 }
 
@@ -37,6 +40,7 @@ def programs(monkeypatch):
         return lower(*args, **kwargs)
 
     monkeypatch.setattr(mlir, "lower_jaxpr_to_module", lower_for_both)
+    cache._program.cache_clear()
     return texts
 
 
@@ -61,21 +65,49 @@ def test_the_checks_notice_a_default_product_and_a_copy_per_lane(programs):
 
 
 @pytest.mark.parametrize("family, m, n, dtype, given", ROUTES.values(), ids=ROUTES)
-def test_a_sweep_suits_a_gpu_and_new_values_compile_nothing(programs, family, m, n, dtype, given):
-    def validate(seed):
-        X, y = reference.make_data(family, m, n, seed)
-        rng = np.random.default_rng(seed)
-        weight, factor = rng.uniform(0.5, 2, m), rng.uniform(0.5, 2, n)
-        call = partial(jaxreg.cross_validate, sample_weight=weight, penalty_factor=factor, **given)
-        lams = np.logspace(-seed, 3 + seed, 16)
-        assert call(X.astype(dtype), y, lams, family=family, seed=seed).converged.all()
-
-    validate(0)
+@routes.forced("device")
+def test_a_search_suits_a_gpu_and_compiles_once(programs, family, m, n, dtype, given):
+    X, y = reference.make_data(family, m, n)
+    rng = np.random.default_rng(0)
+    weight, factor = rng.uniform(0.5, 2, m), rng.uniform(0.5, 2, n)
+    call = partial(jaxreg.cross_validate, X.astype(dtype), y, family=family, **given)
+    assert call(sample_weight=weight, penalty_factor=factor).converged.all()
     assert products(programs) and not in_low_precision(programs)
     assert largest_array(programs) <= 4 * m * n
     programs.clear()
-    validate(1)
+    call(sample_weight=weight, penalty_factor=factor)
     assert not programs
+
+
+@on_a_cpu
+@pytest.mark.parametrize("family", ["logistic", "softmax", "poisson"])
+@pytest.mark.parametrize("m, n", [(300, 8), (40, 900), (40_000, 90)])
+def test_a_default_call_compiles_few_programs_and_nearby_shapes_share_them(programs, family, m, n):
+    jaxreg.cross_validate(*reference.make_data(family, m, n), family=family)
+    assert 1 <= len(programs) <= 6
+    programs.clear()
+    jaxreg.cross_validate(*reference.make_data(family, m + 3, n + 1, 1), family=family)
+    assert not programs
+
+
+@on_a_cpu
+@pytest.mark.parametrize("m, n", [(300, 8), (40, 900), (4000, 90)])
+@pytest.mark.parametrize("given", [{}, {"cv": "loo"}, {"metric": "r2", "standardize": True}])
+def test_the_closed_form_compiles_nothing(programs, m, n, given):
+    X, y = reference.make_data("linear", m, n)
+    jaxreg.cross_validate(X, y, keep_predictions=True, **given).best.score(X, y)
+    assert not programs
+
+
+def test_the_cache_lets_go_of_old_programs():
+    live = jax.devices()[0].client.live_executables
+    counts = []
+    for size in range(1, 2 * cache.MOST_PROGRAMS + 1):
+        cache.compiled(jax.numpy.negative)(np.ones(size))
+        if size % cache.MOST_PROGRAMS == 0:
+            gc.collect()
+            counts.append(len(live()))
+    assert cache.MOST_PROGRAMS <= counts[1] <= counts[0]
 
 
 @pytest.mark.parametrize("family", ["linear", "logistic"])

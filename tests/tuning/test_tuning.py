@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.optimize import minimize
 
 import jaxreg
-from jaxreg.tuning import search
+from jaxreg.selection.tuning import search
 
 M, N = 120, 11
 FOLDS = np.arange(M) % 3
@@ -42,7 +42,8 @@ def test_it_goes_from_the_best_single_lambda_to_a_minimum(family):
     assert_reports_the_truth(tuned, X, y, family=family)
     single = jaxreg.cross_validate(X, y, cv=FOLDS, family=family, refit=False)
     assert tuned.single_lam == single.best_lam
-    assert tuned.mean_loss < tuned.single_loss == pytest.approx(single.mean_loss.min())
+    exact = jaxreg.cross_validate(X, y, [single.best_lam], cv=FOLDS, family=family, refit=False)
+    assert tuned.mean_loss < tuned.single_loss == pytest.approx(exact.mean_loss[0])
     assert tuned.lams[2] > 10 * tuned.lams[0]
 
 

@@ -7,10 +7,9 @@ import pytest
 from banded import held_out_loss, label_pairs, make_bands, one_step_loss
 
 from jaxreg.fitting.problem import prepare
+from jaxreg.selection.tuning.api import objectives
+from jaxreg.selection.tuning.groups import Bands
 from jaxreg.selection.validation import Validation
-from jaxreg.tuning import passes
-from jaxreg.tuning.api import objectives
-from jaxreg.tuning.groups import Bands
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -23,7 +22,7 @@ def evaluate(X, y, bands, cv, lams=LAMS, scratch=None, **options):
     problem = prepare(X, y, options)
     if scratch:
         problem.scratch = scratch
-        problem.budget = problem.budget._replace(resident=False, spare_squares=0)
+        problem.budget = problem.budget._replace(copies=0, spare_squares=0)
     found = []
     for part, objective in objectives(Validation(problem, cv, None, 0), cv, Bands(problem, bands)):
         every = np.arange(part.stop - part.start)
@@ -77,15 +76,6 @@ def test_a_few_huge_columns_do_not_swamp_the_kernel(family):
     assert_matches(
         loss, grad, lambda lams: held_out_loss(X, y, (lams * unit)[bands], pairs, family)
     )
-
-
-def test_softmax_without_its_whole_hessian(monkeypatch):
-    monkeypatch.setattr(passes, "JOINT_HESSIAN", 0)
-    X, y, bands = make_bands("softmax", *TALL)
-    labels = np.arange(len(y)) % 3
-    (loss,), (grad,) = evaluate(X, y, bands, labels, family="softmax")
-    pairs = label_pairs(labels)
-    assert_matches(loss, grad, lambda lams: held_out_loss(X, y, lams[bands], pairs, "softmax"))
 
 
 @pytest.mark.parametrize("standardize", [False, True])

@@ -1,0 +1,62 @@
+"""A fold's axes, by the fastest route that keeps enough digits."""
+
+from functools import cached_property
+
+import numpy as np
+
+from jaxreg.fitting.budget import careful_bytes
+from jaxreg.fitting.problem import Problem
+from jaxreg.linalg.kernel import Kernel
+from jaxreg.linalg.moments import moments
+from jaxreg.linalg.orthogonal import orthogonal_spectrum
+from jaxreg.linalg.spectral import Axes, GramSpectrum, Spectrum, middle
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.threads import side_by_side
+
+
+class Spectra:
+    def __init__(self, problem: Problem) -> None:
+        problem.require_squares("This method")
+        self.problem, self.design = problem, problem.design
+
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return Kernel(self.design, self.problem.factor(self.problem.weight))
+
+    def fast(self, weights: list[Host], grams: list[Host | None], lams: Host) -> list[Axes | None]:
+        """From each fold's Gram matrix, or for wide data its kernel. They suit these λ best."""
+        problem, design = self.problem, self.design
+        if not problem.wide:
+            factors = list(map(problem.factor, weights, grams))
+        elif problem.setup.standardize:
+            factors = list(problem.factors(np.stack(weights)))
+        else:
+            shared = self._kernel
+
+        def one(i: int) -> Axes | None:
+            if (gram := grams[i]) is None:
+                kernel = Kernel(design, factors[i]) if problem.setup.standardize else shared
+                return kernel.spectrum(weights[i])
+            anchor = np.clip(middle(gram, factors[i]), lams.min(), lams.max())
+            axes = GramSpectrum(design, gram, factors[i], anchor)
+            return axes if np.isfinite(axes.spread).all() else None
+
+        with np.errstate(all="ignore"):
+            return side_by_side(one, range(len(weights)), design.layout.threads)
+
+    def careful(self, weight: Host) -> Spectrum:
+        what = "X is too ill-conditioned for the fast route at this λ, and the careful route"
+        self.problem.budget.require(careful_bytes(self.design.shape), what, "or λ")
+        return orthogonal_spectrum(self.design, weight, self.problem.factor(weight))
+
+    def trusted(self, weight: Host, lams: Host, tol: float) -> Axes:
+        """Axes in which the Hessian of least squares is right to `tol` at these λ."""
+        gram = None
+        if not self.problem.wide:
+            cells = [np.flatnonzero(weight)]
+            gram = moments(self.design, lambda rows: np.zeros((0, len(rows))), weight, cells)[
+                0
+            ].gram
+        (axes,) = self.fast([weight], [gram], lams)
+        with np.errstate(all="ignore"):
+            return axes if axes and axes.inexact(lams).max() <= tol else self.careful(weight)

@@ -1,0 +1,1 @@
+"""The pure JAX functions: the cost, the textbook methods and `solve`."""

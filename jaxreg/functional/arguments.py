@@ -1,0 +1,131 @@
+"""The arguments of the pure functions. Shapes are always checked, and values unless traced."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from scipy.sparse import issparse
+
+from jaxreg.model.families import Likelihood
+from jaxreg.model.objective import Arrays
+
+
+def as_arrays(
+    X: ArrayLike,
+    y: ArrayLike,
+    sample_weight: ArrayLike | None = None,
+    penalty_factor: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+) -> Arrays:
+    """Convert the arguments and check their shapes, which is all that a trace can see."""
+    if issparse(X):
+        raise TypeError(
+            "X is sparse, and the pure JAX functions take dense arrays. Pass X.toarray(), or use "
+            "jaxreg.fit, which keeps it sparse."
+        )
+    X, y = jnp.asarray(X), jnp.asarray(y)
+    if X.ndim != 2 or not len(X):
+        raise ValueError(
+            f"X must be (rows, features) with at least one row, but has shape {X.shape}. "
+            "For one feature, pass X.reshape(-1, 1)."
+        )
+    dtype = jnp.promote_types(jnp.result_type(X, y, float), jnp.float32)
+    m, n = X.shape
+
+    def checked(name: str, value: ArrayLike | None, default: float, size: int, axes: int) -> Array:
+        array = jnp.full(size, default, dtype) if value is None else jnp.asarray(value, dtype)
+        if not 1 <= array.ndim <= axes or len(array) != size:
+            raise ValueError(f"{name} has shape {array.shape}, but X needs one of length {size}.")
+        return array
+
+    return Arrays(
+        X.astype(dtype),
+        checked("y", y, 0, m, 2),
+        checked("sample_weight", sample_weight, 1, m, 1),
+        checked("penalty_factor", penalty_factor, 1, n, 1),
+        checked("offset", offset, 0, m, 2).reshape(m, -1),
+    )
+
+
+def refuse_explicit_axes(X: Array) -> None:
+    """For the functions that slice or factorise X, which JAX forbids along such an axis."""
+    if any(jax.typeof(X).sharding.spec):
+        raise TypeError(
+            "X is sharded along an Explicit mesh axis, the default of jax.make_mesh. Make the mesh "
+            "with axis_types=(jax.sharding.AxisType.Auto,), or use jaxreg.fit."
+        )
+
+
+def is_known(value: Any) -> bool:
+    """Whether no trace hides it."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def refuse_negative(**arguments: ArrayLike | None) -> None:
+    """Raise for a negative or non-finite value."""
+    for name, value in arguments.items():
+        if value is None or not is_known(value):
+            continue
+        if not np.all(np.isfinite(value) & (np.asarray(value) >= 0)):
+            raise ValueError(f"{name} must be finite and at least 0, but is {value}.")
+
+
+def is_label(likelihood: Likelihood, classes: int, y: Any) -> Any:
+    """A logistic or Poisson y may be a little out of range, as in a finite difference."""
+    if likelihood.joint:
+        return (y >= 0) & (y < classes) & (y == y.round())
+    return (y > likelihood.domain.low - 0.5) & (y < likelihood.domain.high + 0.5)
+
+
+def refuse_labels(likelihood: Likelihood, classes: int, y: Any, weight: Any = None) -> None:
+    """Raise for a y that the family does not take, in a row with weight."""
+    if not is_known((y, weight)):
+        return
+    y = np.asarray(y)
+    wrong = ~is_label(likelihood, classes, y.astype(np.float64)).T
+    for *_, row in np.argwhere(wrong if weight is None else wrong & (np.asarray(weight) > 0))[:1]:
+        wanted = likelihood.domain.words + f" from 0 to {classes - 1}" * likelihood.joint
+        raise ValueError(
+            f"y must hold {wanted} for the {likelihood.name} family, but has {y[row]} at row {row}."
+            + " Recode them, or use jaxreg.fit, which takes any labels." * likelihood.classifies
+        )
+
+
+def count_classes(y: Any) -> int:
+    """The softmax classes that a known y implies."""
+    y = np.nan_to_num(np.asarray(y), posinf=0)
+    count = int(y.max()) + 1
+    if y.min() >= 1:
+        warnings.warn(
+            f"Softmax classes count from 0, but y starts at {y.min()}. Of its {count} classes, "
+            "class 0 has no rows, so the cost has no minimum. Recode y from 0, or use jaxreg.fit, "
+            "which takes any labels.",
+            stacklevel=4,
+        )
+    return count
+
+
+def check_theta(likelihood: Likelihood, theta: Array, data: Arrays) -> None:
+    rows = data.X.shape[1] + 1
+    if likelihood.joint and (theta.ndim != 2 or len(theta) != rows or data.y.ndim != 1):
+        raise ValueError(
+            f"softmax needs theta of shape ({rows}, classes) and one class index per row in y, "
+            f"but their shapes are {theta.shape} and {data.y.shape}."
+        )
+    if not likelihood.joint and theta.shape != (rows, *data.y.shape[1:]):
+        raise ValueError(
+            f"theta has shape {theta.shape}, but X and y need {(rows, *data.y.shape[1:])}: the "
+            "intercept, then one entry per feature. X carries no column of ones."
+        )
+    check_offset(data, theta.size // rows)
+
+
+def check_offset(data: Arrays, outputs: int) -> None:
+    if data.offset.shape[1] not in (1, outputs):
+        raise ValueError(
+            f"offset has {data.offset.shape[1]} columns, but the model has {outputs} outputs."
+        )

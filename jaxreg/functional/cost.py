@@ -1,0 +1,42 @@
+"""`cost`: the objective, with its arguments checked."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreg.functional.arguments import as_arrays, check_theta, refuse_labels, refuse_negative
+from jaxreg.model.families import Family, resolve
+from jaxreg.model.objective import objective
+
+
+def cost(
+    theta: ArrayLike,
+    X: ArrayLike,
+    y: ArrayLike,
+    lam: ArrayLike,
+    *,
+    family: str | Family = "linear",
+    sample_weight: ArrayLike | None = None,
+    penalty_factor: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+) -> Array:
+    """J(θ) = (1/m) · [Σᵢ wᵢ · loss(ηᵢ, yᵢ) + (λ/2) · Σⱼ≥₁ fⱼ · θⱼ²], with m = Σ wᵢ.
+
+    `theta` is `[θ₀, θ₁, …, θₙ]`, with a second axis for classes or targets. The costs of several
+    targets are summed. Works under `jit`, `grad` and `vmap`, in float32 unless `jax_enable_x64`
+    is on.
+
+    >>> import jaxreg
+    >>> float(jaxreg.cost([1.5, 1.0], [[0], [1], [2], [3]], [1, 3, 2, 6], lam=2))
+    0.875
+    """
+    likelihood = resolve(family)
+    data = as_arrays(X, y, sample_weight, penalty_factor, offset)
+    refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor)
+    theta, lam = jnp.asarray(theta), jnp.asarray(lam)
+    check_theta(likelihood, theta, data)
+    if likelihood.classifies:
+        refuse_labels(likelihood, theta.shape[-1], y, sample_weight)
+    if lam.shape not in ((), data.y.shape[1:]):
+        raise ValueError(f"lam must be a number or one per target, not of shape {lam.shape}.")
+    return objective(likelihood, theta, data, lam)

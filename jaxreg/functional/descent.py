@@ -1,0 +1,200 @@
+"""The textbook methods, as pure JAX functions: gradient descent and the normal equation."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreg.functional.arguments import (
+    as_arrays,
+    check_theta,
+    count_classes,
+    is_known,
+    refuse_explicit_axes,
+    refuse_labels,
+    refuse_negative,
+)
+from jaxreg.model.families import Family, Likelihood, resolve
+from jaxreg.model.objective import Arrays, objective
+from jaxreg.runtime.arrays import matmul
+from jaxreg.runtime.shown import VIEWS, Shown
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Descent(NamedTuple):
+    """What `gradient_descent` returns. An array of λ adds a leading axis to every field.
+
+    Attributes:
+        theta: θ after the last step.
+        costs: J after each step.
+        grad_norm: The 2-norm of ∇J at `theta`. Near zero once descent has arrived.
+        lam: λ, as it was given.
+    """
+
+    theta: Array
+    costs: Array
+    grad_norm: Array
+    lam: Array
+
+    # A named tuple cannot inherit these.
+    __repr__, _repr_html_, to_frame = Shown.__repr__, Shown._repr_html_, Shown.to_frame  # type: ignore[misc]
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Cost against step."""
+        return VIEWS["plot"]("descent", self, ax)
+
+
+def gradient_descent(
+    X: ArrayLike,
+    y: ArrayLike,
+    lam: ArrayLike,
+    *,
+    family: str | Family = "linear",
+    learning_rate: ArrayLike | None = None,
+    steps: int = 1000,
+    optimizer: optax.GradientTransformation | None = None,
+    theta: ArrayLike | None = None,
+    penalty_factor: ArrayLike | None = None,
+) -> Descent:
+    """Take exactly `steps` steps of θ ← θ − α·∇J, or of an optax `optimizer`, from `theta`.
+
+    The learning rate α defaults to one over a bound on J's curvature, so that no step raises the
+    cost. Poisson and custom families have no such bound, and need a `learning_rate`. An array of
+    `lam` is vmapped. This is for teaching: `fit` is much faster, and checks its answer.
+
+    >>> import jaxreg
+    >>> theta = jaxreg.gradient_descent([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2).theta
+    >>> [round(value, 3) for value in theta.tolist()]
+    [1.5, 1.0]
+    """
+    likelihood = resolve(family)
+    data = as_arrays(X, y, penalty_factor=penalty_factor)
+    refuse_negative(lam=lam, penalty_factor=penalty_factor, learning_rate=learning_rate)
+    if operator.index(steps) < 0:
+        raise ValueError(f"steps must be at least 0, but is {steps}.")
+    if optimizer is not None and learning_rate is not None:
+        raise ValueError("Give learning_rate or optimizer, not both: an optimizer has its own.")
+    if optimizer is None and learning_rate is None and likelihood.max_curvature is None:
+        raise ValueError(
+            f"The curvature of the {likelihood.name} family has no bound, so no step is always "
+            "safe. Give a learning_rate or an optimizer."
+        )
+    if theta is None:
+        theta = jnp.zeros(_theta_shape(likelihood, data.X, y))
+    theta = jnp.asarray(theta, data.X.dtype)
+    check_theta(likelihood, theta, data)
+    if likelihood.classifies:
+        refuse_labels(likelihood, theta.shape[-1], y)
+    lam = jnp.asarray(lam, data.X.dtype)
+    return _descend(likelihood, optimizer, steps, theta, data, lam, learning_rate)
+
+
+def _theta_shape(likelihood: Likelihood, X: Array, y: ArrayLike) -> tuple[int, ...]:
+    """The shape of θ. For softmax it depends on the values of `y`, which a trace hides."""
+    if not likelihood.joint:
+        return (X.shape[1] + 1, *jnp.shape(jnp.asarray(y))[1:])
+    if not is_known(y):
+        raise ValueError(
+            "The number of softmax classes cannot be read from a traced y. Close over y rather "
+            "than passing it through the transform, or give gradient_descent a starting theta."
+        )
+    return (X.shape[1] + 1, count_classes(y))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _descend(
+    likelihood: Likelihood,
+    optimizer: optax.GradientTransformation | None,
+    steps: int,
+    theta: Array,
+    data: Arrays,
+    lam: Array,
+    rate: ArrayLike | None,
+) -> Descent:
+    if lam.ndim:
+        return jax.vmap(lambda lam: _descend(likelihood, optimizer, steps, theta, data, lam, rate))(
+            lam
+        )
+
+    def J(theta: Array) -> Array:
+        return objective(likelihood, theta, data, lam)
+
+    if optimizer is None:
+        rate = _safe_rate(likelihood, data, lam) if rate is None else rate
+        optimizer = optax.sgd(jnp.asarray(rate, theta.dtype))
+    rule = optax.with_extra_args_support(optimizer)
+
+    def step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Array]:
+        theta, state, value, grad = carry
+        update, state = rule.update(grad, state, theta, value=value, grad=grad, value_fn=J)
+        theta = optax.apply_updates(theta, update)
+        value, grad = jax.value_and_grad(J)(theta)
+        return (theta, state, value, grad), value
+
+    start = (theta, rule.init(theta), *jax.value_and_grad(J)(theta))
+    (theta, _, _, grad), costs = jax.lax.scan(step, start, length=steps)
+    return Descent(theta, costs, jnp.sqrt((grad**2).sum()), lam)
+
+
+def _safe_rate(likelihood: Likelihood, data: Arrays, lam: Array) -> Array:
+    A = jnp.pad(data.X, ((0, 0), (1, 0)), constant_values=1)
+    gram = matmul(A.T, A) if len(A) > A.shape[1] else matmul(A, A.T)
+    # The Frobenius norm bounds the largest eigenvalue and, unlike `eigh`, is smooth.
+    bound = likelihood.max_curvature * jnp.linalg.norm(gram) + lam * data.factor.max(initial=0)
+    return len(A) / bound
+
+
+def normal_equation(
+    X: ArrayLike, y: ArrayLike, lam: ArrayLike, *, penalty_factor: ArrayLike | None = None
+) -> Array:
+    """θ = (AᵀA + λL)⁻¹Aᵀy, with A = [1 X] and L = diag(0, f₁, …, fₙ).
+
+    Solvable for every λ > 0, even with more features than rows. At λ = 0 the columns must be
+    independent. An array of `lam` is vmapped. This is for teaching: `fit` checks its answer.
+
+    >>> import jaxreg
+    >>> theta = jaxreg.normal_equation([[0], [1], [2], [3]], [1, 3, 2, 6], lam=2)
+    >>> [round(value, 3) for value in theta.tolist()]
+    [1.5, 1.0]
+    """
+    data = as_arrays(X, y, penalty_factor=penalty_factor)
+    refuse_explicit_axes(data.X)
+    refuse_negative(lam=lam, penalty_factor=penalty_factor)
+    theta, dependent = _normal_equation(data, jnp.asarray(lam, data.X.dtype))
+    if is_known(dependent) and np.asarray(dependent).any():
+        warnings.warn(
+            "X is rank-deficient in its unpenalised columns (all of them, at λ = 0), so the normal "
+            "equation is singular and rounding decides θ. Use a positive λ and penalty factor, or "
+            "jaxreg.fit, which returns the coefficients of minimum norm.",
+            stacklevel=2,
+        )
+    return theta
+
+
+@jax.jit
+def _normal_equation(data: Arrays, lam: Array) -> tuple[Array, Array]:
+    """θ, and for each column whether it is free and, to rounding, depends on those before it."""
+    if lam.ndim:
+        return jax.vmap(partial(_normal_equation, data))(lam)
+    # The first equation gives θ₀ from the means. The others are those of least squares on the
+    # centred X stacked on √(λL), which QR solves without squaring the condition number.
+    x_mean, y_mean = data.X.mean(axis=0), data.y.mean(axis=0)
+    ridge = lam * data.factor
+    # √0 has no derivative, so free columns stay out of the root.
+    root = jnp.where(ridge > 0, jnp.sqrt(jnp.where(ridge > 0, ridge, 1)), 0)
+    q, r = jnp.linalg.qr(jnp.concatenate([jnp.diag(root), data.X - x_mean]))
+    slopes = jax.scipy.linalg.solve_triangular(r, matmul(q[len(root) :].T, data.y - y_mean))
+    rounding = 64 * jnp.finfo(r.dtype).eps * jnp.linalg.norm(data.X, axis=0)
+    dependent = (ridge == 0) & (jnp.abs(jnp.diagonal(r)) <= rounding)
+    return jnp.concatenate([(y_mean - matmul(x_mean, slopes))[None], slopes]), dependent

@@ -1,0 +1,1 @@
+"""Gram matrices and kernels, their factorisations, and conjugate gradients."""

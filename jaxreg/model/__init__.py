@@ -1,0 +1,1 @@
+"""The families and the objective, to be read beside the formulas."""

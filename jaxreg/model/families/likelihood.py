@@ -1,0 +1,130 @@
+"""What a family is to the rest of the package: one record, around one loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg.runtime.arrays import Tensor, on_host, weighted_sum
+from jaxreg.runtime.programs import Tile, by_lanes
+
+
+def identity(eta: Array) -> Array:
+    return eta
+
+
+class Domain(NamedTuple):
+    """The values of y that a family takes. The pure functions allow a half beyond each end."""
+
+    words: str = "finite numbers"
+    low: float = -np.inf
+    high: float = np.inf
+
+
+class Measure(NamedTuple):
+    """The held-out loss that is reported: scale · (loss − the least loss that y allows)."""
+
+    name: str
+    scale: float = 1.0
+    saturated: Callable[[Tensor], Tensor] | None = None
+    metric: str | None = None  # the scorer that is its negative
+
+
+def mean_of(values: Tensor, weight: Tensor) -> Tensor:
+    return weighted_sum(values, weight) / weight.sum(axis=-1)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """A family. Two with the same name and key share their compiled programs.
+
+    In the methods, η is (classes, ..., rows), with one class unless the family is `joint`, and y
+    broadcasts against the other axes.
+    """
+
+    name: str
+    # These two work element by element, or if `joint`, along η's classes.
+    function: Callable[[Tensor, Tensor], Tensor] = field(compare=False)
+    mean: Callable[[Tensor], Tensor] = field(compare=False)
+    # From y and weights (problems, rows) and offsets (problems, classes, rows), to guesses at the
+    # best lone intercept, (guesses, problems, classes). It is infinite where there is none.
+    start: Callable[[Tensor, Tensor, Tensor], Tensor] = field(compare=False)
+    measure: Measure = field(compare=False)
+    domain: Domain = field(default=Domain(), compare=False)
+    # A row's curvature changes by at most a factor of exp(rate · ‖Δη‖). None if that is not known.
+    rate: float | None = None
+    max_curvature: float | None = None
+    # Where that has no bound: the curvature at a row whose mean is this.
+    curvature_at: Callable[[Tensor], Tensor] = field(default=np.ones_like, compare=False)
+    classifies: bool = False
+    # Whether one loss couples the classes. A row's Hessian is then diag(mean) − mean·meanᵀ.
+    joint: bool = False
+    key: Any = None
+
+    @property
+    def quadratic(self) -> bool:
+        """Then there is a closed form, and the loss and the mean need no JAX."""
+        return self.rate == 0
+
+    def loss(self, eta: Tensor, y: Tensor) -> Tensor:
+        return self.function(eta if self.joint else eta[0], y)
+
+    def held_out_loss(self, eta: Tensor, y: Tensor) -> Tensor:
+        loss, (_, scale, saturated, _) = self.loss(eta, y), self.measure
+        return scale * (loss if saturated is None else loss - saturated(y))
+
+    def weighted_loss(self, eta: Array, y: Array, weight: Array) -> Array:
+        # η is masked too: a row without weight may overflow, and 0 · inf is NaN.
+        counts = weight > 0
+        return jnp.where(counts, weight * self.loss(jnp.where(counts, eta, 0), y), 0)
+
+    def slope_and_loss(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """Each row's loss, after its derivative in the row's own η."""
+
+        def total(eta: Array) -> tuple[Array, Array]:
+            loss = self.loss(eta, y)
+            return loss.sum(), loss
+
+        return jax.grad(total, has_aux=True)(eta)
+
+    def curvature(self, eta: Array, y: Array) -> tuple[Array]:
+        """Each row's Hessian in η, or if `joint` the mean, which determines it."""
+        if self.joint:
+            return (self.mean(eta),)
+        slope = lambda eta: self.slope_and_loss(eta, y)[0]  # noqa: E731
+        return (jax.jvp(slope, (eta,), (jnp.ones_like(eta),))[1],)
+
+    def losses(self, eta: Tensor, y: Tensor) -> Tensor:
+        """`held_out_loss` of any shape, which on the host takes a few programs in all."""
+        return self.held_out_loss(eta, y) if self.quadratic else self._by_rows(_losses, eta, y)[0]
+
+    def means(self, eta: Tensor) -> Tensor:
+        """Likewise for `mean`. A caller's may be written in NumPy, so it is not compiled."""
+        if self.mean is identity or not on_host(eta):
+            return self.mean(eta)
+        if self.rate is not None:
+            return self._by_rows(_means, eta, np.zeros(()))
+        with jax.enable_x64(True):
+            mean = self.mean(jax.device_put(np.resize(eta, 1 << eta.size.bit_length())))
+        return np.array(mean)[: eta.size].reshape(eta.shape)
+
+    def _by_rows(self, function: Callable[..., Any], eta: Tensor, y: Tensor) -> Tensor:
+        if not on_host(eta, y):
+            return function(self, eta, y)[0]
+        size = eta[0].size
+        tile = Tile.fitting(1, len(eta), 1024 if size <= 4096 else 1 << 30)
+        flat = eta.reshape(1, len(eta), size), np.broadcast_to(y, eta.shape[1:]).reshape(1, size)
+        with jax.enable_x64(True):
+            return np.array(by_lanes(function, self, tile, *flat)[0]).reshape(-1, *eta.shape[1:])
+
+
+def _losses(likelihood: Likelihood, eta: Array, y: Array) -> tuple[Array]:
+    return (likelihood.held_out_loss(eta, y)[None],)
+
+
+def _means(likelihood: Likelihood, eta: Array, y: Array) -> tuple[Array]:
+    return (likelihood.mean(eta),)

@@ -1,0 +1,1 @@
+"""Arrays, compiled programs and threads: what every layer runs on."""

@@ -1,0 +1,106 @@
+"""Array plumbing, for code that runs in NumPy on the host and in JAX on a device."""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Host = NDArray[Any]
+Tensor = Any  # on the host, on a device, or traced
+F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
+EPS = float(np.finfo(F64).eps)
+# The error that a long sum is allowed, relative to the sum of its terms' sizes.
+ROUNDING = 4 * EPS
+
+
+def on_host(*arrays: Tensor) -> bool:
+    return all(isinstance(array, np.ndarray | np.generic) for array in arrays)
+
+
+def namespace(*arrays: Tensor) -> Any:
+    return np if on_host(*arrays) else jnp
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """A product in full precision. A GPU's default for float32 keeps three digits."""
+    return a @ b if on_host(a, b) else jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def weighted(values: Tensor, weight: Tensor) -> Tensor:
+    """values · weight, and 0 without weight: such a row may overflow, and 0 · inf is NaN."""
+    if on_host(values, weight) and not np.isnan((product := values * weight).sum()):
+        return product
+    return namespace(values, weight).where(weight != 0, values * weight, 0)
+
+
+def weighted_sum(values: Tensor, weight: Tensor) -> Tensor:
+    """Of `weighted`, over the last axis."""
+    if on_host(values, weight) and not np.isnan(total := np.vecdot(values, weight)).any():
+        return total
+    return weighted(values, weight).sum(axis=-1)
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """(lanes,), of two arrays (lanes, classes, width). No sum crosses lanes."""
+    if on_host(a, b):
+        return np.vecdot(a.reshape(len(a), -1), b.reshape(len(b), -1))
+    return (a * b).sum(axis=(1, 2))
+
+
+def each(values: Tensor) -> Tensor:
+    """One value per lane, shaped to multiply θ."""
+    return values[:, None, None]
+
+
+def centred(theta: Tensor) -> Tensor:
+    """Without the shift common to softmax's classes, which the loss ignores."""
+    return theta - theta.mean(axis=-2, keepdims=True) if theta.shape[-2] > 1 else theta
+
+
+def add_trees(a: Any, b: Any) -> Any:
+    """Leaf by leaf. Two arrays on the host stay there."""
+    return jax.tree.map(operator.add, a, b)
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Host:
+    """An empty array on a 64-byte boundary, which JAX's CPU backend uses in place."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def as_slice(index: Host) -> Any:
+    """A slice in place of consecutive numbers, so that indexing copies nothing."""
+    run = len(index) and index[-1] - index[0] == len(index) - 1 and (np.diff(index) == 1).all()
+    return slice(index[0], index[-1] + 1) if run else index
+
+
+def bucket(size: int) -> int:
+    """Round up to one of four sizes an octave, so that similar sizes share a compiled program."""
+    step = max(32, 1 << max(size.bit_length() - 3, 0))
+    return -(-size // step) * step
+
+
+def even(count: int, most: float) -> int:
+    """The size of the fewest equal parts of `count` that have at most `most` items, or one."""
+    parts = -(-count // max(int(min(most, count)), 1))
+    return max(-(-count // max(parts, 1)), 1)
+
+
+def slices(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def batches(count: int, most: float) -> list[slice]:
+    """The fewest equal slices of `count` items that have at most `most`, or one."""
+    return slices(count, even(count, most))
+
+
+def noise(*shape: int) -> Host:
+    """Fixed standard normal numbers, for probing errors. Results do not vary between runs."""
+    return np.random.default_rng(0).standard_normal(shape)

@@ -1,0 +1,100 @@
+"""Independent tasks side by side on a CPU.
+
+BLAS splits each operation over the cores, which then wait for each other much of the time, and its
+idle threads spin against XLA's. A whole task for each core is faster.
+"""
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import jax
+from threadpoolctl import ThreadpoolController
+
+from jaxreg.runtime.arrays import slices
+
+T = TypeVar("T")
+
+# Each thread holds its own temporaries.
+MOST_THREADS = 8
+_IN_TASK = contextvars.ContextVar("in_task", default=False)
+
+
+class _Blas:
+    """BLAS has one setting for the process: the first fit lowers it, and the last restores it."""
+
+    def __init__(self) -> None:
+        self.libraries = ThreadpoolController().select(user_api="blas")
+        self.lock, self.users, self.allowed = threading.Lock(), 0, 1
+        self.limit: Any = None
+
+    def threads(self) -> int:
+        """The caller's setting."""
+        counts = (library.num_threads for library in self.libraries.lib_controllers)
+        return self.allowed if self.users else min(counts, default=1)
+
+
+_blas = cache(_Blas)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_THREADS, "jaxreg")
+
+
+if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def cpu_threads() -> int:
+    """As many as BLAS may use, since users and job schedulers already limit that."""
+    with _blas().lock:
+        return min(_blas().threads(), MOST_THREADS)
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    blas = _blas()
+    with blas.lock:
+        if not blas.users:
+            blas.allowed, blas.limit = blas.threads(), blas.libraries.limit(limits=1)
+        blas.users += 1
+    try:
+        yield
+    finally:
+        with blas.lock:
+            blas.users -= 1
+            if not blas.users:
+                blas.limit.restore_original_limits()
+
+
+def shares(count: int, threads: int) -> list[slice]:
+    """A run of so many items for each thread."""
+    return slices(count, max(-(-count // threads), 1))
+
+
+def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
+    """`function` of each item, in order. Each thread takes a run of them."""
+    items = list(items)
+    if min(threads, len(items)) < 2 or _IN_TASK.get():
+        return list(map(function, items))
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def run(share: slice) -> list[T]:
+        _IN_TASK.set(True)
+        with jax.enable_x64(x64), jax.default_device(device):  # Each thread has its own settings.
+            return list(map(function, items[share]))
+
+    own, *others = shares(len(items), threads)
+    with serial_blas():
+        futures = [_pool().submit(contextvars.copy_context().run, run, share) for share in others]
+        try:
+            found = contextvars.copy_context().run(run, own)
+        finally:
+            wait(futures)
+    return found + [result for future in futures for result in future.result()]

@@ -1,0 +1,147 @@
+"""The search along λ: down the grid, until going lower is of no use."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.fitting.grid import PER_DECADE, default_span, lattice
+from jaxreg.fitting.paths import LOSS_ERROR, Accuracy
+from jaxreg.runtime.arrays import Host
+from jaxreg.selection.choice import choose
+from jaxreg.selection.validation import Curves, Validation
+
+# The walk goes on for so many points of the grid past the best one, or half as many if the loss
+# has then risen by this share.
+PAST, RISEN = 4, 1e-2
+# A change of less than this share of the loss, or of all that it has gained, counts as none.
+FLAT = 1e-5
+# A loss below this share of the first is negligible, for classes and for numbers.
+SEPARATED, EXACT = 1e-8, 1e-12
+# A score has clearly fallen once it is so many standard errors below its best.
+CLEARLY = 3
+# The grid never goes more points than this beyond either end of the default one.
+FURTHEST = 24 * PER_DECADE
+
+
+class Reason(StrEnum):
+    GIVEN = "the grid was given"
+    ROSE = "the loss rose again"
+    FLAT = "the loss stopped changing"
+    SEPARABLE = "the classes are separable"
+    EXACT = "the fit is exact"
+    FAILED = "lower values gave no converged fit with a finite loss"
+    LEAST = "the least value that is tried was reached"
+
+
+class Searched(NamedTuple):
+    grid: Host  # rising
+    curves: Curves
+    reason: Reason
+
+
+class _Walk:
+    """The curves at the points so far. A point is the number k of λ = 10^(k / PER_DECADE)."""
+
+    def __init__(self, validation: Validation, per_target: bool) -> None:
+        self.validation, self.per_target = validation, per_target
+        self.bottom, self.top = default_span(validation.problem)
+        self.points, self.curves = np.zeros(0, int), validation.blank(0)
+
+    def add(self, points: Host) -> None:
+        if len(points := np.setdiff1d(points, self.points)):
+            more = self.validation.curves(lattice(points), accuracy=Accuracy.LOSS)
+            self.points, order = np.unique(np.append(self.points, points), return_index=True)
+            self.curves = self.curves.join(more, order)
+
+    def costs(self, curves: Curves) -> list[Host]:
+        """The loss, then the negative of any score, (λ, targets or 1). Infinite where unknown."""
+        scored = [False, True][: 1 + bool(self.validation.scorer)]
+        return [choose(self.validation, curves, self.per_target, score).cost for score in scored]
+
+    def needed(self) -> tuple[int, Reason]:
+        """The lowest point that any target needs, as far as can be seen, and why no lower."""
+        loss, *score = self.costs(self.curves)
+        classifies = self.validation.problem.likelihood.classifies
+        best, first = loss.min(axis=0), np.where(np.isfinite(loss[-1]), loss[-1], 0)
+        margin = FLAT * np.minimum(np.abs(best), np.abs(first - best)) + 1e-14 * np.abs(first)
+        top = self._highest(loss <= best + margin)
+        risen = (loss > best + RISEN * np.abs(best)) & (self.points[:, None] <= top - PAST // 2)
+        ends = np.maximum(top - PAST, np.where(risen.any(axis=0), self._highest(risen), top - PAST))
+        small = (loss >= 0) & (loss <= (SEPARATED if classifies else EXACT) * first)
+        ends = np.where(small.any(axis=0), np.maximum(self._highest(small), ends), ends)
+        if score:
+            ends = np.where(small.any(axis=0), ends, np.minimum(ends, self._score_end(score[0])))
+        t = int(ends.argmin())
+        last = loss[min(np.searchsorted(self.points, ends[t]), len(loss) - 1), t]
+        reason = Reason.ROSE if last > best[t] + margin[t] else Reason.FLAT
+        if small[:, t].any():
+            reason = Reason.SEPARABLE if classifies else Reason.EXACT
+        elif not np.isfinite(last):
+            reason = Reason.FAILED
+        return int(ends[t]), reason
+
+    def _highest(self, mask: Host) -> Host:
+        return self.points[len(mask) - 1 - mask[::-1].argmax(axis=0)]
+
+    def _score_end(self, cost: Host) -> Host:
+        """A score is ragged, so it is followed to the default grid's end, or a clear fall."""
+        validation, score = self.validation, self.curves.score
+        best = self._highest(cost == cost.min(axis=0))
+        ends = np.minimum(best - PAST, self.bottom)
+        if len(score) > 1:
+            score = score if self.per_target else np.mean(score, axis=2, keepdims=True)
+            place = np.searchsorted(self.points, best)[None, None]
+            drop = np.take_along_axis(score, place, axis=1) - score
+            fallen = validation.pooled(drop) > CLEARLY * validation.std_error(drop)
+            fallen = fallen[:, : len(best)] & (self.points[:, None] <= best - PAST)
+            ends = np.where(fallen.any(axis=0), self._highest(fallen), ends)
+        return ends
+
+    def promising(self) -> int | None:
+        """The highest point below the walk that a look ahead finds better than any so far."""
+        last = self.points[0]
+        floor = PER_DECADE * np.log10(self.validation.solver().floor(float(lattice(last))) / 10)
+        floor = np.clip(floor, self.bottom - FURTHEST, last - 1)
+        points = np.arange(last - PER_DECADE, floor - PER_DECADE, -PER_DECADE, dtype=int)[::-1]
+        guessed = self.validation.curves(lattice(points), accuracy=Accuracy.AHEAD)
+        better = np.zeros(len(points), bool)
+        for ahead, seen in zip(self.costs(guessed), self.costs(self.curves), strict=True):
+            best = seen.min(axis=0)
+            better |= (ahead < best - LOSS_ERROR * np.abs(best)).any(axis=1)
+        return int(points[better].max()) if better.any() else None
+
+    def down(self) -> tuple[int, Reason]:
+        (stride, count), promised = self.validation.solver().pace, self.top
+        while True:
+            start = self.points[0] - stride if len(self.points) else self.top
+            self.add(start - stride * np.arange(count))
+            end, reason = self.needed()
+            if self.points[0] < self.bottom - FURTHEST:
+                return max(end, self.points[0]), Reason.LEAST
+            if min(end, promised) >= self.points[0]:
+                if reason not in (Reason.ROSE, Reason.FLAT) or (lower := self.promising()) is None:
+                    return end, reason
+                promised = lower
+
+    def up(self) -> None:
+        """While some best λ is the largest, and its curve is still changing."""
+        while self.points[-1] < self.top + FURTHEST:
+            cost = self.costs(self.curves)[-1]
+            cost = np.where(np.isfinite(cost), cost, np.nan)
+            change = np.abs(
+                cost[-1] - cost[max(np.searchsorted(self.points, self.points[-1] - PAST), 0)]
+            )
+            if not np.any((cost[-1] == np.fmin.reduce(cost)) & (change > FLAT * np.abs(cost[-1]))):
+                return
+            self.add(self.points[-1] + np.arange(1, 7))
+
+
+def search(validation: Validation, per_target: bool) -> Searched:
+    walk = _Walk(validation, per_target)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        end, reason = walk.down()
+        walk.up()
+    walk.add(np.arange(end, walk.points[-1]))
+    kept = walk.points >= end
+    return Searched(lattice(walk.points[kept]), Curves(*(x[:, kept] for x in walk.curves)), reason)

@@ -1,0 +1,153 @@
+"""A descent in log λ for many targets at once, each with its own steps and its own verdict.
+
+It is L-BFGS on top of a diagonal model. The loss flattens exponentially as a group is shut off or
+set free, so the groups' curvatures differ by many orders and keep changing. But the loss bends
+over about one unit of log λ, so the largest gradient seen nearby is a fair guess at each. That
+keeps the number of steps from growing with the number of groups.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.runtime.arrays import Host
+
+# From λ (targets, groups) and the targets' places, to their loss and its gradient in log λ.
+Objective = Callable[[Host, Host], tuple[Host, Host]]
+
+MOST_STEPS = 200
+HISTORY = 8
+# The most that one step changes a log λ.
+LONGEST = 3.0
+# A plateau ends where a group's gradient reaches this share of the loss.
+EDGE = 1e-4
+# A target rests after this many steps in a row that gain under this share of its loss per group.
+PATIENCE, NEGLIGIBLE = 3, 3e-6
+
+
+class Found(NamedTuple):
+    lams: Host
+    rested: Host
+    n_iter: Host
+
+
+class _Walk(NamedTuple):
+    """The targets that are still moving."""
+
+    target: Host
+    low: Host
+    high: Host
+    point: Host  # the best log λ so far
+    loss: Host
+    grad: Host
+    peak: Host  # the largest that each group's gradient has been
+    bend: Host  # each group's curvature
+    stride: Host  # grows for a group whose gradient keeps its sign
+    leap: Host  # the way to the edge of a plateau, for a group that is leaving one
+    length: Host  # shrinks while steps fail
+    idle: Host  # steps in a row without a gain
+    moves: Host  # (targets, history, groups): the newest first
+    changes: Host  # what each did to the gradient
+
+
+def search(
+    objective: Objective, start: Host, low: Host, high: Host, report: Callable[[int], object]
+) -> Found:
+    """Minimise from λ = `start` (targets, groups), within limits. No target's loss ever rises.
+
+    `report` is told how many targets have finished.
+    """
+    count, groups = start.shape
+    found = Found(start.copy(), np.zeros(count, bool), np.ones(count, int))
+    loss, grad = objective(start, np.arange(count))
+    ring = np.zeros((count, HISTORY, groups))
+    walk = _Walk(
+        np.arange(count),
+        *(np.log(low), np.log(high), np.log(start), loss, grad, np.abs(grad), np.abs(grad)),
+        *(np.ones_like(grad), 0 * start, np.ones(count), np.zeros(count, int), ring, ring),
+    )
+    going = np.isfinite(loss) & np.isfinite(grad).all(axis=1)
+    while True:
+        report(int((~going).sum()))
+        walk = _Walk(*(part[going] for part in walk))
+        if not going.any():
+            return found
+        trial = np.clip(walk.point + _step(walk), walk.low, walk.high)
+        walk = _judge(walk, trial, *objective(np.exp(trial), walk.target))
+        moved = (walk.point == trial).all(axis=1)
+        found.lams[walk.target[moved]] = np.exp(trial[moved])
+        found.rested[walk.target] = walk.idle >= PATIENCE
+        found.n_iter[walk.target] += 1
+        going = (walk.idle < PATIENCE) & (found.n_iter[walk.target] < MOST_STEPS)
+
+
+def _dot(a: Host, b: Host) -> Host:
+    return (a * b).sum(axis=-1, keepdims=True)
+
+
+def _ratio(a: Host | float, b: Host) -> Host:
+    """a / b, or 0 where b is not positive."""
+    return np.where(b > 1e-300, a, 0) / np.maximum(b, 1e-300)
+
+
+def _step(walk: _Walk) -> Host:
+    free = np.where(walk.grad > 0, walk.point > walk.low, walk.point < walk.high)
+    # What a step taught about a group holds only while that group stays within a unit of it.
+    current = free[:, None] & (np.abs(walk.moves.cumsum(axis=1)) < 1)
+    grad, moves, changes = walk.grad * free, walk.moves * current, walk.changes * current
+    diagonal = _ratio(walk.stride, walk.bend)
+    gains = _ratio(1.0, _dot(moves, changes))
+
+    vector, amounts = grad, []
+    for i in range(HISTORY):
+        amounts.append(gains[:, i] * _dot(moves[:, i], vector))
+        vector = vector - amounts[i] * changes[:, i]
+    vector = vector * diagonal
+    for i in reversed(range(HISTORY)):
+        vector += (amounts[i] - gains[:, i] * _dot(changes[:, i], vector)) * moves[:, i]
+
+    step, plain = (np.clip(-x, -LONGEST, LONGEST) for x in (vector, grad * diagonal))
+    step = np.where(_dot(step, grad) < 0, step, plain)
+    return walk.length[:, None] * np.where(np.abs(walk.leap) > np.abs(step), walk.leap, step)
+
+
+def _judge(walk: _Walk, trial: Host, loss: Host, grad: Host) -> _Walk:
+    """Keep the trial point if it is better. Learn from its gradient either way."""
+    finite = np.isfinite(loss) & np.isfinite(grad).all(axis=1)
+    better = finite & (loss < walk.loss)
+    grad, move = np.where(finite[:, None], grad, walk.grad), trial - walk.point
+    change, fading = grad - walk.grad, np.exp(-np.abs(move))
+
+    def kept(new: Host, old: Host) -> Host:
+        return np.where(better, new.T, old.T).T
+
+    def pushed(ring: Host, new: Host) -> Host:
+        longer = np.concatenate([new[:, None], ring[:, :-1]], axis=1)
+        return np.where(_dot(move, change)[..., None] > 0, longer, ring)
+
+    steady = (grad * move < 0) & (walk.grad * move < 0)
+    # A group that is leaving a plateau has gained nothing yet, but its gradient grows as fast as
+    # exp(move), which says how far it is from mattering.
+    waking = steady & (fading < 0.7) & (np.abs(grad) * np.sqrt(fading) > walk.peak)
+    far = np.log(_ratio(EDGE * np.abs(walk.loss)[:, None], np.abs(kept(grad, walk.grad))).clip(1))
+    little = NEGLIGIBLE * grad.shape[1] * np.abs(walk.loss)
+    idle = np.where(better, walk.loss - loss, -_dot(walk.grad, move)[:, 0]) <= little
+    return walk._replace(
+        point=kept(trial, walk.point),
+        loss=kept(loss, walk.loss),
+        grad=kept(grad, walk.grad),
+        peak=kept(np.maximum(walk.peak, np.abs(grad)), walk.peak),
+        bend=kept(
+            np.maximum(walk.bend * fading, np.abs(grad)),
+            np.maximum(walk.bend, np.abs(grad) * fading),
+        ),
+        stride=np.where(
+            steady, np.minimum(1.5 * walk.stride, LONGEST), (walk.stride / 2).clip(0.25, 1)
+        ),
+        leap=waking * np.sign(move) * far,
+        length=np.where(better, np.minimum(2 * walk.length, 1), walk.length / 3),
+        idle=np.where(idle & ~waking.any(axis=1), walk.idle + 1, 0),
+        moves=pushed(walk.moves, move),
+        changes=pushed(walk.changes, change),
+    )

@@ -1,0 +1,169 @@
+"""Wide data, through the rows × rows kernel K = A·R⁻¹·Aᵀ of its penalised columns.
+
+A coefficient vector is R⁻¹·Aᵀ·α for some amounts α of the rows. So is an adjoint, with amounts γ,
+and the loss's derivative in the log of column j's penalty is −(Aᵀα)ⱼ·(Aᵀγ)ⱼ / Rⱼ. Free columns, and
+any that would swamp the kernel, stay apart from it with coefficients of their own.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from jaxreg.data.dense import DenseBlock
+from jaxreg.data.folds import Folds
+from jaxreg.data.frame import Frame
+from jaxreg.data.passes import Data
+from jaxreg.fitting.problem import Problem
+from jaxreg.linalg.kernel import kernel_matrix
+from jaxreg.runtime.arrays import F64, Host, as_slice, batches, slices
+from jaxreg.selection.tuning.groups import Bands
+
+# Below this many columns a group, multiplying the columns is faster than adding groups' kernels.
+WORTH_KEEPING = 8
+
+
+class Kernel(NamedTuple):
+    matrix: Host
+    inverse: Host  # (width,): R⁻¹, and 0 for the columns apart
+    ridge: Host  # their own penalties
+
+
+class Kernels:
+    """Keeps each group's kernel where they fit, so that a new λ costs only their sum."""
+
+    def __init__(self, problem: Problem, bands: Bands) -> None:
+        self.problem, self.bands = problem, bands
+        m, width = problem.design.shape
+        if bands.free.sum() >= m:
+            raise ValueError(
+                f"penalty_factor leaves {bands.free.sum()} columns free, which fit the {m} rows "
+                "exactly whatever λ is. Penalise more of them."
+            )
+        self.data = Data(problem.design, problem.budget.copies)
+        runs = batches(m, problem.budget.room / width)
+        strips = (problem.design.take(np.r_[some]) for some in runs)
+        self.apart = np.concatenate([strip[:, bands.apart] for strip in strips])
+        self.floor = bands.floor[bands.apart]
+        self.room = (problem.scratch / 4 / (8 * m**2) + problem.budget.spare_squares) // len(bands)
+        self.room *= width >= WORTH_KEEPING * len(bands)
+        self.kept: dict[int, tuple[Host, Host]] = {}
+
+    def at(self, lams: Host, fold: int, weight: Host) -> Kernel:
+        """For a fold with these training weights. Only standardising makes it the fold's own."""
+        key, bands = fold * self.problem.setup.standardize, self.bands
+        factor, parts = self.kept.get(key) or (self.problem.factor(weight), None)
+        ridge = bands.ridge(factor, lams)
+        inverse = 1 / np.where(bands.apart, np.inf, ridge)
+        if parts is None and len(self.kept) < self.room:
+            each = (np.where(bands.member == i, inverse * lam, 0) for i, lam in enumerate(lams))
+            parts = np.stack([kernel_matrix(self.problem.design, own) for own in each])
+            self.kept[key] = factor, parts
+        if parts is None:
+            matrix = kernel_matrix(self.problem.design, inverse)
+        else:
+            matrix = np.tensordot(1 / lams, parts, 1)
+        return Kernel(matrix, inverse, ridge[bands.apart])
+
+    def gradient(self, kernel: Kernel, left: Host, right: Host, direct: Host) -> Host:
+        """(groups,), from pairs α and γ (pairs, rows), and Σ θⱼ·vⱼ for the columns apart."""
+        total = np.zeros(len(kernel.inverse))
+        for some in batches(len(left), self.problem.scratch / 512 / len(total)):
+            combined = self.data.combine(np.concatenate([left[some], right[some]]))
+            total += np.einsum("pj,pj->j", *np.split(combined, 2))
+        total *= kernel.inverse
+        total[self.bands.apart] = kernel.ridge * direct
+        return -self.bands.total(total)
+
+
+class Root(Frame):
+    """The columns apart, then L with L·Lᵀ = K: the same model as tall data with a plain ridge."""
+
+    def __init__(self, kernels: Kernels, kernel: Kernel) -> None:
+        m, self.count = kernels.apart.shape
+        lower, order, rank, _ = linalg.lapack.dpstrf(kernel.matrix, lower=True)
+        self.pivots, lower = order[:rank] - 1, np.tril(lower[:, :rank])
+        scale = np.sqrt((lower**2).mean(axis=0))
+        lower /= scale
+        self.triangle, self.axes = lower[:rank], slice(self.count, self.count + rank)
+        self.matrix = np.empty((m, self.count + rank))
+        self.matrix[:, : self.count], self.matrix[order - 1, self.axes] = kernels.apart, lower
+        self.ridge = np.concatenate([kernel.ridge + kernels.floor, scale**-2.0])
+        design = kernels.problem.design
+        self.shape, self.layout = self.matrix.shape, design.layout.replicated()
+        self.intercept, self.units = design.intercept, np.ones((2, self.shape[1]))
+
+    def load(self, rows: Host, dtype: np.dtype = F64) -> DenseBlock:
+        return DenseBlock(self.layout.put(self.matrix[as_slice(rows)].astype(dtype, copy=False), 0))
+
+    def export(self, theta: Host) -> Host:
+        """θ apart, then what the rest adds to each row's η, which means the same at any λ."""
+        added = theta[..., self.axes] @ self.matrix[:, self.axes].T
+        return np.concatenate([theta[..., : self.count], added], axis=-1)
+
+    def adopt(self, exported: Host) -> Host:
+        flat = exported.reshape(-1, exported.shape[-1])
+        theta = np.zeros((len(flat), self.shape[1]))
+        theta[:, : self.count] = flat[:, : self.count]
+        added = flat[:, self.count + self.pivots]
+        theta[:, self.axes] = linalg.solve_triangular(self.triangle, added.T, lower=True).T
+        return theta.reshape(*exported.shape[:-1], -1)
+
+    def amounts(self, theta: Host) -> Host:
+        """(vectors, rows): the α of each θ."""
+        pull = (theta * self.ridge).reshape(-1, theta.shape[-1])[:, self.axes]
+        amounts = np.zeros((len(pull), len(self.matrix)))
+        amounts[:, self.pivots] = linalg.solve_triangular(
+            self.triangle, pull.T, lower=True, trans="T", check_finite=False
+        ).T
+        return amounts
+
+
+class KernelRidge:
+    """One linear target, at one Cholesky factorisation of the training rows' kernel per fold."""
+
+    def __init__(self, problem: Problem, folds: Folds, kernels: Kernels, target: int) -> None:
+        self.problem, self.folds, self.kernels = problem, folds, kernels
+        offset = problem.offsets([target])
+        self.y = problem.y([target])[0].astype(np.float64) - (0 if offset is None else offset[0, 0])
+        if problem.setup.fit_intercept:
+            self.y -= np.average(self.y, weights=problem.weight)
+
+    def __call__(self, lams: Host, _: Host) -> tuple[Host, Host]:
+        """The mean held-out loss at λ (1, groups), and its gradient in log λ."""
+        problem, size = self.problem, self.folds.size
+        loss, total, grad = 0.0, 0.0, np.zeros_like(lams)
+        for batch in slices(size, 1 if problem.setup.standardize else 32):
+            pairs = [problem.weight * self.folds.pair(k) for k in range(batch.start, batch.stop)]
+            kernel = self.kernels.at(lams[0], batch.start, pairs[0][0])
+            try:
+                found = [self._fold(kernel, train, test) for train, test in pairs]
+            except linalg.LinAlgError:
+                return np.full(1, np.nan), grad
+            losses, left, right, direct = map(np.stack, zip(*found, strict=True))
+            loss, total = loss + losses.sum(), total + sum(test.sum() for _, test in pairs)
+            grad += self.kernels.gradient(kernel, left, right, direct.sum(axis=0))
+            problem.tick()
+        return np.array([loss / total]), grad / total
+
+    def _fold(self, kernel: Kernel, train: Host, test: Host) -> tuple[Host, ...]:
+        """The summed loss, α, γ, and θⱼ·vⱼ for the columns apart."""
+        rows, apart = np.flatnonzero(train), self.kernels.apart
+        square = kernel.matrix[rows][:, rows]
+        square.flat[:: len(rows) + 1] += 1 / train[rows]
+        lower = linalg.cho_factor(square.T, lower=True, overwrite_a=True, check_finite=False)
+        through = linalg.cho_solve(lower, apart[rows], check_finite=False)
+        schur = apart[rows].T @ through + np.diag(kernel.ridge + self.kernels.floor)
+
+        def solve(wanted: Host, balance: Any) -> tuple[Host, Host]:
+            """α and β with (K + W⁻¹)·α + apart·β = wanted, and apartᵀ·α − R·β = balance."""
+            beta, amounts = np.linalg.solve(schur, wanted[rows] @ through - balance), 0 * train
+            rest = wanted[rows] - apart[rows] @ beta
+            amounts[rows] = linalg.cho_solve(lower, rest, check_finite=False)
+            return amounts, beta
+
+        alpha, beta = solve(self.y, 0)
+        error = kernel.matrix @ alpha + apart @ beta - self.y
+        slope = 2 * test * error
+        absorbed, adjoint = solve(kernel.matrix @ slope, slope @ apart)
+        return test @ error**2, alpha, slope - absorbed, -beta * adjoint

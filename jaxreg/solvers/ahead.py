@@ -1,0 +1,106 @@
+"""A look down the path: one Newton step from the last fits predicts those at any lower λ.
+
+A search uses it to see a deeper minimum that lies beyond a rise or a plateau.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreg.linalg.spectral import diagonalise, middle
+from jaxreg.model.penalty import penalty
+from jaxreg.runtime.arrays import F64, Host, Tensor, centred, dot, each, weighted_sum
+from jaxreg.runtime.threads import serial_blas
+from jaxreg.solvers.curvature import Kind, pooled_curvature, sampled_grams
+from jaxreg.solvers.driver import Driver
+from jaxreg.solvers.goals import Goal
+from jaxreg.solvers.lanes import Lanes, Loss, Rows, predictors
+
+# An eigenvalue below this share of its axis's squared length may be mere rounding.
+RESOLVED = 1e-13
+# Two steps whose gains agree to this share are the same. One past this size needs float64.
+SAME, FLOAT32_STEP = 2e-3, 1e3
+ROUGH = Goal(1, proved=False)
+# Without a matrix, the look goes so many decades down, each by conjugate gradients to this share.
+BLIND_DECADES, BLIND_REDUCTION = 2, 0.3
+
+
+def _two_steps(
+    loss: Loss, block: Any, rows: Rows, problem: Tensor, theta: Tensor, step: Tensor
+) -> list[list[Tensor]]:
+    """The training and the held-out loss, after the whole step and after half of it."""
+    rows = rows.of(problem)
+    eta, move = predictors(block, rows, theta), block.predict(step)
+    ends = (loss.slope_and_loss(eta + share * move, rows.y)[1] for share in (1, 0.5))
+    return [[weighted_sum(x, w).astype(float) for w in (rows.weight, rows.held_out)] for x in ends]
+
+
+class Ahead:
+    """From θ (problems, classes, width), which is the solution at `lam`."""
+
+    def __init__(self, driver: Driver, lam: float, theta: Host) -> None:
+        self.driver, self.lam, self.theta = driver, lam, theta.astype(F64)
+        problems = self.problems = driver.problems
+        self.lanes = Lanes(np.arange(len(theta)), np.full(len(theta), lam))
+        with serial_blas(), np.errstate(all="ignore"):
+            # The true gradient, since a faint direction would drown in the fits' own error.
+            self.grad = problems.evaluate(self.lanes, self.theta).grad
+            self.floor, self.axes = lam / 10 ** (BLIND_DECADES - 1), None
+            if Kind.CONJUGATE not in driver.curvatures.kinds:
+                self.floor, self.axes = self._diagonalised()
+        self.last: tuple[Host, tuple[Host, Host]] | None = None
+
+    def _diagonalised(self) -> tuple[float, tuple[Host, Host, Host]]:
+        """The λ that frees the last direction, and a basis with each class's fit and the penalty.
+
+        One Gram matrix serves all the folds, and each class in proportion to its curvature.
+        """
+        problems, factor = self.problems, self.problems.factor.mean(axis=0)
+        rough = self.theta.astype(self.driver.gradient_dtype(ROUGH))
+        weights = pooled_curvature(problems, self.lanes, rough, [self.lanes.problem])
+        shares = problems.data.total(weights)[:, None]
+        pooled = [w.sum(axis=0, keepdims=True) for w in weights]
+        (gram,) = sampled_grams(
+            problems, pooled, F64, self.driver.curvatures.sample() * len(shares) ** 0.5
+        )
+        gram = gram + np.diag(RESOLVED * gram.diagonal())  # Free columns may depend on each other.
+        basis, fit, own, scale = diagonalise(gram, factor, min(self.lam, middle(gram, factor)))
+        seen = (own > 0) & (fit > 10 * RESOLVED * ((scale[:, None] * basis) ** 2).sum(axis=0))
+        fits = shares / shares.sum() * fit
+        return (fits / own)[:, seen].min(initial=np.inf), (basis * (seen | (fit > 0.5)), fits, own)
+
+    def at(self, lam: float) -> tuple[Host, Host]:
+        """The predicted θ and its held-out loss. Where the step overshoots, half of it is taken."""
+        problems, lanes = self.problems, self.lanes._replace(lam=np.full(len(self.theta), lam))
+        with serial_blas(), np.errstate(all="ignore"):
+            grad = self.grad + (lam - self.lam) * problems.factor[:, None] * self.theta
+            step = self._step(lanes, grad)
+            # A step that frees nothing new promises the same gain as the last, and predicts alike.
+            gain = dot(grad, step)
+            if self.last and np.allclose(gain, self.last[0], SAME, 0):
+                return self.last[1]
+            large = np.abs(step).max() > FLOAT32_STEP
+            dtype = F64 if large else self.driver.gradient_dtype(ROUGH)
+            whole, half = problems.sum(
+                _two_steps, lanes, self.theta.astype(dtype), step.astype(dtype)
+            )
+            ends, ridge = (self.theta + step, self.theta + step / 2), problems.ridge(lanes)
+            better = whole[0] + penalty(ridge, ends[0]) <= half[0] + penalty(ridge, ends[1])
+            loss = problems.reported(lanes, np.where(better, whole[1], half[1]))
+        self.last = gain, (np.where(each(better), *ends), loss)
+        return self.last[1]
+
+    def _step(self, lanes: Lanes, grad: Host) -> Host:
+        if not self.axes:
+            curvature = self.driver.curvatures.build(
+                Kind.CONJUGATE, lanes, self.theta, self.driver.dtype
+            )
+            step = curvature.solve(
+                lanes.problem, self.theta, grad, np.full(len(grad), BLIND_REDUCTION)
+            )
+        else:
+            basis, fits, own = self.axes
+            coords = grad.reshape(-1, len(basis)) @ basis
+            coords = coords.reshape(grad.shape) / (fits + lanes.lam[0] * own)
+            step = (coords.reshape(-1, len(basis)) @ basis.T).reshape(grad.shape)
+        return -centred(np.nan_to_num(step))

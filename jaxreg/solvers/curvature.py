@@ -1,0 +1,323 @@
+"""Stand-ins for the lanes' Hessians, from one that many lanes share to each lane's own.
+
+Every kind serves the same step. A lane that is slow with one kind gets the next.
+"""
+
+from collections.abc import Hashable
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxreg.data.dense import PIECE
+from jaxreg.linalg.factor import Inverse
+from jaxreg.linalg.hessians import joint_hessians, joint_inverse, own_curvature
+from jaxreg.runtime.arrays import (
+    F32,
+    Host,
+    Tensor,
+    as_slice,
+    batches,
+    centred,
+    dot,
+    each,
+    matmul,
+    namespace,
+)
+from jaxreg.runtime.programs import staged
+from jaxreg.runtime.threads import shares, side_by_side
+from jaxreg.solvers.lanes import Lanes, Loss, Problems, Rows, predictors
+from jaxreg.solvers.matrix_free import Conjugate
+
+# One matrix serves the λ within so many decades.
+SPAN = 0.8
+# The curvature of at most so many lanes is averaged into one matrix.
+POOLED = 6
+# A matrix comes from at least so many rows, and between so many per column.
+LEAST_ROWS, ROWS_PER_COLUMN, MOST_ROWS_PER_COLUMN = 500, 4, 64
+# Lanes that are to be proved repay rows that cost so many passes.
+PROOF_PASSES = 4
+# The diagonal will do while the loss's curvature, summed over the columns, is at most so many
+# times the penalty's.
+DIAGONAL = 2
+# What a call from Python costs, in the multiplications that BLAS does meanwhile.
+CALL = 2e6
+
+
+class Kind(IntEnum):
+    SHARED = 0  # one matrix per class for all the problems, from a sample of the rows
+    TARGET = 1  # the same for each target's folds
+    OWN = 2  # the same for each problem
+    CONJUGATE = 3  # each lane's Hessian, by conjugate gradients
+    EXACT = 4  # each lane's Hessian, factorised at every step
+
+
+class Curvature(Protocol):
+    memory: int  # the steps that L-BFGS should remember
+    work: float  # the passes that the last solve took
+
+    def solve(self, places: Host, theta: Host, grad: Host, reduction: Host) -> Host:
+        """About H⁻¹·grad, for these places among the lanes that it was built for.
+
+        An iterative method need only shrink each residual by `reduction`.
+        """
+
+
+class Matrices(NamedTuple):
+    """For each class, the inverse of a Hessian, as `Inverse` has it."""
+
+    roots: Host | None  # (classes, width, width), or None where the diagonal will do
+    diagonal: Host  # (classes, width): the loss's part of the Hessian's
+    rows: float  # how many it was sampled from
+
+
+class PerClass:
+    """Some `Matrices` for each group of lanes. The coupling of the classes is left out.
+
+    Each lane stretches them to its own diagonal, which is exact where the penalty dominates.
+    """
+
+    memory, work = 8, 0.0
+
+    def __init__(self, matrices: list[Matrices], group: Host, ridge: Host, threads: int) -> None:
+        self.roots: list[Any] = [found.roots for found in matrices]
+        self.group = group
+        self.scale = (np.stack([found.diagonal for found in matrices])[group] + ridge) ** -0.5
+        self.scale = self.scale.astype(matrices[0].diagonal.dtype)
+        self.threads = (
+            threads if self.scale[0].size * ridge.shape[-1] * len(matrices) > CALL / 4 else 1
+        )
+
+    def solve(self, places: Host, theta: Host, grad: Host, reduction: Host) -> Host:
+        scale, group, size = self.scale[places], self.group[places], None
+        if grad.dtype != scale.dtype:  # Its entries may be too small for float32.
+            size = each(np.sqrt(dot(grad, grad)) + np.finfo(grad.dtype).tiny)
+            grad = (grad / size).astype(scale.dtype)
+        step = grad * scale
+
+        def some(task: tuple[int, slice]) -> None:
+            lanes = (
+                slice(None) if len(self.roots) == 1 else as_slice(np.flatnonzero(group == task[0]))
+            )
+            root, vectors = self.roots[task[0]][task[1]], step[lanes, task[1]].swapaxes(0, 1)
+            step[lanes, task[1]] = (vectors @ root.mT @ root).swapaxes(0, 1)
+
+        runs, groups = (
+            shares(grad.shape[1], self.threads),
+            [g for g in set(group.tolist()) if self.roots[g] is not None],
+        )
+        side_by_side(some, [(g, run) for run in runs for g in groups], self.threads)
+        step *= scale
+        return centred(step) if size is None else centred(step * size)
+
+
+def hessian_sums(loss: Loss, block: Any, rows: Rows, problem: Tensor, theta: Tensor) -> Tensor:
+    rows = rows.of(problem)
+    curvature = loss.curvature(predictors(block, rows, theta), rows.y)
+    weight = namespace(curvature).broadcast_to(rows.weight, curvature[:, 0].shape)
+    return joint_hessians(block, curvature, weight)
+
+
+def hessian_piece(size: int) -> int:
+    """Rows enough to repay adding to a matrix of this size, whose temporaries stay small."""
+    return max((1 << 20) // size, 1024)
+
+
+class Exact:
+    memory, work = 0, 0.0
+
+    def __init__(self, problems: Problems, lanes: Lanes) -> None:
+        self.problems, self.lanes = problems, lanes
+
+    def solve(self, places: Host, theta: Host, grad: Host, reduction: Host) -> Host:
+        problems, lanes = self.problems, self.lanes.only(places)
+        hessians = problems.sum(hessian_sums, lanes, theta, piece=hessian_piece(theta[0].size))
+        inverse = joint_inverse(hessians, problems.ridge(lanes)[:, 0])
+        return centred(inverse.times(grad.reshape(len(grad), 1, -1)).reshape(grad.shape))
+
+
+def _pooled(
+    loss: Loss, block: Any, rows: Rows, problem: Tensor, theta: Tensor, mix: Tensor
+) -> Tensor:
+    """(groups · classes, rows): means of the lanes' weighted curvature. An overflow counts as 0."""
+    rows = rows.of(problem)
+    curvature = loss.curvature(predictors(block, rows, theta), rows.y).astype(
+        theta.dtype, copy=False
+    )
+    xp, curvature = namespace(curvature), own_curvature(curvature) * rows.weight[:, None]
+    curvature = xp.where(xp.isfinite(curvature), curvature, 0).reshape(len(theta), -1)
+    return matmul(mix, curvature).reshape(-1, rows.y.shape[-1])
+
+
+def _spread(places: Host) -> Host:
+    return places[np.linspace(0, len(places) - 1, min(len(places), POOLED)).round().astype(int)]
+
+
+def pooled_curvature(
+    problems: Problems, lanes: Lanes, theta: Host, groups: list[Host]
+) -> list[Tensor]:
+    """That of a few lanes of each group, spread evenly, laid out as by `Data.split`."""
+    groups = list(map(_spread, groups))
+    some, sizes = np.concatenate(groups), list(map(len, groups))
+    mix = np.repeat(np.diag(1 / np.array(sizes, theta.dtype)), sizes, axis=1)
+    term, rows = staged(_pooled, problems.loss), problems.split(theta.dtype)
+    arguments = lanes.problem[some], theta[some], mix
+    return problems.data.map(
+        term, theta.dtype, rows, *arguments, piece=problems.loss.tile.rows(len(some))
+    )
+
+
+def sampled_grams(problems: Problems, weights: list[Tensor], dtype: np.dtype, rows: Any) -> Host:
+    """Unbiased estimates of Aᵀ·diag(w)·A, each from about so many `rows`.
+
+    A row's chance goes with its weight and its length, so that rare features are seen.
+    """
+    data = problems.data
+    if data.layout.mesh is None and np.min(rows) < data.shape[0]:
+        sizes = [w * squares for w, squares in zip(weights, data.row_squares, strict=True)]
+        rate = (rows / data.total(sizes))[:, None]
+        chances = (np.minimum(size * rate, 1) for size in sizes)
+        weights = [
+            np.where(draw < chance, w / chance, 0)
+            for w, chance, draw in zip(weights, chances, data.draws, strict=True)
+        ]
+    return np.asarray(data.grams(weights, dtype))
+
+
+class Curvatures:
+    """Builds each kind, prices it, and keeps the matrices for nearby λ, within `room` bytes."""
+
+    def __init__(
+        self, problems: Problems, target: Host, room: float, matrix_free: bool = False
+    ) -> None:
+        self.problems, self.target, self.room = problems, target, room
+        self.kept: dict[Hashable, Matrices] = {}
+        kinds = [Kind.SHARED, Kind.TARGET, Kind.OWN]
+        kinds = list({len(set(self._owners(kind))): kind for kind in kinds}.values())
+        if matrix_free or self.capacity(Kind.OWN) < 1:
+            kinds = [Kind.CONJUGATE]
+        exact = not matrix_free and self.capacity(Kind.EXACT) >= 1
+        self.kinds = [*kinds, Kind.EXACT] if exact else kinds
+
+    def _owners(self, kind: Kind) -> Host:
+        """Each problem's number among those that share a matrix."""
+        return (0 * self.target, self.target, np.arange(len(self.target)))[kind]
+
+    def groups(self, kind: Kind, lanes: Lanes) -> tuple[list[Any], Host]:
+        """The keys of the matrices that these lanes need, and each lane's place among them."""
+        if kind > Kind.OWN:
+            return list(range(len(lanes.lam))), np.arange(len(lanes.lam))
+        # The shift keeps the default grid's points off the borders.
+        band = np.floor(np.log10(np.maximum(lanes.lam, 1e-300)) / SPAN + 0.125).astype(int)
+        keys = self._owners(kind)[lanes.problem] * 1024 + band
+        unique, group = np.unique(keys, return_inverse=True)
+        return [(kind, key) for key in unique.tolist()], group
+
+    def capacity(self, kind: Kind) -> float:
+        """How many groups of lanes there is room for, beside the temporaries of building one."""
+        classes, width = self.problems.classes, self.problems.data.shape[1]
+        if kind == Kind.CONJUGATE:
+            return np.inf
+        if kind == Kind.EXACT:
+            return self.room / (8 * 4 * (classes * width) ** 2)
+        return self.room / (4 * classes * width**2) - 3 - self.problems.data.threads
+
+    def sample(self, lanes: float = POOLED) -> float:
+        """How many rows a matrix takes: they cost about a pass of so many lanes."""
+        m, width = self.problems.data.shape
+        rows = np.clip(4 * m / width * lanes, ROWS_PER_COLUMN * width, MOST_ROWS_PER_COLUMN * width)
+        return min(max(rows, LEAST_ROWS), m)
+
+    def price(self, kind: Kind, lanes: Lanes) -> float:
+        """What this kind adds to the work on these lanes, in passes over them."""
+        classes, (m, width) = self.problems.classes, self.problems.data.shape
+        size, count = classes * width, len(lanes.lam)
+        if kind == Kind.EXACT:  # A few steps, in float64.
+            work = 4 * count * (2 * m * size**2 + 2 * size**3 + CALL)
+        else:
+            each = (self.sample() + 2 * width) * size * width + 8 * m * size
+            work = len(self.groups(kind, lanes)[0]) * (each + classes * CALL)
+        return work / (4 * m * size * (count + 8 / classes) + 16 * CALL)
+
+    def build(
+        self,
+        kind: Kind,
+        lanes: Lanes,
+        theta: Host,
+        dtype: np.dtype,
+        fresh: bool = False,
+        far: bool = False,
+    ) -> Curvature:
+        """In this precision. With `fresh`, no kept matrix is used.
+
+        With `far`, the lanes have many digits to go. Conjugate gradients then do most of the work,
+        since their passes need neither float64 nor the loss.
+        """
+        problems, data = self.problems, self.problems.data
+        if kind == Kind.EXACT:
+            return Exact(problems, lanes)
+        if kind == Kind.CONJUGATE:
+            return Conjugate(problems, lanes, dtype)
+        (keys, group), missing = self.groups(kind, lanes), {}
+        matrices: dict[Hashable, Any] = {key: self.kept.pop(key, None) for key in keys}
+        for i, (key, found) in enumerate(matrices.items()):
+            own = np.flatnonzero(group == i)
+            rows = self.sample(len(own) * PROOF_PASSES if far else POOLED)
+            if fresh or not found or found.diagonal.dtype != dtype or rows > 3 * found.rows:
+                missing[key] = own, rows
+        # Several are built in one pass, while their weights on the rows take little room.
+        most = min(self.room / 16 / (problems.classes * data.shape[0]), self.capacity(kind) / 4)
+        for part in batches(len(missing), most):
+            built = self._per_class(
+                lanes,
+                theta.astype(dtype, copy=False),
+                *zip(*list(missing.values())[part], strict=True),
+            )
+            matrices |= dict(zip(list(missing)[part], built, strict=True))
+        self.kept |= matrices
+        while len(self.kept) > max(self.capacity(kind) * 4 / dtype.itemsize, 1):
+            del self.kept[next(iter(self.kept))]
+        curvature = PerClass(
+            list(matrices.values()), group, problems.ridge(lanes), data.layout.threads
+        )
+        curvatures = 4 * theta[..., 0].size * data.shape[0]
+        if far and dtype == F32 and data.keep and 2 * curvatures <= self.room:
+            return Conjugate(problems, lanes, dtype, curvature)
+        return curvature
+
+    def _per_class(self, lanes: Lanes, theta: Host, groups: Any, rows: Any) -> list[Matrices]:
+        """For each of some groups of lanes, from about so many rows."""
+        problems, data, (_, classes, width) = self.problems, self.problems.data, theta.shape
+        weights = pooled_curvature(problems, lanes, theta, groups)
+        lams = [np.exp(np.log(lanes.lam[own]).mean()) for own in groups]
+        factors = [problems.factor[_spread(lanes.problem[own])].mean(axis=0) for own in groups]
+        ridge = np.repeat(np.array(lams)[:, None] * factors, classes, axis=0)
+        # The columns are of unit size, so this is about the Hessian's diagonal.
+        level = data.total(weights)[:, None]
+        sizes = (level / ridge[:, data.frame.intercept :]).sum(axis=1).reshape(-1, classes)
+        plain = sizes.max(axis=1) <= DIAGONAL
+        levels = (level + 0 * ridge).astype(theta.dtype).reshape(-1, classes, width)
+        if plain.all():
+            return [Matrices(None, own, np.inf) for own in levels]
+
+        # Only the columns that the penalty does not dominate need rows.
+        most = np.repeat(rows, classes)
+        needed = np.fmax(2 * most * (level / (level + ridge)).mean(axis=1), LEAST_ROWS)
+        grams = sampled_grams(
+            problems,
+            weights,
+            theta.dtype,
+            np.where(most < data.shape[0], needed.clip(0, most), most),
+        )
+        diagonals, roots = np.diagonal(grams, axis1=1, axis2=2).copy(), np.empty_like(grams)
+
+        def invert(some: slice) -> None:
+            inverse = Inverse.of(grams[some], ridge[some])
+            roots[some] = inverse.root
+            # Where rounding rules a direction, the steps would hide an error. NaN stalls the lanes.
+            roots[some][~(inverse.inexact < 2)] = np.nan
+
+        threads = data.layout.threads if width**2 > PIECE / 2 else 1
+        side_by_side(invert, batches(len(grams), PIECE / width**2), threads)
+        parts = roots.reshape(-1, classes, width, width), diagonals.reshape(levels.shape), rows
+        return list(map(Matrices, *parts))

@@ -1,0 +1,264 @@
+"""The one driver: it steps a batch of lanes until each meets its goal, or has a reason not to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.runtime.arrays import EPS, F32, F64, Host, centred, dot, each
+from jaxreg.runtime.threads import serial_blas
+from jaxreg.solvers.bound import Bound, Effort
+from jaxreg.solvers.curvature import Curvatures, Kind
+from jaxreg.solvers.goals import Goal, Judge, LossJudge, Proof
+from jaxreg.solvers.lanes import Lanes
+from jaxreg.solvers.separation import falls_for_ever
+from jaxreg.solvers.status import GOING, Status
+from jaxreg.solvers.step import STALL, Point, advance, begin
+
+# After so many passes, progress is weighed against the price of better curvature.
+REVIEW = 5
+# A lane within so many times its goal is about to get there.
+NEARLY = 10
+# A kind of curvature that costs no more passes than this is used from the start.
+CHEAP = 4
+# A matrix is stale once θ has moved by this share of its size.
+STALE = 0.2
+# A relative error that gradients in float32 can be relied on to reach.
+FLOAT32_TOL = 1e-3
+# Float32 serves while the sums and the penalty's root are within this factor of 1.
+FLOAT32_RANGE = 1e12
+
+
+class Solution(NamedTuple):
+    theta: Host  # (lanes, classes, width)
+    status: Host
+    passes: Host
+    loss: Host  # held out
+
+
+class _Attempt(NamedTuple):
+    """Some lanes, and the curvature that they are to be tried with."""
+
+    lanes: Host
+    kind: Kind
+    fresh: bool = False
+
+
+class _Fallback(NamedTuple):
+    """Where each lane retreats to if its guess costs more than `ceiling`."""
+
+    theta: Host
+    ceiling: Host
+
+
+@dataclass
+class Driver:
+    bound: Bound
+    curvatures: Curvatures
+    max_iter: int
+    tick: Callable[[], object]  # called between passes
+
+    def __post_init__(self) -> None:
+        self.problems = problems = self.bound.problems
+        self.kind = self.curvatures.kinds[0]  # where the last lanes ended
+        sizes = np.stack([problems.null.curvature, problems.null.slopes, problems.total])
+        in_range = (sizes.clip(1 / FLOAT32_RANGE, FLOAT32_RANGE) == sizes)[
+            :, problems.null.exists
+        ].all()
+        self.dtype = F32 if in_range else F64  # of the curvature, until a lane stalls
+
+    def gradient_dtype(self, goal: Goal) -> np.dtype:
+        rough = not goal.proved and goal.tol >= FLOAT32_TOL
+        return self.dtype if rough and self.problems.suits_float32 else F64
+
+    def minimise(self, lanes: Lanes, guess: Host, goal: Goal, spent: Host | int = 0) -> Solution:
+        """`spent` is the passes that these lanes have already had. A guess may be NaN."""
+        problems, null, count = self.problems, self.problems.null, len(guess)
+        status = np.where(np.isfinite(null.value), GOING, Status.NOT_FINITE)
+        status = np.where(null.exists, status, Status.NO_MINIMUM)[lanes.problem]
+        usable = (np.abs(guess) < FLOAT32_RANGE**2).all(axis=(1, 2)) & (status == GOING)
+        ceiling = (null.value + np.abs(null.value) + null.negative)[lanes.problem]
+        self.fallback = _Fallback(problems.start(lanes), ceiling)
+        theta = centred(np.where(each(usable), guess, self.fallback.theta))
+        found = Solution(theta, status, np.zeros(count, int) + spent, np.full(count, np.nan))
+        if lanes.lam.max() * problems.factor.max() > FLOAT32_RANGE**2:
+            self.dtype = F64
+        with serial_blas(), np.errstate(all="ignore"):
+            if (ended := status != GOING).any():
+                sums = problems.evaluate(lanes.only(ended), theta[ended])
+                found.loss[ended] = problems.reported(lanes.only(ended), sums.held_out)
+            kinds = (kind for kind in self.curvatures.kinds if self.kind < kind <= Kind.OWN)
+            cheap = [kind for kind in kinds if self.curvatures.price(kind, lanes) <= CHEAP]
+            todo = [_Attempt(np.flatnonzero(~ended), max([self.kind, *cheap]))]
+            while todo:
+                if len((attempt := todo.pop()).lanes):
+                    todo += self._attempt(attempt, lanes, goal, found)
+        return found
+
+    def _attempt(
+        self, attempt: _Attempt, lanes: Lanes, goal: Goal, found: Solution
+    ) -> list[_Attempt]:
+        """Step some lanes with one curvature, and return what is then left to try."""
+        index, kind, _ = attempt
+        later = self.curvatures.groups(kind, lanes.only(index))[1] >= self.curvatures.capacity(kind)
+        if later.any():
+            return [attempt._replace(lanes=index[part]) for part in (later, ~later)]
+        run = _Run(self, attempt, lanes.only(index), goal, found)
+        stalled, slow = run.finish()
+
+        better = [other for other in self.curvatures.kinds if other > kind]
+        if len(stalled) and self.dtype == F32 and kind != Kind.EXACT:
+            self.dtype = F64
+            return [_Attempt(np.union1d(stalled, slow), kind)]
+        if not better:
+            found.status[stalled] = run.cause[np.searchsorted(index, stalled)]
+            return [_Attempt(slow, kind, fresh=True)]
+        if 2 * len(slow) >= len(index) and not run.stale and better[0] != Kind.EXACT:
+            self.kind = better[0]
+        again = _Attempt(slow, kind, fresh=True) if run.stale else _Attempt(slow, better[0])
+        return [_Attempt(stalled, better[0]), again]
+
+
+class _Run:
+    """One attempt. What it finds goes into `found`. Lanes leave `place` and `state` as they end."""
+
+    def __init__(
+        self, driver: Driver, attempt: _Attempt, lanes: Lanes, goal: Goal, found: Solution
+    ) -> None:
+        self.driver, self.problems, self.lanes, self.found = driver, driver.problems, lanes, found
+        (self.index, self.kind, self.fresh), exact = attempt, attempt.kind == Kind.EXACT
+        dtype, count = F64 if exact else driver.gradient_dtype(goal), len(self.index)
+        self.first = theta = found.theta[self.index].astype(dtype, copy=False)
+        self.curvature = driver.curvatures.build(
+            self.kind, lanes, theta, driver.dtype, self.fresh, goal.proved
+        )
+        self.judge: Judge
+        if goal.proved:
+            self.judge = Proof(
+                driver.bound, lanes, theta, goal, Effort.THOROUGH if exact else Effort.FREE
+            )
+        else:
+            self.judge = (LossJudge if goal.loss else Judge)(driver.bound, lanes, theta, goal)
+
+        self.negative = self.problems.null.negative[lanes.problem]
+        self.place, self.ridge = np.arange(count), self.problems.ridge(lanes).astype(dtype)
+        safe, ceiling = (part[self.index] for part in driver.fallback)
+        self.state = begin(safe.astype(dtype, copy=False), ceiling, theta)
+        # How many times its goal each lane's error is: now, and at the last review.
+        self.distance, self.reviewed = np.full((2, count), np.inf)
+        self.idle = np.zeros(count, int)  # passes without progress
+        self.stalled, self.cause = np.zeros(count, bool), np.full(count, Status.ROUNDING)
+        self.stale = False
+
+    def finish(self) -> tuple[Host, Host]:
+        """Returns the lanes that stalled, and those that are too slow."""
+        self._drop(self._step())
+        self.reviewed[:], work, reviewed_at = self.distance, 0.0, 0.0
+        while len(self.place):
+            work += 1 + self.curvature.work
+            self._drop(self._step())
+            if work >= reviewed_at + REVIEW and len(self.place):
+                if self._review(work - reviewed_at, work):
+                    break
+                reviewed_at = work
+        if len(slow := self.index[self.place]):
+            (safe, ceiling), best = self.driver.fallback, self.state.best
+            self.found.theta[slow], safe[slow] = self.state.trial, best.theta
+            ceiling[slow] = best.value + self._slack(best.value, F32)
+        return self.index[self.stalled], slow
+
+    def _step(self) -> Host:
+        """One pass and one step. Returns which lanes leave the run."""
+        place, found, judge, old = self.place, self.found, self.judge, self.state.best.value
+        lanes, where, theta = self.lanes.only(place), self.index[place], self.state.trial
+        sums = self.problems.evaluate(lanes, theta, self.ridge, judge.measuring)
+        reduction = judge.see(place, self.state, theta, sums, self.curvature)
+        trial = Point(
+            theta, sums.value, sums.grad, self.curvature.solve(place, theta, sums.grad, reduction)
+        )
+        slack = self._slack(sums.value, theta.dtype)
+        self.state, accept = state, _ = advance(self.curvature.memory, self.state, trial, slack)
+        found.passes[where] += 1
+        found.loss[where] = np.where(
+            accept, self.problems.reported(lanes, sums.held_out), found.loss[where]
+        )
+        self.driver.tick()
+
+        before = self.distance[place]
+        distance = np.where(accept, judge.distance(place, state, found.loss[where]), before)
+        progress = accept & ((sums.value < old - slack) | (distance < 0.9 * before))
+        self.idle[place] = idle = np.where(
+            progress, 0, self.idle[place] + (sums.value <= old + slack)
+        )
+        stalled = (idle >= STALL) | np.isnan(distance) | (state.length < 1e-30)
+        status = judge.verdict(place, state, distance, stalled)
+        self.distance[place] = np.where(
+            progress, distance, np.maximum(np.minimum(distance, before), 1.001)
+        )
+        status[(status == GOING) & (found.passes[where] >= self.driver.max_iter)] = Status.MAX_ITER
+        if (stalled := stalled & (status == GOING)).any():
+            status[self._diagnose(stalled)] = Status.NO_MINIMUM
+            self.stalled[place] = stalled & (status == GOING)
+        found.status[where] = status
+        return stalled | (status != GOING)
+
+    def _slack(self, value: Host, dtype: np.dtype) -> Host:
+        """The rounding of a cost in this precision."""
+        return 64 * np.finfo(dtype).eps * (np.abs(value) + 2 * self.negative[self.place])
+
+    def _diagnose(self, stalled: Host) -> Host:
+        """Notes in `cause` why these lanes stalled. Returns those that have no minimum."""
+        if self.problems.likelihood.rate is None:
+            # A smooth, convex cost can be lowered until its gradient is mere rounding.
+            rounding = self.driver.bound.rounding(self.judge.slopes[self.place])
+            steep = np.abs(self.state.best.grad).max(axis=(1, 2)) > rounding / EPS**0.5
+            self.cause[self.place[stalled & steep]] = Status.NOT_SMOOTH
+        return self._unbounded(stalled)
+
+    def _unbounded(self, some: Host) -> Host:
+        """With a penalty on all but the intercept, a built-in family always has a minimum."""
+        problems, rate = self.problems, self.problems.likelihood.rate
+        free = np.count_nonzero(self.ridge[:, 0] == 0, axis=1) > problems.data.frame.intercept
+        if (found := some & (free | (rate is None)) & (rate != 0)).any():
+            at = self.state.best.theta[found], self.state.direction[found]
+            found[found] = falls_for_ever(problems, self.lanes.only(self.place[found]), *at)
+        return found
+
+    def _review(self, since: float, work: float) -> bool:
+        """Whether better curvature would cost less than going on at this pace."""
+        pace = np.log(self.reviewed / self.distance)[self.place].clip(1e-3) / since
+        remaining = np.nan_to_num(np.log(self.distance[self.place]) / pace, nan=np.inf)
+        if work <= 2 * REVIEW:
+            remaining[self.distance[self.place] < NEARLY] = 0
+        self.reviewed[:] = self.distance
+        ended = self._unbounded(remaining > 2 * REVIEW)
+        self.found.status[self.index[self.place[ended]]] = Status.NO_MINIMUM
+        self._drop(ended)
+        if ended.all() or self.kind > Kind.OWN:
+            return False
+
+        theta, curvatures = self.state.best.theta, self.driver.curvatures
+        lanes, moved = self.lanes.only(self.place), theta - self.first[self.place]
+        prices = [curvatures.price(kind, lanes) for kind in curvatures.kinds if kind >= self.kind]
+        self.stale = bool(np.median(dot(moved, moved) / dot(theta, theta)) > STALE**2)
+        # Rebuilding is given up once it has cost as much as the next kind would.
+        spent = np.median(self.found.passes[self.index[self.place]])
+        self.stale &= not (self.fresh and spent > min(prices[1:], default=np.inf))
+        # The pace may pick up, so no more is spent than a few times what has been already.
+        saved = (min(np.median(remaining[~ended]), 4 * work) - REVIEW) / 2
+        return saved > [*prices, np.inf][not self.stale]
+
+    def _drop(self, leaving: Host) -> None:
+        if not leaving.any():
+            return
+        found, where = self.found, self.index[self.place]
+        found.theta[where[leaving]] = self.state.best.theta[leaving]
+        if (done := leaving & (found.status[where] == Status.CONVERGED)).any():
+            step, change = self.judge.last_step(self.place[done], self.state.direction[done])
+            found.theta[where[done]] += step
+            found.loss[where[done]] += change
+        self.place = self.place[staying := ~leaving]
+        if len(self.place):
+            self.ridge, self.state = jax.tree.map(lambda x: x[staying], (self.ridge, self.state))

@@ -1,0 +1,53 @@
+"""Makes small data take the routes that its size would never choose."""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+from scipy import sparse
+
+from jaxreg.data import kinds, passes
+from jaxreg.fitting import budget, problem
+from jaxreg.solvers import bound, curvature, lanes
+from jaxreg.solvers.curvature import Curvatures, Kind
+
+
+def starting_at(kind):
+    """Lanes start with this kind of curvature, and may go on to the exact one."""
+    build = Curvatures.__init__
+
+    def only(self, *args):
+        build(self, *args)
+        self.kinds = sorted({kind, Kind.EXACT})
+
+    return [(Curvatures, "__init__", only)]
+
+
+def without_matrices(X, *args, **kwargs):
+    found = budget.plan(X, *args, **kwargs)
+    return found._replace(matrix_free=True, compressed=sparse.issparse(X))
+
+
+ROUTES = {
+    "chosen": [],
+    **{kind.name.lower(): starting_at(kind) for kind in Kind},
+    # Float32, threads, and samples of the rows for the curvature and the bound.
+    "large": [
+        (lanes, "COMPILE_WORK", 0),
+        (budget, "SMALL", 0),
+        (passes, "THREAD_WORK", 1),
+        (curvature, "LEAST_ROWS", 20),
+        (Curvatures, "sample", lambda self, lanes=0: 4 * self.problems.data.shape[1]),
+        (bound, "QUICK_ROWS", 10),
+        (bound, "ROWS_PER_COLUMN", 2),
+    ],
+    "matrix-free": [(problem, "plan", without_matrices)],
+    "device": [(kinds, "HOST_PLATFORMS", ()), (problem, "SMALL", 0)],
+}
+
+
+@contextmanager
+def forced(route):
+    with ExitStack() as patches:
+        for patch in ROUTES[route]:
+            patches.enter_context(mock.patch.object(*patch))
+        yield
