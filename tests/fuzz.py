@@ -235,8 +235,8 @@ def judge(seed, route="chosen"):
     return (UNCHECKED, missing[0]) if missing else (MATCHED, "")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(judge=judge, about=__doc__):
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="explain every case not matched")

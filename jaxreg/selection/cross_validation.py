@@ -115,10 +115,7 @@ def cross_validate(
     score, metric_name = read_metric(metric, problem, options)
     validation = Validation(problem, cv, groups, seed, score, refit)
 
-    # A caller who names λ or `tol` wants those numbers. And only a proof shows that free columns
-    # leave a minimum.
-    free = not problem.setup.penalty_factor.all() and not problem.closed_form
-    exact = own is not None or options.get("tol") is not None or free
+    exact = own is not None or options.get("tol") is not None  # The caller wants those numbers.
     grid, reason = default_grid(problem) if own is None else np.unique(own), Reason.GIVEN
     with problem.tracking(len(grid) * (validation.folds.size + refit) * problem.targets):
         if own is None:
@@ -126,8 +123,13 @@ def cross_validate(
         builder = SweepBuilder(problem, len(grid)) if refit else None
         if exact:
             curves = validation.curves(grid, builder)
-        elif builder:
-            validation.refit(grid, builder)
+        else:
+            if not (problem.setup.penalty_factor.all() or problem.closed_form):
+                # Only a proof shows that the free columns leave a minimum, but one serves every λ.
+                proved = validation.curves(grid[-1:]).status
+                curves = curves._replace(status=np.where(proved, proved, curves.status))
+            if builder:
+                validation.refit(grid, builder)
     check_scores(score, curves)
     choice = choose(validation, curves, per_target)
 

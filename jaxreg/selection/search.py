@@ -20,6 +20,8 @@ FLAT = 1e-5
 SEPARATED, EXACT = 1e-8, 1e-12
 # A score has clearly fallen once it is so many standard errors below its best.
 CLEARLY = 3
+# A basin may be so many times as deep as it looks from afar.
+DEEPER = 3
 # The grid never goes more points than this beyond either end of the default one.
 FURTHEST = 24 * PER_DECADE
 
@@ -98,8 +100,16 @@ class _Walk:
             ends = np.where(fallen.any(axis=0), self._highest(fallen), ends)
         return ends
 
+    def falling(self) -> bool:
+        """Whether some target's loss is on its way down again, where the walk has got to."""
+        loss = self.costs(self.curves)[0]
+        return len(loss) > 1 and bool(np.any(loss[0] < loss[1] - LOSS_ERROR * np.abs(loss[1])))
+
     def promising(self) -> int | None:
-        """The highest point below the walk that a look ahead finds better than any so far."""
+        """The highest point below the walk where a look ahead may have found a better loss.
+
+        One step sees only the start of a distant basin, so a new fall counts several times.
+        """
         last = self.points[0]
         floor = PER_DECADE * np.log10(self.validation.solver().floor(float(lattice(last))) / 10)
         floor = np.clip(floor, self.bottom - FURTHEST, last - 1)
@@ -108,7 +118,9 @@ class _Walk:
         better = np.zeros(len(points), bool)
         for ahead, seen in zip(self.costs(guessed), self.costs(self.curves), strict=True):
             best = seen.min(axis=0)
-            better |= (ahead < best - LOSS_ERROR * np.abs(best)).any(axis=1)
+            peak = np.maximum.accumulate(np.nan_to_num(ahead[::-1], posinf=0))[::-1]
+            hoped = ahead - (DEEPER - 1) * np.maximum(peak - ahead, 0)
+            better |= (hoped < best - LOSS_ERROR * np.abs(best)).any(axis=1)
         return int(points[better].max()) if better.any() else None
 
     def down(self) -> tuple[int, Reason]:
@@ -117,10 +129,11 @@ class _Walk:
             start = self.points[0] - stride if len(self.points) else self.top
             self.add(start - stride * np.arange(count))
             end, reason = self.needed()
+            open_ = reason in (Reason.ROSE, Reason.FLAT)
             if self.points[0] < self.bottom - FURTHEST:
                 return max(end, self.points[0]), Reason.LEAST
-            if min(end, promised) >= self.points[0]:
-                if reason not in (Reason.ROSE, Reason.FLAT) or (lower := self.promising()) is None:
+            if min(end, promised) >= self.points[0] and not (open_ and self.falling()):
+                if not open_ or (lower := self.promising()) is None:
                     return end, reason
                 promised = lower
 

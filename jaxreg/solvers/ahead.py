@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.linalg.spectral import diagonalise, middle
-from jaxreg.model.penalty import penalty
-from jaxreg.runtime.arrays import F64, Host, Tensor, centred, dot, each, weighted_sum
+from jaxreg.runtime.arrays import F64, Host, Tensor, centred, dot, weighted_sum
 from jaxreg.runtime.threads import serial_blas
 from jaxreg.solvers.curvature import Kind, pooled_curvature, sampled_grams
 from jaxreg.solvers.driver import Driver
@@ -25,14 +24,10 @@ ROUGH = Goal(1, proved=False)
 BLIND_DECADES, BLIND_REDUCTION = 2, 0.3
 
 
-def _two_steps(
-    loss: Loss, block: Any, rows: Rows, problem: Tensor, theta: Tensor, step: Tensor
-) -> list[list[Tensor]]:
-    """The training and the held-out loss, after the whole step and after half of it."""
+def _held_out(loss: Loss, block: Any, rows: Rows, problem: Tensor, theta: Tensor) -> Tensor:
     rows = rows.of(problem)
-    eta, move = predictors(block, rows, theta), block.predict(step)
-    ends = (loss.slope_and_loss(eta + share * move, rows.y)[1] for share in (1, 0.5))
-    return [[weighted_sum(x, w).astype(float) for w in (rows.weight, rows.held_out)] for x in ends]
+    losses = loss.slope_and_loss(predictors(block, rows, theta), rows.y)[1]
+    return weighted_sum(losses, rows.held_out).astype(float)
 
 
 class Ahead:
@@ -70,7 +65,7 @@ class Ahead:
         return (fits / own)[:, seen].min(initial=np.inf), (basis * (seen | (fit > 0.5)), fits, own)
 
     def at(self, lam: float) -> tuple[Host, Host]:
-        """The predicted θ and its held-out loss. Where the step overshoots, half of it is taken."""
+        """The predicted θ and its held-out loss. A whole step may overshoot, so it takes half."""
         problems, lanes = self.problems, self.lanes._replace(lam=np.full(len(self.theta), lam))
         with serial_blas(), np.errstate(all="ignore"):
             grad = self.grad + (lam - self.lam) * problems.factor[:, None] * self.theta
@@ -81,13 +76,9 @@ class Ahead:
                 return self.last[1]
             large = np.abs(step).max() > FLOAT32_STEP
             dtype = F64 if large else self.driver.gradient_dtype(ROUGH)
-            whole, half = problems.sum(
-                _two_steps, lanes, self.theta.astype(dtype), step.astype(dtype)
-            )
-            ends, ridge = (self.theta + step, self.theta + step / 2), problems.ridge(lanes)
-            better = whole[0] + penalty(ridge, ends[0]) <= half[0] + penalty(ridge, ends[1])
-            loss = problems.reported(lanes, np.where(better, whole[1], half[1]))
-        self.last = gain, (np.where(each(better), *ends), loss)
+            theta = self.theta + step / 2
+            loss = problems.reported(lanes, problems.sum(_held_out, lanes, theta.astype(dtype)))
+        self.last = gain, (theta, loss)
         return self.last[1]
 
     def _step(self, lanes: Lanes, grad: Host) -> Host:

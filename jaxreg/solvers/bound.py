@@ -15,7 +15,7 @@ import numpy as np
 from jaxreg.data.frame import norms
 from jaxreg.data.passes import Data
 from jaxreg.linalg.hessians import joint_hessians, joint_inverse, own_curvature
-from jaxreg.runtime.arrays import EPS, ROUNDING, Host, Tensor, batches, namespace, weighted
+from jaxreg.runtime.arrays import EPS, ROUNDING, Host, Tensor, batches, each, namespace, weighted
 from jaxreg.solvers.curvature import hessian_piece
 from jaxreg.solvers.lanes import Lanes, Loss, Problems, Rows, predictors
 
@@ -114,15 +114,17 @@ class Bound:
         """Of a gradient's entry, for a column of unit size: Σ |w·slope·a| by Cauchy-Schwarz."""
         return ROUNDING * np.sqrt(self.problems.total.max() * slopes)
 
-    def zero(self, lanes: Lanes, theta: Host, slopes: Host, curvature: Host) -> Host:
-        """(lanes, width): a coordinate that is smaller cannot be told from zero."""
-        push = self.rounding(slopes) + curvature * self._predictor_rounding(lanes, theta)
-        return ZERO * push[:, None] / (curvature[:, None] + self.problems.ridge(lanes)[:, 0])
+    def zero(self, lanes: Lanes) -> Host:
+        """(lanes, 1, width): what rounding alone may make of coordinates that are truly zero."""
+        null = self.problems.null
+        level = self._predictor_rounding(np.linalg.norm(null.intercept, axis=1))
+        push = ZERO * (self.rounding(null.slopes) + null.curvature * level)
+        stiffness = each(null.curvature[lanes.problem]) + self.problems.ridge(lanes)
+        return each(push[lanes.problem]) / stiffness
 
-    def _predictor_rounding(self, lanes: Lanes, theta: Host) -> Host:
-        """That of a row's η. An exponential's own rounding counts as that of an η of 1."""
-        own = bool(self.problems.likelihood.rate) + self._offset
-        return ROUNDING * (norms(theta, self.frame.rounding[:1])[:, 0] + own)
+    def _predictor_rounding(self, terms: Host) -> Host:
+        """Of an η with terms of this size. An exponential's own counts as that of an η of 1."""
+        return ROUNDING * (terms + bool(self.problems.likelihood.rate) + self._offset)
 
     @cached_property
     def _offset(self) -> float:
@@ -189,7 +191,8 @@ class Bound:
         (count, classes, _), units = theta.shape, self.frame.units
         noise = self.rounding(slopes)[:, None] * self.frame.rounding[1]
         curvature = block.curvature.mean(axis=1) / share
-        nu_eta = np.sqrt(classes * curvature) * self._predictor_rounding(lanes, theta)
+        terms = norms(theta, self.frame.rounding[:1])[:, 0]
+        nu_eta = np.sqrt(classes * curvature) * self._predictor_rounding(terms)
         # Softmax's Hessian is at most twice its blocks for single classes.
         root_beta = np.sqrt(min(classes, 2) * block.coupling.max(axis=1))
 
@@ -216,9 +219,10 @@ class Bound:
         stretch = np.sqrt(spread @ units[:, lead].T ** 2)
         error = np.hypot(e_a[..., None] * stretch, e_b[..., None] * split.stretch)
 
-        zero = self.zero(lanes, theta, slopes, curvature)[:, None]
+        zero = self.zero(lanes)
         relative = error / np.maximum(self.frame.sizes(theta) - error, 0) + EPS
-        relative[error + norms(theta, units) <= norms(zero, units)] = 0
+        vanishes = (np.abs(theta) <= zero)[..., self.frame.intercept :].all(axis=(1, 2))
+        relative[vanishes[:, None] & (error <= norms(zero, units))] = 0
         # The intercept must be the one that the coefficients imply.
         whole = np.linalg.norm(theta, axis=(1, 2)) + np.linalg.norm(zero, axis=(1, 2)) / EPS**0.5
         own = growth * nu_a * np.sqrt(spread[:, : self.frame.intercept].sum(axis=1)) / whole

@@ -228,7 +228,7 @@ class Curvatures:
         rows = np.clip(4 * m / width * lanes, ROWS_PER_COLUMN * width, MOST_ROWS_PER_COLUMN * width)
         return min(max(rows, LEAST_ROWS), m)
 
-    def price(self, kind: Kind, lanes: Lanes) -> float:
+    def price(self, kind: Kind, lanes: Lanes, fresh: bool = False) -> float:
         """What this kind adds to the work on these lanes, in passes over them."""
         classes, (m, width) = self.problems.classes, self.problems.data.shape
         size, count = classes * width, len(lanes.lam)
@@ -236,7 +236,8 @@ class Curvatures:
             work = 4 * count * (2 * m * size**2 + 2 * size**3 + CALL)
         else:
             each = (self.sample() + 2 * width) * size * width + 8 * m * size
-            work = len(self.groups(kind, lanes)[0]) * (each + classes * CALL)
+            keys = self.groups(kind, lanes)[0]
+            work = sum(fresh or key not in self.kept for key in keys) * (each + classes * CALL)
         return work / (4 * m * size * (count + 8 / classes) + 16 * CALL)
 
     def build(

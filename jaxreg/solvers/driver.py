@@ -241,7 +241,9 @@ class _Run:
 
         theta, curvatures = self.state.best.theta, self.driver.curvatures
         lanes, moved = self.lanes.only(self.place), theta - self.first[self.place]
-        prices = [curvatures.price(kind, lanes) for kind in curvatures.kinds if kind >= self.kind]
+        prices = [
+            curvatures.price(k, lanes, k == self.kind) for k in curvatures.kinds if k >= self.kind
+        ]
         self.stale = bool(np.median(dot(moved, moved) / dot(theta, theta)) > STALE**2)
         # Rebuilding is given up once it has cost as much as the next kind would.
         spent = np.median(self.found.passes[self.index[self.place]])

@@ -19,8 +19,6 @@ from jaxreg.solvers.step import State
 LOOSE, ROUGH = 0.3, 0.05
 # A bound is given more effort where rounding is over this part of `tol`.
 SWAMPED = 10
-# About this share of a step's error, in the Hessian's norm, may lie along any one direction.
-MISDIRECTED = 0.2
 # A held-out loss gains nothing from coefficients that are more exact than this.
 LAST_DIGIT = 1e-7
 
@@ -40,10 +38,8 @@ class Judge:
 
     def __init__(self, bound: Bound, lanes: Lanes, theta: Host, goal: Goal) -> None:
         self.bound, self.problems, self.lanes, self.goal = bound, bound.problems, lanes, goal
-        self.units, null = bound.frame.units, bound.problems.null
-        self.slopes = null.slopes[lanes.problem]
-        zero = bound.zero(lanes, theta, self.slopes, null.curvature[lanes.problem])
-        self.floor = norms(zero[:, None], self.units) + np.finfo(float).tiny
+        self.units, self.slopes = bound.frame.units, bound.problems.null.slopes[lanes.problem]
+        self.floor = norms(bound.zero(lanes), self.units) + np.finfo(float).tiny
 
     def allowed(self, place: Host, theta: Host) -> Host:
         """(lanes, 2): the error in each norm. Where θ is zero, rounding sets it."""
@@ -51,12 +47,13 @@ class Judge:
 
     def see(self, place: Host, state: State, theta: Host, sums: Sums, curvature: Curvature) -> Host:
         """Note a pass, and say how much of the gradient an iterative step may leave."""
-        self.slopes[place] = sums.slopes
+        self.seen = sums.slopes
         return np.full(len(place), ROUGH)
 
     def distance(self, place: Host, state: State, loss: Host) -> Host:
         """How many times its goal each lane's error is."""
         theta, step = state.best.theta, state.direction
+        self.slopes[place] = np.where(state.length == 1, self.seen, self.slopes[place])
         # The intercept must have settled too, even where there is nothing else.
         whole = np.sqrt(dot(step, step) / (dot(theta, theta) + 1e-6)) / self.goal.tol
         return np.maximum((norms(step, self.units) / self.allowed(place, theta)).max(axis=1), whole)
@@ -103,12 +100,13 @@ class LossJudge(Judge):
         drift = self.drift[place]
         self.measuring = bool((drift > sigma).any() or not state.started.all())
         known = np.abs(dot(self.grad[place], state.direction))
-        error = (known + (MISDIRECTED * sigma + drift) * nu) * self.per_row[place]
+        error = (known + (sigma + drift) * nu) * self.per_row[place]
         allowed = np.fmin(self.most[place], self.share * np.abs(loss))
         return np.maximum(estimate, np.fmin(error / allowed, estimate * self.goal.tol / LAST_DIGIT))
 
     def last_step(self, place: Host, step: Host) -> tuple[Host, Host]:
-        return step, dot(self.grad[place], step) * self.per_row[place]
+        change = dot(self.grad[place], step) * self.per_row[place]
+        return step, np.where(np.abs(change) <= self.most[place], change, 0)
 
 
 class Proof(Judge):
@@ -128,7 +126,7 @@ class Proof(Judge):
     def see(self, place: Host, state: State, theta: Host, sums: Sums, curvature: Curvature) -> Host:
         super().see(place, state, theta, sums, curvature)
         allowed = self.allowed(place, theta)
-        noise = self.bound.rounding(sums.slopes) * SWAMPED / allowed.T
+        noise = self.bound.rounding(np.fmin(sums.slopes, self.slopes[place])) * SWAMPED / allowed.T
         # Where rounding would swamp the bound, no step could bring it under `tol`.
         while (weak := (noise * self.split.blur[place].T > 1).any(axis=0) & self._lax(place)).any():
             self._try_harder(place[weak])
