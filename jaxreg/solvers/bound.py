@@ -221,7 +221,7 @@ class Bound:
 
         zero = self.zero(lanes)
         relative = error / np.maximum(self.frame.sizes(theta) - error, 0) + EPS
-        vanishes = (np.abs(theta) <= zero)[..., self.frame.intercept :].all(axis=(1, 2))
+        vanishes: Any = (np.abs(theta) <= zero)[..., self.frame.intercept :].all(axis=(1, 2))
         relative[vanishes[:, None] & (error <= norms(zero, units))] = 0
         # The intercept must be the one that the coefficients imply.
         whole = np.linalg.norm(theta, axis=(1, 2)) + np.linalg.norm(zero, axis=(1, 2)) / EPS**0.5

@@ -13,7 +13,6 @@ from jaxreg.data.dense import PIECE
 from jaxreg.linalg.factor import Inverse
 from jaxreg.linalg.hessians import joint_hessians, joint_inverse, own_curvature
 from jaxreg.runtime.arrays import (
-    F32,
     Host,
     Tensor,
     as_slice,
@@ -23,6 +22,7 @@ from jaxreg.runtime.arrays import (
     each,
     matmul,
     namespace,
+    noise,
 )
 from jaxreg.runtime.programs import staged
 from jaxreg.runtime.threads import shares, side_by_side
@@ -34,7 +34,7 @@ SPAN = 0.8
 # The curvature of at most so many lanes is averaged into one matrix.
 POOLED = 6
 # A matrix comes from at least so many rows, and between so many per column.
-LEAST_ROWS, ROWS_PER_COLUMN, MOST_ROWS_PER_COLUMN = 500, 4, 64
+LEAST_ROWS, ROWS_PER_COLUMN, MOST_ROWS_PER_COLUMN = 500, 4, 256
 # Lanes that are to be proved repay rows that cost so many passes.
 PROOF_PASSES = 4
 # The diagonal will do while the loss's curvature, summed over the columns, is at most so many
@@ -42,6 +42,7 @@ PROOF_PASSES = 4
 DIAGONAL = 2
 # What a call from Python costs, in the multiplications that BLAS does meanwhile.
 CALL = 2e6
+TINY = 1e-300
 
 
 class Kind(IntEnum):
@@ -69,6 +70,7 @@ class Matrices(NamedTuple):
     roots: Host | None  # (classes, width, width), or None where the diagonal will do
     diagonal: Host  # (classes, width): the loss's part of the Hessian's
     rows: float  # how many it was sampled from
+    least: float = 0  # the loss's least curvature, in units of λ. It errs low.
 
 
 class PerClass:
@@ -184,6 +186,16 @@ def sampled_grams(problems: Problems, weights: list[Tensor], dtype: np.dtype, ro
     return np.asarray(data.grams(weights, dtype))
 
 
+def _least(roots: Host, diagonals: Host, ridge: Host) -> Host:
+    """Each matrix's least curvature over its penalty's, by power iteration, and halved."""
+    share = np.sqrt(ridge / (diagonals + ridge)).astype(roots.dtype)[:, None]
+    vector, size = noise(ridge.shape[1]).astype(roots.dtype), np.ones(1)
+    for _ in range(4):
+        vector = (vector * share) @ roots.mT @ roots * share
+        vector /= (size := np.linalg.norm(vector, axis=-1, keepdims=True))
+    return np.nan_to_num(1 / size.ravel() / 2 - 1, posinf=0)
+
+
 class Curvatures:
     """Builds each kind, prices it, and keeps the matrices for nearby λ, within `room` bytes."""
 
@@ -192,6 +204,9 @@ class Curvatures:
     ) -> None:
         self.problems, self.target, self.room = problems, target, room
         self.kept: dict[Hashable, Matrices] = {}
+        self.tall = problems.data.shape[0] >= ROWS_PER_COLUMN * problems.data.shape[1]
+        # The least curvature was found at λ = `lowest`. The matrices for `flat` serve all below it.
+        self.lowest, self.least, self.flat = np.inf, TINY, TINY
         kinds = [Kind.SHARED, Kind.TARGET, Kind.OWN]
         kinds = list({len(set(self._owners(kind))): kind for kind in kinds}.values())
         if matrix_free or self.capacity(Kind.OWN) < 1:
@@ -208,7 +223,8 @@ class Curvatures:
         if kind > Kind.OWN:
             return list(range(len(lanes.lam))), np.arange(len(lanes.lam))
         # The shift keeps the default grid's points off the borders.
-        band = np.floor(np.log10(np.maximum(lanes.lam, 1e-300)) / SPAN + 0.125).astype(int)
+        lams = np.maximum(lanes.lam, self.flat)
+        band = np.floor(np.log10(lams) / SPAN + 0.125).astype(int)
         keys = self._owners(kind)[lanes.problem] * 1024 + band
         unique, group = np.unique(keys, return_inverse=True)
         return [(kind, key) for key in unique.tolist()], group
@@ -235,7 +251,9 @@ class Curvatures:
         if kind == Kind.EXACT:  # A few steps, in float64.
             work = 4 * count * (2 * m * size**2 + 2 * size**3 + CALL)
         else:
-            each = (self.sample() + 2 * width) * size * width + 8 * m * size
+            # Folds differ by less than samples do, so their own matrices need all the rows.
+            rows = m if kind == Kind.OWN and len(self.kinds) > 2 else self.sample()
+            each = (rows + 2 * width) * size * width + 8 * m * size
             keys = self.groups(kind, lanes)[0]
             work = sum(fresh or key not in self.kept for key in keys) * (each + classes * CALL)
         return work / (4 * m * size * (count + 8 / classes) + 16 * CALL)
@@ -251,16 +269,17 @@ class Curvatures:
     ) -> Curvature:
         """In this precision. With `fresh`, no kept matrix is used.
 
-        With `far`, the lanes have many digits to go. Conjugate gradients then do most of the work,
-        since their passes need neither float64 nor the loss.
+        With `far`, the lanes have many digits to go, which repays more rows. Past what float32
+        gradients can do, conjugate gradients then do most of the work, in float32.
         """
         problems, data = self.problems, self.problems.data
         if kind == Kind.EXACT:
             return Exact(problems, lanes)
         if kind == Kind.CONJUGATE:
             return Conjugate(problems, lanes, dtype)
-        (keys, group), missing = self.groups(kind, lanes), {}
+        keys, group = self.groups(kind, lanes)
         matrices: dict[Hashable, Any] = {key: self.kept.pop(key, None) for key in keys}
+        missing = {}
         for i, (key, found) in enumerate(matrices.items()):
             own = np.flatnonzero(group == i)
             rows = self.sample(len(own) * PROOF_PASSES if far else POOLED)
@@ -269,20 +288,22 @@ class Curvatures:
         # Several are built in one pass, while their weights on the rows take little room.
         most = min(self.room / 16 / (problems.classes * data.shape[0]), self.capacity(kind) / 4)
         for part in batches(len(missing), most):
-            built = self._per_class(
-                lanes,
-                theta.astype(dtype, copy=False),
-                *zip(*list(missing.values())[part], strict=True),
-            )
+            wanted = zip(*list(missing.values())[part], strict=True)
+            built = self._per_class(lanes, theta.astype(dtype, copy=False), *wanted)
             matrices |= dict(zip(list(missing)[part], built, strict=True))
         self.kept |= matrices
         while len(self.kept) > max(self.capacity(kind) * 4 / dtype.itemsize, 1):
             del self.kept[next(iter(self.kept))]
+        if missing and (lam := max(lanes.lam.min(), TINY)) <= self.lowest:
+            least = min(matrices[keys[i]].least for i in group[lanes.lam <= lam])
+            self.lowest, self.least = lam, max(least, TINY)
+            self.flat = max(self.flat, lam) if lam < least else TINY
+
         curvature = PerClass(
-            list(matrices.values()), group, problems.ridge(lanes), data.layout.threads
+            [*matrices.values()], group, problems.ridge(lanes), data.layout.threads
         )
-        curvatures = 4 * theta[..., 0].size * data.shape[0]
-        if far and dtype == F32 and data.keep and 2 * curvatures <= self.room:
+        fits = data.keep and 8 * theta[..., 0].size * data.shape[0] <= self.room
+        if far and theta.dtype != dtype and self.tall and fits:
             return Conjugate(problems, lanes, dtype, curvature)
         return curvature
 
@@ -320,5 +341,6 @@ class Curvatures:
 
         threads = data.layout.threads if width**2 > PIECE / 2 else 1
         side_by_side(invert, batches(len(grams), PIECE / width**2), threads)
-        parts = roots.reshape(-1, classes, width, width), diagonals.reshape(levels.shape), rows
-        return list(map(Matrices, *parts))
+        least = _least(roots, diagonals, ridge).reshape(-1, classes).min(axis=1) * lams
+        parts = roots.reshape(-1, classes, width, width), diagonals.reshape(levels.shape)
+        return list(map(Matrices, *parts, rows, least))

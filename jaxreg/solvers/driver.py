@@ -70,7 +70,7 @@ class Driver:
         self.dtype = F32 if in_range else F64  # of the curvature, until a lane stalls
 
     def gradient_dtype(self, goal: Goal) -> np.dtype:
-        rough = not goal.proved and goal.tol >= FLOAT32_TOL
+        rough = goal.optional or (not goal.proved and goal.tol >= FLOAT32_TOL)
         return self.dtype if rough and self.problems.suits_float32 else F64
 
     def minimise(self, lanes: Lanes, guess: Host, goal: Goal, spent: Host | int = 0) -> Solution:
@@ -89,13 +89,19 @@ class Driver:
             if (ended := status != GOING).any():
                 sums = problems.evaluate(lanes.only(ended), theta[ended])
                 found.loss[ended] = problems.reported(lanes.only(ended), sums.held_out)
-            kinds = (kind for kind in self.curvatures.kinds if self.kind < kind <= Kind.OWN)
-            cheap = [kind for kind in kinds if self.curvatures.price(kind, lanes) <= CHEAP]
-            todo = [_Attempt(np.flatnonzero(~ended), max([self.kind, *cheap]))]
+            todo = [_Attempt(np.flatnonzero(~ended), self._first_kind(lanes, goal))]
             while todo:
                 if len((attempt := todo.pop()).lanes):
                     todo += self._attempt(attempt, lanes, goal, found)
         return found
+
+    def _first_kind(self, lanes: Lanes, goal: Goal) -> Kind:
+        """Where the last lanes ended, or better if that is cheap. Tall data's folds are alike."""
+        curvatures = self.curvatures
+        if curvatures.tall and goal.far:
+            return self.kind
+        better = (kind for kind in curvatures.kinds if self.kind < kind <= Kind.OWN)
+        return max([self.kind, *(k for k in better if curvatures.price(k, lanes) <= CHEAP)])
 
     def _attempt(
         self, attempt: _Attempt, lanes: Lanes, goal: Goal, found: Solution
@@ -108,6 +114,8 @@ class Driver:
         run = _Run(self, attempt, lanes.only(index), goal, found)
         stalled, slow = run.finish()
 
+        if goal.optional:
+            return []
         better = [other for other in self.curvatures.kinds if other > kind]
         if len(stalled) and self.dtype == F32 and kind != Kind.EXACT:
             self.dtype = F64
@@ -132,7 +140,7 @@ class _Run:
         dtype, count = F64 if exact else driver.gradient_dtype(goal), len(self.index)
         self.first = theta = found.theta[self.index].astype(dtype, copy=False)
         self.curvature = driver.curvatures.build(
-            self.kind, lanes, theta, driver.dtype, self.fresh, goal.proved
+            self.kind, lanes, theta, driver.dtype, self.fresh, goal.far
         )
         self.judge: Judge
         if goal.proved:
@@ -241,16 +249,17 @@ class _Run:
 
         theta, curvatures = self.state.best.theta, self.driver.curvatures
         lanes, moved = self.lanes.only(self.place), theta - self.first[self.place]
-        prices = [
-            curvatures.price(k, lanes, k == self.kind) for k in curvatures.kinds if k >= self.kind
-        ]
-        self.stale = bool(np.median(dot(moved, moved) / dot(theta, theta)) > STALE**2)
-        # Rebuilding is given up once it has cost as much as the next kind would.
-        spent = np.median(self.found.passes[self.index[self.place]])
-        self.stale &= not (self.fresh and spent > min(prices[1:], default=np.inf))
+        prices = [curvatures.price(kind, lanes) for kind in curvatures.kinds if kind > self.kind]
+        again, better = curvatures.price(self.kind, lanes, fresh=True), min(prices, default=np.inf)
         # The pace may pick up, so no more is spent than a few times what has been already.
         saved = (min(np.median(remaining[~ended]), 4 * work) - REVIEW) / 2
-        return saved > [*prices, np.inf][not self.stale]
+        if np.median(dot(moved, moved) / dot(theta, theta)) > STALE**2:
+            # Rebuilding is given up once it has cost as much as the next kind would.
+            spent = np.median(self.found.passes[self.index[self.place]])
+            self.stale = not self.fresh or spent < better
+        else:  # A kept matrix may have been built at a poor guess.
+            self.stale = not self.fresh and saved <= better
+        return saved > (again if self.stale else better)
 
     def _drop(self, leaving: Host) -> None:
         if not leaving.any():

@@ -28,7 +28,13 @@ class Goal(NamedTuple):
     proved: bool = True  # whether a bound must show it, rather than the step's size
     # The error in the held-out loss, as a share of the intercept-only model's and of its own.
     loss: tuple[float, float] | None = None
+    optional: bool = False  # whether to stop as soon as float32 or the curvature falls short
     margin: float = 1  # an iterative step aims so many times below `tol`
+
+    @property
+    def far(self) -> bool:
+        """Whether it is a proof, or the way to one."""
+        return self.proved or self.optional
 
 
 class Judge:
@@ -39,6 +45,7 @@ class Judge:
     def __init__(self, bound: Bound, lanes: Lanes, theta: Host, goal: Goal) -> None:
         self.bound, self.problems, self.lanes, self.goal = bound, bound.problems, lanes, goal
         self.units, self.slopes = bound.frame.units, bound.problems.null.slopes[lanes.problem]
+        self.ridge = bound.problems.ridge(lanes)
         self.floor = norms(bound.zero(lanes), self.units) + np.finfo(float).tiny
 
     def allowed(self, place: Host, theta: Host) -> Host:
@@ -56,6 +63,12 @@ class Judge:
         self.slopes[place] = np.where(state.length == 1, self.seen, self.slopes[place])
         # The intercept must have settled too, even where there is nothing else.
         whole = np.sqrt(dot(step, step) / (dot(theta, theta) + 1e-6)) / self.goal.tol
+        if self.problems.likelihood.classifies:
+            # Too large a θ saturates the loss, and steps from borrowed curvature then look small.
+            stiffness = dot(theta, self.ridge[place] * theta) + self.slopes[place]
+            whole = np.maximum(
+                whole, np.abs(dot(theta, state.best.grad)) / stiffness / self.goal.tol
+            )
         return np.maximum((norms(step, self.units) / self.allowed(place, theta)).max(axis=1), whole)
 
     def verdict(self, place: Host, state: State, distance: Host, stalled: Host) -> Host:

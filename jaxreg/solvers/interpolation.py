@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.threads import serial_blas
 
 # A polynomial goes through so many rough nodes, between them and below them.
 INSIDE, OUTSIDE = 6, 4
@@ -10,6 +11,8 @@ INSIDE, OUTSIDE = 6, 4
 REACH = np.log(10)
 # A polynomial goes through so many exact ones.
 EXACT = 14
+# Nodes are added these shares of their spacing from each end.
+ENDS = np.array([0.15, 0.5])
 # The most by which the weights may magnify the nodes' errors.
 MAGNIFICATION = 100
 
@@ -19,6 +22,17 @@ def positions(lams: Host) -> Host:
     return np.log(np.where(lams > 0, lams, lams[lams > 0].min(initial=1) * 1e-6))
 
 
+def spaced(x: Host, spacing: float) -> Host:
+    """Places in the rising x, about `spacing` apart, and closer at the ends, where a polynomial is
+    least sure.
+    """
+    inner = np.linspace(x[0], x[-1], int((x[-1] - x[0]) / spacing) + 2)
+    wanted = np.r_[inner, x[0] + spacing * ENDS, x[-1] - spacing * ENDS]
+    return np.unique(np.abs(x - wanted[:, None]).argmin(axis=1))
+
+
+@serial_blas()
+@np.errstate(all="ignore")
 def from_rough(nodes: Host, thetas: list[Host], x: Host, penalised: Host) -> Host:
     """(x, problems, classes, width), from θ at the rising nodes, by local polynomials.
 
@@ -39,10 +53,12 @@ def from_rough(nodes: Host, thetas: list[Host], x: Host, penalised: Host) -> Hos
     return found
 
 
-def from_exact(nodes: Host, thetas: list[Host], x: Host) -> Host:
+@serial_blas()
+@np.errstate(all="ignore")
+def from_exact(nodes: Host, thetas: Host, x: Host) -> Host:
     """The same, to nearly as many digits as the nodes have."""
     weights = np.stack([_weights(point, nodes, EXACT) for point in x])
-    return np.tensordot(weights, np.stack(thetas), 1)
+    return np.tensordot(weights, thetas, 1)
 
 
 def _weights(x: float, nodes: Host, most: int) -> Host:

@@ -4,19 +4,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxreg.runtime.arrays import Host, as_slice, batches
+from jaxreg.runtime.arrays import F32, Host, as_slice, batches
 from jaxreg.solvers.driver import Driver, Solution
 from jaxreg.solvers.goals import Goal
-from jaxreg.solvers.interpolation import EXACT, from_exact, from_rough, positions
+from jaxreg.solvers.interpolation import EXACT, from_exact, from_rough, positions, spaced
 from jaxreg.solvers.lanes import Lanes
 
 # The walk's nodes are 0.4 decades apart where they are wanted themselves, and further for starts.
 STRIDE, START_STRIDE = np.log(10) * np.array([0.4, 0.7])
-START = Goal(3e-2, proved=False)
-# Exact solutions this far apart in log λ give those between them a start within about 10⁻⁶.
-SPACING = 0.5
-# Solutions that will be interpolated aim so many times below `tol`.
-MARGIN = 30
+# Before a proof: a node of the walk, and then what float32 can add for every lane.
+START, CLOSER = Goal(0.1, proved=False), Goal(1e-4, proved=False, optional=True)
+# Solutions this far apart in log λ, and so many times within `tol`, give those between them a start
+# that needs no step.
+SPACING, MARGIN = 0.35, 30
+# With fewer columns of θ, it is the passes that cost, and not the lanes.
+WIDE = 96
+
+Found = Iterator[tuple[Host, Solution]]  # places in the grid, and solutions (λ, problems, ...)
 
 
 class Path:
@@ -33,10 +37,8 @@ class Path:
         self.nodes: dict[float, Host] = {}  # by log λ: (problems, classes, width)
         self.forgotten = np.inf  # the lowest node that there was no room to keep
 
-    def solve(
-        self, lams: Host, problems: Host, goal: Goal, near: Host | None = None
-    ) -> Iterator[tuple[Host, Solution]]:
-        """Yields places in the rising `lams` (λ, problems or 1), and solutions (λ, problems, ...).
+    def solve(self, lams: Host, problems: Host, goal: Goal, near: Host | None = None) -> Found:
+        """`lams` is rising, (λ, problems or 1).
 
         `near` is a start for every problem, for use while nothing else is known.
         """
@@ -45,8 +47,9 @@ class Path:
         for part in reversed(batches(len(x), self.most_kept / 2)):
             todo, spent = np.arange(part.start, part.stop), np.zeros(lams.shape, int)
             for i in self._walk(x, todo, goal):
+                guess = self.start(x[[i]], self.every)
                 found = self._minimise(
-                    lams[[i]], x[[i]], self.every, START if goal.proved else goal
+                    lams[[i]], self.every, guess, 0, START if goal.proved else goal
                 )
                 self.nodes[x[i]], spent[i] = found.theta[0], found.passes[0]
                 while len(self.nodes) > self.most_kept / 2 + 2:
@@ -55,20 +58,8 @@ class Path:
                 if not goal.proved:
                     todo = todo[todo != i]
                     yield np.array([i]), Solution(*(part[:, problems] for part in found))
-            solved: dict[float, Host] = {}
-            for wave, margin in self._waves(x, todo, len(problems), goal):
-                used = spent[wave][:, problems].ravel()
-                found = self._minimise(
-                    lams[wave],
-                    x[wave],
-                    problems,
-                    goal._replace(margin=margin),
-                    solved if margin == 1 else {},
-                    used,
-                )
-                if margin > 1:
-                    solved |= dict(zip(x[wave], found.theta, strict=True))
-                yield wave, found
+            for some, found in self._fill(lams[todo], x[todo], problems, spent[todo], goal):
+                yield todo[some], found
 
     def _walk(self, x: Host, todo: Host, goal: Goal) -> Iterator[int]:
         """The places to solve one after another, until none of `todo` lies below all the nodes."""
@@ -78,49 +69,55 @@ class Path:
         if x[todo[-1]] >= self.forgotten + stride:
             self.nodes, self.forgotten = {}, np.inf
         for i in todo[::-1]:
-            lowest = min(self.nodes, default=np.inf)
-            if x[i] <= lowest - stride or (i == todo[0] and x[i] < lowest):
+            ends = np.array([x[i], min(self.nodes, default=np.inf)])
+            here, lowest = self._even(ends) if goal.proved else ends
+            if here <= lowest - stride or (i == todo[0] and ends[0] < ends[1]):
                 yield i
 
-    def _waves(
-        self, x: Host, todo: Host, problems: int, goal: Goal
-    ) -> Iterator[tuple[Host, float]]:
-        """Places to solve together, and their margin. On a fine grid, most need only one pass."""
-        waves = [(todo, 1.0)]
-        if goal.proved and not self.together and len(todo) > EXACT:
-            every = int(round(SPACING / np.median(np.diff(x[todo]))))
-            # A polynomial is least sure at the ends.
-            nodes = np.union1d(todo[:: max(every, 1)], todo[[1, 2, -3, -2, -1]])
-            waves = [(nodes, MARGIN), (np.setdiff1d(todo, nodes), 1)]
-        for wave, margin in waves:
-            for part in batches(len(wave), self.most_lanes / problems):
-                yield wave[part], margin if len(waves[-1][0]) else 1
+    def _even(self, x: Host) -> Host:
+        """log λ, drawn together below the loss's least curvature, where θ hardly moves."""
+        return np.logaddexp(x, np.log(self.driver.curvatures.least))
 
-    def start(self, x: Host, problems: Host, solved: dict[float, Host] | None = None) -> Host:
+    def _fill(self, lams: Host, x: Host, problems: Host, spent: Host, goal: Goal) -> Found:
+        """Many λ to a pass. On a fine grid some go first, and the others start from them."""
+        driver, first, z = self.driver, np.arange(len(x)), self._even(x)
+        columns = len(x) * len(problems) * driver.problems.classes
+        if goal.proved and not self.together and len(x) > EXACT and columns >= WIDE:
+            first = spaced(z, max(SPACING, 1.5 * np.median(np.diff(x))))
+        rest, solved = np.setdiff1d(np.arange(len(x)), first), []
+        fine = len(rest) > len(first)
+        cheaper = driver.gradient_dtype(CLOSER) == F32 and not driver.problems.loss.tile.double
+        closer = [CLOSER] if goal.proved and cheaper and not self.together else []
+
+        def solve(some: Host, guess: Host, *goals: Goal) -> Solution:
+            return self._minimise(lams[some], problems, guess, spent[some][:, problems], *goals)
+
+        for part in batches(len(first), self.most_lanes / len(problems)):
+            some, aim = first[part], goal._replace(margin=MARGIN if fine else 1)
+            found = solve(some, self.start(x[some], problems), *closer, aim)
+            solved.append(found.theta)
+            yield some, found
+        for part in batches(len(rest), self.most_lanes / len(problems)):
+            guess = from_exact(z[first], np.concatenate(solved), z[rest[part]])
+            yield rest[part], solve(rest[part], guess, *([] if fine else closer), goal)
+
+    def start(self, x: Host, problems: Host) -> Host:
         """(x, problems, classes, width). NaN stands for the model with only an intercept."""
-        with np.errstate(all="ignore"):
-            if solved:
-                return from_exact(np.sort(list(solved)), [solved[key] for key in sorted(solved)], x)
-            if keys := sorted(self.nodes):
-                thetas = [self.nodes[key][as_slice(problems)] for key in keys]
-                return from_rough(np.array(keys), thetas, x, self.driver.problems.factor[0] > 0)
-        shape = len(x), len(problems), self.driver.problems.classes, -1
+        if keys := sorted(self.nodes):
+            thetas = [self.nodes[key][as_slice(problems)] for key in keys]
+            return from_rough(np.array(keys), thetas, x, self.driver.problems.factor[0] > 0)
         if self.near is not None:
             return np.repeat(self.near[None, problems], len(x), axis=0)
-        return np.full((*shape[:-1], self.driver.problems.data.shape[1]), np.nan)
+        shape = self.driver.problems.classes, self.driver.problems.data.shape[1]
+        return np.full((len(x), len(problems), *shape), np.nan)
 
     def _minimise(
-        self,
-        lams: Host,
-        x: Host,
-        problems: Host,
-        goal: Goal,
-        solved: dict[float, Host] | None = None,
-        spent: Host | int = 0,
+        self, lams: Host, problems: Host, guess: Host, spent: Host | int, *goals: Goal
     ) -> Solution:
-        guess, lanes = (
-            self.start(x, problems, solved),
-            Lanes(np.tile(problems, len(x)), lams[:, problems].ravel()),
-        )
-        found = self.driver.minimise(lanes, guess.reshape(-1, *guess.shape[2:]), goal, spent)
-        return Solution(*(part.reshape(len(x), len(problems), *part.shape[1:]) for part in found))
+        """To each goal in turn. `guess` and `spent` are (λ, problems, ...), like the result."""
+        lanes = Lanes(np.tile(problems, len(lams)), lams[:, problems].ravel())
+        theta, spent = guess.reshape(-1, *guess.shape[2:]), np.ravel(spent)
+        for goal in goals:
+            found = self.driver.minimise(lanes, theta, goal, spent)
+            theta, spent = found.theta, found.passes
+        return Solution(*(x.reshape(len(lams), len(problems), *x.shape[1:]) for x in found))
