@@ -102,9 +102,12 @@ class Iterative:
         size = folds.size * problem.targets * (8 * FOLD_PER_ROW * m + 16 * self.theta_bytes)
         size += self.apart * len(self.batches) * 8 * 4 * m**2
         self.keep = len(self.batches) == 1 or size <= problem.scratch / 2
-        self.pace = 2, 1 if self.keep else 6
         self.kept: dict[int, _Batch] = {}
         self.last = np.inf  # the λ from which to look ahead
+
+    @property
+    def pace(self) -> tuple[int, int]:
+        return 2, next(self._batches(range(1))).path.abreast if self.keep else 6
 
     @cached_property
     def shared(self) -> Data:

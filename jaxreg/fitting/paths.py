@@ -86,8 +86,9 @@ LOSS_ERROR = 1e-4
 class Solver(Protocol):
     """Fits some folds. It keeps what it can for the next call."""
 
-    # How a search should walk: the grid's points from one λ to the next, and the λ in a call.
-    pace: tuple[int, int]
+    @property
+    def pace(self) -> tuple[int, int]:
+        """How a search should walk: the grid's points from one λ to the next, and λ in a call."""
 
     def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
         """`lams` is (λ, 1), distinct and rising, or (1, targets)."""

@@ -70,13 +70,15 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Host:
     """An empty array on a 64-byte boundary, which JAX's CPU backend uses in place."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
+    start = -raw.__array_interface__["data"][0] % 64
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def as_slice(index: Host) -> Any:
     """A slice in place of consecutive numbers, so that indexing copies nothing."""
-    run = len(index) and index[-1] - index[0] == len(index) - 1 and (np.diff(index) == 1).all()
+    if not len(index) or index[-1] - index[0] != len(index) - 1:
+        return index
+    run = len(index) < 3 or (index[1:] > index[:-1]).all()
     return slice(index[0], index[-1] + 1) if run else index
 
 

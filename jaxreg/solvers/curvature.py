@@ -15,7 +15,6 @@ from jaxreg.linalg.hessians import joint_hessians, joint_inverse, own_curvature
 from jaxreg.runtime.arrays import (
     Host,
     Tensor,
-    as_slice,
     batches,
     centred,
     dot,
@@ -97,18 +96,18 @@ class PerClass:
             grad = (grad / size).astype(scale.dtype)
         step = grad * scale
 
-        def some(task: tuple[int, slice]) -> None:
-            lanes = (
-                slice(None) if len(self.roots) == 1 else as_slice(np.flatnonzero(group == task[0]))
-            )
-            root, vectors = self.roots[task[0]][task[1]], step[lanes, task[1]].swapaxes(0, 1)
-            step[lanes, task[1]] = (vectors @ root.mT @ root).swapaxes(0, 1)
+        def some(task: tuple[Any, Host, slice]) -> None:
+            lanes, roots, classes = task
+            root, vectors = roots[classes], step[lanes, classes].swapaxes(0, 1)
+            step[lanes, classes] = (vectors @ root.mT @ root).swapaxes(0, 1)
 
-        runs, groups = (
-            shares(grad.shape[1], self.threads),
-            [g for g in set(group.tolist()) if self.roots[g] is not None],
-        )
-        side_by_side(some, [(g, run) for run in runs for g in groups], self.threads)
+        members: dict[int, list[int]] = {}
+        for lane, own in enumerate(group.tolist()):
+            if self.roots[own] is not None:
+                members.setdefault(own, []).append(lane)
+        runs = shares(grad.shape[1], self.threads)
+        tasks = [(lanes, self.roots[own], run) for run in runs for own, lanes in members.items()]
+        side_by_side(some, tasks, self.threads)
         step *= scale
         return centred(step) if size is None else centred(step * size)
 
@@ -152,7 +151,8 @@ def _pooled(
 
 
 def _spread(places: Host) -> Host:
-    return places[np.linspace(0, len(places) - 1, min(len(places), POOLED)).round().astype(int)]
+    last = len(places) - 1
+    return places if last < POOLED else places[np.arange(POOLED) * last // (POOLED - 1)]
 
 
 def pooled_curvature(
@@ -241,8 +241,8 @@ class Curvatures:
     def sample(self, lanes: float = POOLED) -> float:
         """How many rows a matrix takes: they cost about a pass of so many lanes."""
         m, width = self.problems.data.shape
-        rows = np.clip(4 * m / width * lanes, ROWS_PER_COLUMN * width, MOST_ROWS_PER_COLUMN * width)
-        return min(max(rows, LEAST_ROWS), m)
+        rows = min(4 * m / width * lanes, MOST_ROWS_PER_COLUMN * width)
+        return min(max(rows, ROWS_PER_COLUMN * width, LEAST_ROWS), m)
 
     def price(self, kind: Kind, lanes: Lanes, fresh: bool = False) -> float:
         """What this kind adds to the work on these lanes, in passes over them."""

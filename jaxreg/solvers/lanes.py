@@ -151,10 +151,10 @@ class Problems:
         self.likelihood, self.classes, self.data = likelihood, classes, data
         self.rows, self.factor = rows, factor
         self.total, self.held_out_total = rows.weight.sum(axis=1), rows.held_out.sum(axis=1)
-        work = data.shape[0] * (data.shape[1] + ROW_WORK) * classes * len(factor)
+        self.work = data.shape[0] * (data.shape[1] + ROW_WORK) * classes * len(factor)
         share, most = -(-data.shape[0] // data.threads), data.layout.room / 2
         tile = Tile.fitting(max(len(factor), 4), classes, share, most)
-        self.loss = Loss(likelihood, tile._replace(double=work < COMPILE_WORK))
+        self.loss = Loss(likelihood, tile._replace(double=self.work < COMPILE_WORK))
         self.null = self._null()
         self.saturated = np.zeros((2, len(factor)))
         if saturated := likelihood.measure.saturated:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxreg.runtime.arrays import F32, Host, as_slice, batches
+from jaxreg.solvers.curvature import CALL
 from jaxreg.solvers.driver import Driver, Solution
 from jaxreg.solvers.goals import Goal
 from jaxreg.solvers.interpolation import EXACT, from_exact, from_rough, positions, spaced
@@ -35,6 +36,8 @@ class Path:
         self.most_kept = int(max(min(most_kept, 1e6), 3))
         self.every = np.arange(len(driver.problems.factor))
         self.nodes: dict[float, Host] = {}  # by log λ: (problems, classes, width)
+        # Where the calls from Python cost more than the sums, two nodes share each pass.
+        self.abreast = 2 if driver.problems.work < 4 * CALL else 1
         self.forgotten = np.inf  # the lowest node that there was no room to keep
 
     def solve(self, lams: Host, problems: Host, goal: Goal, near: Host | None = None) -> Found:
@@ -46,33 +49,35 @@ class Path:
         x, self.near = positions(lams[:, 0]), near
         for part in reversed(batches(len(x), self.most_kept / 2)):
             todo, spent = np.arange(part.start, part.stop), np.zeros(lams.shape, int)
-            for i in self._walk(x, todo, goal):
-                guess = self.start(x[[i]], self.every)
-                found = self._minimise(
-                    lams[[i]], self.every, guess, 0, START if goal.proved else goal
-                )
-                self.nodes[x[i]], spent[i] = found.theta[0], found.passes[0]
+            for some in self._walk(x, todo, goal):
+                guess, aim = self.start(x[some], self.every), START if goal.proved else goal
+                found = self._minimise(lams[some], self.every, guess, 0, aim)
+                self.nodes |= dict(zip(x[some], found.theta, strict=True))
+                spent[some] = found.passes
                 while len(self.nodes) > self.most_kept / 2 + 2:
                     self.forgotten = max(self.nodes)
                     del self.nodes[self.forgotten]
                 if not goal.proved:
-                    todo = todo[todo != i]
-                    yield np.array([i]), Solution(*(part[:, problems] for part in found))
+                    todo = todo[~(todo[:, None] == some).any(axis=1)]
+                    yield some, Solution(*(part[:, problems] for part in found))
             for some, found in self._fill(lams[todo], x[todo], problems, spent[todo], goal):
                 yield todo[some], found
 
-    def _walk(self, x: Host, todo: Host, goal: Goal) -> Iterator[int]:
-        """The places to solve one after another, until none of `todo` lies below all the nodes."""
+    def _walk(self, x: Host, todo: Host, goal: Goal) -> Iterator[Host]:
+        """The places to solve in turn, until none of `todo` lies below all the nodes."""
         if self.together and len(todo) > 1:
             return
-        stride = 0.99 * (START_STRIDE if goal.proved else STRIDE)
+        stride, some = 0.99 * (START_STRIDE if goal.proved else STRIDE), list[int]()
         if x[todo[-1]] >= self.forgotten + stride:
             self.nodes, self.forgotten = {}, np.inf
         for i in todo[::-1]:
-            ends = np.array([x[i], min(self.nodes, default=np.inf)])
+            ends = np.array([x[i], x[some[-1]] if some else min(self.nodes, default=np.inf)])
             here, lowest = self._even(ends) if goal.proved else ends
             if here <= lowest - stride or (i == todo[0] and ends[0] < ends[1]):
-                yield i
+                some.append(i)
+            if some and (i == todo[0] or goal.proved or len(some) >= self.abreast):
+                yield np.array(some[::-1])
+                some = []
 
     def _even(self, x: Host) -> Host:
         """log λ, drawn together below the loss's least curvature, where θ hardly moves."""
