@@ -35,8 +35,8 @@ def test_a_slightly_wrong_answer_is_caught(monkeypatch, part, field):
 
 @pytest.mark.parametrize(
     "seed",
-    [1553, 2958, 3738],
-    ids=["float32 on near duplicates", "a tail beside large coefficients", "a rare feature's tail"],
+    [1553, 2958, 3738, 41183],
+    ids=["float32 near duplicates", "a tail beside large θ", "a rare tail", "a blurred kernel"],
 )
 def test_errors_that_a_small_step_hides_are_found(seed):
     assert fuzz.judge(seed)[0] == fuzz.MATCHED

@@ -81,7 +81,7 @@ def test_a_search_suits_a_gpu_and_compiles_once(programs, family, m, n, dtype, g
 
 @on_a_cpu
 @pytest.mark.parametrize("family", ["logistic", "softmax", "poisson"])
-@pytest.mark.parametrize("m, n", [(300, 8), (40, 900), (40_000, 90)])
+@pytest.mark.parametrize("m, n", [(300, 8), (40, 900), (20_000, 90)])
 def test_a_default_call_compiles_few_programs_and_nearby_shapes_share_them(programs, family, m, n):
     jaxreg.cross_validate(*reference.make_data(family, m, n), family=family)
     assert 1 <= len(programs) <= 6
@@ -97,6 +97,14 @@ def test_the_closed_form_compiles_nothing(programs, m, n, given):
     X, y = reference.make_data("linear", m, n)
     jaxreg.cross_validate(X, y, keep_predictions=True, **given).best.score(X, y)
     assert not programs
+
+
+@on_a_cpu
+def test_new_widths_compile_nothing(programs):
+    for n in range(3, 40, 4):
+        X, y = reference.make_data("logistic", 200, n)
+        jaxreg.fit(X, y, family="logistic").predict_proba(X)
+    assert len(programs) <= 2
 
 
 def test_the_cache_lets_go_of_old_programs():

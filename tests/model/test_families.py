@@ -8,6 +8,7 @@ from samples import (
     LAMS,
     any_best_lam,
     assert_same_model,
+    assert_solves,
     each_shape,
     options,
     pairs_of,
@@ -141,3 +142,14 @@ def test_the_logistic_loss_is_right_to_rounding_far_into_both_tails(dtype, x64):
     loss = BUILT_IN["logistic"].function(jnp.asarray(eta), jnp.zeros((), dtype))
     assert loss.dtype == dtype
     assert_allclose(loss, np.logaddexp(0, eta.astype(np.longdouble)), rtol=4 * np.finfo(dtype).eps)
+
+
+def test_a_new_family_reads_its_variables_afresh():
+    X, y = sample("linear")
+
+    def shifted(eta, y):
+        return (eta - factor * y) ** 2 / 2
+
+    for factor in (1.0, 7.0):
+        fit = jaxreg.fit(X, y, family=jaxreg.Family(shifted))
+        assert_solves(fit, X, factor * y)

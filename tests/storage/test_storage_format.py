@@ -26,7 +26,7 @@ import jaxreg
 from jaxreg.runtime.shown import Shown
 from jaxreg.storage import labels, records
 
-SAVED = Path(__file__).parent / "saved"
+SAVED = Path(__file__).parents[1] / "saved"
 CURRENT = sorted((SAVED / f"v{records.VERSION}").glob("*.npz"))
 GAMMA = jaxreg.Family(lambda eta, y: y * jnp.exp(-eta) + eta, mean=jnp.exp)
 NAMES = [
