@@ -38,7 +38,6 @@ WORKLOADS = {
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux's /proc")
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
-@pytest.mark.slow
 def test_the_peak_is_one_copy_of_the_data_the_results_and_a_gigabyte(workload, optimised_children):
     script = SCRIPT.format(**dict(zip(FIELDS, workload, strict=True)))
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -79,7 +79,6 @@ def test_first_and_second_derivatives_in_every_argument(family, m, n, outputs, x
     np.testing.assert_allclose(hessian, np.array(bends) / (4 * h**2), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.slow
 def test_large_softmax_on_wide_data_is_right_in_reverse_over_reverse(x64):
     X, y = reference.make_data("softmax", 46, 50, classes=8)
     mix = np.random.default_rng(0).standard_normal((50, 8))

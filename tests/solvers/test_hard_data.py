@@ -72,23 +72,19 @@ def test_weights_over_twelve_orders():
     assert_validates(X, y, "logistic", sample_weight=np.logspace(-9, 3, M))
 
 
-@pytest.mark.slow
 def test_softmax_with_unlike_units_and_a_rare_class():
     X, y = reference.make_data("softmax", M, 14)
     y[9:] = np.minimum(y[9:], 1)
     assert_validates(X * np.logspace(-2, 2, 14), y, "softmax")
 
 
-@pytest.mark.parametrize(
-    "dtype, tol", [(np.float64, 1e-6), pytest.param(np.float32, 1e-3, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("dtype, tol", [(np.float64, 1e-6), (np.float32, 1e-3)])
 def test_unscaled_spambase(read, dtype, tol):
     table = read("spambase.csv")
     X, y = table.drop(columns="spam").to_numpy(dtype), table.spam.to_numpy()
     assert_validates(X, y, "logistic", tol=tol)
 
 
-@pytest.mark.slow
 def test_a_thousand_classes():
     """The whole Hessian would take 8 GB, so the answer is checked by its gradient instead."""
     rng, lam = np.random.default_rng(0), 3.0
