@@ -17,6 +17,8 @@ from jaxreg.solvers.step import State
 
 # How much of the gradient an iterative step may leave: at most, and where no proof is near.
 LOOSE, ROUGH = 0.3, 0.05
+# Such a rough step leaves this share of the error, which is more than of the gradient.
+LEFT = 3 * ROUGH
 # A bound is given more effort where rounding is over this part of `tol`.
 SWAMPED = 10
 # A held-out loss gains nothing from coefficients that are more exact than this.
@@ -84,7 +86,8 @@ class LossJudge(Judge):
     """Also estimates the held-out loss's error, to first order.
 
     With ν the gradient's size and σ that of the held-out loss's gradient, both in H⁻¹'s norm, the
-    error is at most σ·ν by Cauchy-Schwarz. The last step then takes most of it away.
+    error is at most σ·ν by Cauchy-Schwarz. The last step corrects the loss too. That is counted on
+    only where it is Newton's own.
     """
 
     measuring = True
@@ -100,6 +103,7 @@ class LossJudge(Judge):
         self.grad, (self.sigma, self.drift) = np.zeros_like(theta), np.zeros((2, len(own)))
 
     def see(self, place: Host, state: State, theta: Host, sums: Sums, curvature: Curvature) -> Host:
+        self.newton = not curvature.memory
         if self.measuring:
             self.grad[place] = grad = np.nan_to_num(centred(sums.held_out_grad), posinf=0, neginf=0)
             step = curvature.solve(place, theta, grad, np.full(len(place), LOOSE))
@@ -113,13 +117,14 @@ class LossJudge(Judge):
         drift = self.drift[place]
         self.measuring = bool((drift > sigma).any() or not state.started.all())
         known = np.abs(dot(self.grad[place], state.direction))
-        error = (known + (sigma + drift) * nu) * self.per_row[place]
+        error = (LEFT * sigma * nu if self.newton else known + sigma * nu) + drift * nu
+        error *= self.per_row[place]
         allowed = np.fmin(self.most[place], self.share * np.abs(loss))
         return np.maximum(estimate, np.fmin(error / allowed, estimate * self.goal.tol / LAST_DIGIT))
 
     def last_step(self, place: Host, step: Host) -> tuple[Host, Host]:
         change = dot(self.grad[place], step) * self.per_row[place]
-        return step, np.where(np.abs(change) <= self.most[place], change, 0)
+        return step, np.where(LEFT * np.abs(change) <= self.most[place], change, 0)
 
 
 class Proof(Judge):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxreg.runtime.arrays import F32, Host, as_slice, batches
-from jaxreg.solvers.curvature import CALL
+from jaxreg.solvers.curvature import CALL, Kind
 from jaxreg.solvers.driver import Driver, Solution
 from jaxreg.solvers.goals import Goal
 from jaxreg.solvers.interpolation import EXACT, from_exact, from_rough, positions, spaced
@@ -92,7 +92,11 @@ class Path:
         rest, solved = np.setdiff1d(np.arange(len(x)), first), []
         fine = len(rest) > len(first)
         cheaper = driver.gradient_dtype(CLOSER) == F32 and not driver.problems.loss.tile.double
-        closer = [CLOSER] if goal.proved and cheaper and not self.together else []
+        closer = (
+            [CLOSER]
+            if goal.proved and cheaper and driver.kind <= Kind.OWN and not self.together
+            else []
+        )
 
         def solve(some: Host, guess: Host, *goals: Goal) -> Solution:
             return self._minimise(lams[some], problems, guess, spent[some][:, problems], *goals)
