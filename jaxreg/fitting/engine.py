@@ -23,11 +23,9 @@ def solver_for(
     """
     if not (lams.all() and problem.setup.penalty_factor.any()):
         problem.require_squares("A fit without a penalty, as at λ = 0,")
-    return (
-        ClosedForm(problem, folds, scored)
-        if problem.closed_form
-        else Iterative(problem, folds, near)
-    )
+    if problem.closed_form:
+        return ClosedForm(problem, folds, scored)
+    return Iterative(problem, folds, near)
 
 
 def solve_lanes(

@@ -16,7 +16,7 @@ DELAY = 2  # seconds
 
 
 class ConvergenceWarning(UserWarning):
-    """A fit did not reach `tol`. The result's `converged` says which."""
+    """A fit did not reach `tol`. The result's `status` says which, and why."""
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -7,7 +7,6 @@ do no harm.
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -77,27 +76,20 @@ class Iterative:
         self.problem, self.folds, budget = problem, folds, problem.budget
         self.reduced = problem.wide and not budget.matrix_free
         self.near = None if self.reduced else near
-        width, m = (
-            min(problem.design.shape) if self.reduced else problem.design.shape[1],
-            problem.rows,
-        )
+        width = min(problem.design.shape) if self.reduced else problem.design.shape[1]
+        m = problem.rows
         self.theta_bytes = 8 * problem.columns * width
-        numbers = LANE_PER_FEATURE if budget.matrix_free else 3 * PerClass.memory + 16
-        lane = numbers * self.theta_bytes + 8 * LANE_PER_ROW * problem.columns * (
-            m if budget.matrix_free else min(m, 512)
-        )
+        numbers, rows = 3 * PerClass.memory + 16, min(m, 512)
+        numbers, rows = (LANE_PER_FEATURE, m) if budget.matrix_free else (numbers, rows)
+        lane = numbers * self.theta_bytes + 8 * LANE_PER_ROW * problem.columns * rows
         self.most_lanes = max(min(problem.scratch / 3 / lane, max(WIDEST / problem.columns, 8)), 1)
         most = min(self.most_lanes, problem.scratch / 4 / (8 * FOLD_PER_ROW * m))
         # Standardised wide data has a kernel for each set of weights.
         self.apart = self.reduced and problem.setup.standardize
         fold_count = 1 if self.apart else even(folds.size, most)
         by_target = self.apart and problem.class_weight is not None
-        self.batches = list(
-            product(
-                batches(problem.targets, 1 if by_target else most / fold_count),
-                batches(folds.size, fold_count),
-            )
-        )
+        targets = batches(problem.targets, 1 if by_target else most / fold_count)
+        self.batches = list(product(targets, batches(folds.size, fold_count)))
         # A batch holds its rows, some solutions and perhaps its own axes.
         size = folds.size * problem.targets * (8 * FOLD_PER_ROW * m + 16 * self.theta_bytes)
         size += self.apart * len(self.batches) * 8 * 4 * m**2
@@ -178,31 +170,23 @@ class _Batch:
 
     def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
         problems = np.flatnonzero(np.repeat([k in folds for k in self.folds], self.count))
-        lams, goal = (
-            np.broadcast_to(lams, (len(lams), self.count))[:, self.target],
-            self._goal(accuracy),
-        )
-        near = self.solver.near
+        lams = np.broadcast_to(lams, (len(lams), self.count))[:, self.target]
+        goal = self._goal(accuracy)
+        problem, near = self.solver.problem, self.solver.near
         near = None if near is None else near[self.targets][self.target]
+        solved = self.path.solve(lams, problems, goal, near)
+        careful = problem.budget.has_room_for_care(problem.design.shape)
         for places, found in (
-            self._guesses(lams, problems)
-            if accuracy == Accuracy.AHEAD
-            else self.path.solve(lams, problems, goal, near)
+            self._guesses(lams, problems) if accuracy == Accuracy.AHEAD else solved
         ):
-            retry = np.isin(found.status, (Status.ROUNDING, Status.NOT_SMOOTH))
-            retry &= self.solver.problem.budget.has_room_for_care(self.solver.problem.design.shape)
-            for own in batches(len(problems), self.count):
-                if not retry[:, own].any():
-                    yield self._piece(self.path, problems[own], places, found, np.s_[:, own], lams)
-                    continue
-                for i in range(own.start, own.stop):
-                    one, again = problems[i : i + 1], retry[:, i]
-                    if not again.all():
-                        yield self._piece(
-                            self.path, one, places[~again], found, np.s_[~again, i : i + 1], lams
-                        )
-                    if again.any():
-                        yield from self._carefully(one, places[again], lams, goal)
+            retry = np.isin(found.status, (Status.ROUNDING, Status.NOT_SMOOTH)) & careful
+            for own in batches(len(problems), 1 if retry.any() else self.count):
+                some, again = problems[own], retry[:, own].any(axis=1)
+                if not again.all():
+                    kept = Solution(*(x[~again, own] if again.any() else x[:, own] for x in found))
+                    yield self._piece(self.path, some, places[~again], kept, lams)
+                if again.any():
+                    yield from self._carefully(some, places[again], lams, goal)
 
     def _guesses(self, lams: Host, problems: Host) -> Iterator[tuple[Host, Solution]]:
         for i, lam in enumerate(lams[:, 0]):
@@ -215,17 +199,15 @@ class _Batch:
         axes = Spectra(problem).careful(self.rows.weight[one[0]])
         path = self._path(Data(axes, problem.scratch / 2, beside=problem.beside(len(places))), one)
         for some, found in path.solve(lams[places][:, one], np.arange(1), goal):
-            yield self._piece(path, one, places[some], found, np.s_[:], lams)
+            yield self._piece(path, one, places[some], found, lams)
 
     def _piece(
-        self, path: Path, problems: Host, places: Host, found: Solution, where: Any, lams: Host
+        self, path: Path, problems: Host, places: Host, found: Solution, lams: Host
     ) -> Piece:
         """Some lanes of one fold."""
-        theta, status, passes, loss = (part[where] for part in found)
-        frame, first = (
-            path.driver.problems.data.frame,
-            self.targets.start + self.target[problems[0]],
-        )
+        theta, status, passes, loss = found
+        frame = path.driver.problems.data.frame
+        first = self.targets.start + self.target[problems[0]]
         return Piece(
             self.folds[problems[0] // self.count],
             places,

@@ -122,11 +122,10 @@ class ClosedForm:
                 self.sums = FoldMoments(Targets(self.problem, part), self.folds, self.by_cells)
             for group in batches(len(folds), self.problem.design.layout.threads):
                 for k, fold in self._prepared(self.sums, folds[group], span):
+                    pieces = self._pieces(self.sums, k, fold, for_targets(lams, part), accuracy)
                     with np.errstate(all="ignore"):
-                        pieces = list(
-                            self._pieces(self.sums, k, fold, for_targets(lams, part), accuracy)
-                        )
-                    yield from pieces
+                        found = list(pieces)
+                    yield from found
 
     def _prepared(self, sums: FoldMoments, folds: range, span: Host) -> Iterator[tuple[int, _Fold]]:
         """These folds with their axes, which are found side by side, and their moments."""
@@ -136,9 +135,8 @@ class ClosedForm:
         trained = {k: None if problem.wide else sums.over(train[k]) for k in stale}
         new = [k for k in stale if k not in self.kept]
         grams = [(trained[k] or [None])[0] for k in new]
-        axes = (
-            self.spectra.fast([problem.weight * train[k] for k in new], grams, span) if new else []
-        )
+        weights = [problem.weight * train[k] for k in new]
+        axes = self.spectra.fast(weights, grams, span) if new else []
         found = self.kept | dict(zip(new, map(_Fold, axes), strict=True))
         for k in folds:
             fold = found[k]
@@ -203,11 +201,8 @@ class ClosedForm:
             return None
         tested = sums.over(test)
         found = squared_errors(path.frame, path.coords, path.lams[:, 0], tested)
-        return (
-            found / (self.problem.weight @ test)
-            if np.all(found >= CANCELLATION * tested.squares)
-            else None
-        )
+        sound = np.all(found >= CANCELLATION * tested.squares)
+        return found / (self.problem.weight @ test) if sound else None
 
 
 def _refined(piece: Piece, targets: Targets, weight: Host) -> Iterator[Piece]:

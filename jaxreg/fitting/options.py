@@ -53,7 +53,7 @@ HELP = """
         penalty_factor: Multiplies λ for each feature; 0 leaves it free. A dict gives it by column.
         standardize: Penalise the coefficients of z-scored features. Results keep X's units.
         fit_intercept: The intercept is never penalised.
-        dtype: float32 or float64. By default float32 only for X in float32 or half precision.
+        dtype: That of `coef`. By default float32 only for X in float32 or half precision.
         tol: The relative error allowed in the coefficients: 1e-6, or 1e-3 in float32.
         max_iter: The most passes over the data for one λ, fold and target.
         progress: Whether to show a bar. By default it appears after two seconds, except in logs.

@@ -79,9 +79,8 @@ def in_range(response: Response, offset: Host | None) -> tuple[Response, Host | 
     if np.abs(exponent).max() < 100:
         return response, offset
     unit = np.ldexp(1.0, exponent)
-    return response._replace(
-        values=values / unit, unit=unit
-    ), None if offset is None else offset / unit
+    offset = None if offset is None else offset / unit
+    return response._replace(values=values / unit, unit=unit), offset
 
 
 def class_weights(class_weight: Any, response: Response, weight: Host) -> Host | None:

@@ -15,9 +15,9 @@ from scipy.sparse import issparse
 from jaxreg.fitting import inputs
 from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.feedback import listed
-from jaxreg.fitting.metrics import Scored, scorer
 from jaxreg.fitting.response import encode
 from jaxreg.model.families import Family, resolve
+from jaxreg.model.metrics import Scored, scorer
 from jaxreg.runtime.arrays import Host, slices
 from jaxreg.runtime.shown import VIEWS, Shown
 from jaxreg.solvers.status import Status
@@ -111,9 +111,8 @@ class Model(HasStatus):
                 raise ValueError(
                     f"X lacks the column {listed(missing)}, which the fit used. Add it."
                 )
-            X = nw.from_native(X, eager_only=True)[
-                :, [given.index(name) for name in names]
-            ].to_native()
+            places = [given.index(name) for name in names]
+            X = nw.from_native(X, eager_only=True)[:, places].to_native()
         matrix, _ = inputs.as_matrix(X)
         if matrix.shape[1] != (n := len(self._setup.penalty_factor)):
             raise ValueError(f"X has {matrix.shape[1]} features, but the fit has {n}.")

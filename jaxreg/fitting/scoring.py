@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxreg.data.dense import DenseBlock
 from jaxreg.data.layout import Part
-from jaxreg.fitting.metrics import Scored, Scorer
 from jaxreg.fitting.paths import Piece
 from jaxreg.fitting.problem import Problem
+from jaxreg.model.metrics import Scored, Scorer
 from jaxreg.runtime.arrays import Host, as_slice, batches, weighted_sum
 from jaxreg.runtime.threads import shares, side_by_side
 
@@ -55,10 +55,8 @@ class Tiles:
         for lams, some in groups:
             first = self.piece.targets.start
             targets = slice(first + some.start, first + some.stop)
-            eta, offset = (
-                np.asarray(path.predictor(lams, some)(rows)),
-                problem.offsets(targets, index),
-            )
+            eta = np.asarray(path.predictor(lams, some)(rows))
+            offset = problem.offsets(targets, index)
             weight = part.masked(problem.weights(self.multiplicity, targets, index))
             y = np.ascontiguousarray(problem.y(targets, index), np.float64)
             yield Scored(eta if offset is None else eta + offset[:, None], y, weight)
@@ -99,10 +97,8 @@ def tally(
     if scorer is None:
         sums += sum(side_by_side(by_rows, shares(len(tiles.parts), layout.threads), layout.threads))
     else:
-        keep = (
-            8 * multiplicity.astype(bool).sum() * piece.path.frame.shape[1] <= problem.scratch / 2
-        )
-        keep = len(tiles.groups) > 1 and (keep or problem.budget.compressed)
+        size = 8 * np.count_nonzero(multiplicity) * piece.path.frame.shape[1]
+        keep = len(tiles.groups) > 1 and (size <= problem.scratch / 2 or problem.budget.compressed)
         loaded = [piece.path.rows(part.rows) if keep else None for part in tiles.parts]
         for group in tiles.groups:
             own = [

@@ -53,10 +53,8 @@ class Spectra:
         """Axes in which the Hessian of least squares is right to `tol` at these λ."""
         gram = None
         if not self.problem.wide:
-            cells = [np.flatnonzero(weight)]
-            gram = moments(self.design, lambda rows: np.zeros((0, len(rows))), weight, cells)[
-                0
-            ].gram
+            cells, no_y = [np.flatnonzero(weight)], lambda rows: np.zeros((0, len(rows)))
+            gram = moments(self.design, no_y, weight, cells)[0].gram
         (axes,) = self.fast([weight], [gram], lams)
         with np.errstate(all="ignore"):
             return axes if axes and axes.inexact(lams).max() <= tol else self.careful(weight)

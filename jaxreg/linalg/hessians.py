@@ -56,9 +56,8 @@ def joint_inverse(hessians: Tensor, ridge: Tensor) -> Inverse:
     if classes > 1:
         # The loss ignores a shift common to all classes. Charging for it changes no step.
         diagonal = xp.diagonal(hessians, axis1=1, axis2=2).reshape(count, classes, width)
-        charge = (diagonal.min(axis=1) + ridge)[:, None, :, None, None] * xp.eye(width, dtype=bool)[
-            :, None
-        ]
+        charge = (diagonal.min(axis=1) + ridge)[:, None, :, None, None]
+        charge = charge * xp.eye(width, dtype=bool)[:, None]
         hessians = hessians.reshape(count, classes, width, classes, width) + charge
     return Inverse.of(hessians.reshape(count, classes * width, -1), xp.tile(ridge, classes))
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxreg.fitting.feedback import warn
-from jaxreg.fitting.metrics import Scorer, scorer
 from jaxreg.fitting.options import Options
 from jaxreg.fitting.problem import Problem
+from jaxreg.model.metrics import Scorer, scorer
 from jaxreg.selection.validation import Curves
 
 

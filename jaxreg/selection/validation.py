@@ -8,10 +8,10 @@ import numpy as np
 from jaxreg.data.folds import all_rows
 from jaxreg.fitting.assembly import SweepBuilder
 from jaxreg.fitting.engine import solver_for
-from jaxreg.fitting.metrics import Scorer
 from jaxreg.fitting.paths import Accuracy, Solver
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.scoring import Tiles, tally
+from jaxreg.model.metrics import Scorer
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection import leave_one_out
 from jaxreg.selection.splits import make_folds
@@ -143,17 +143,13 @@ class Validation:
         problem = self.problem
         total = np.zeros((problem.rows, problem.targets, problem.columns))
         for piece in self.solver().solve(lam.reshape(1, -1), range(self.folds.size), Accuracy.TOL):
-            tiles, found = (
-                Tiles(problem, piece, self._predicted(piece.fold)),
-                0 * total[:, piece.targets],
-            )
+            tiles = Tiles(problem, piece, self._predicted(piece.fold))
+            found = 0 * total[:, piece.targets]
             for part in tiles.parts:
-                for (_, some), tile in zip(
-                    tiles.groups, tiles.tiles(part, tiles.groups), strict=True
-                ):
-                    found[part.rows[part.real], some] = problem.likelihood.means(tile.eta)[:, 0].T[
-                        part.real
-                    ]
+                own = tiles.tiles(part, tiles.groups)
+                for (_, some), tile in zip(tiles.groups, own, strict=True):
+                    means = problem.likelihood.means(tile.eta)[:, 0].T
+                    found[part.rows[part.real], some] = means[part.real]
             total[:, piece.targets] += tiles.layout.add_up(found)
         times = sum(self._predicted(k).astype(int) for k in range(self.folds.size))
         total *= problem.unit[:, None] / np.where(times, times, np.nan)[:, None, None]

@@ -90,8 +90,8 @@ class Bound:
         if effort.any():
             weak = curvature / np.where(thorough, 1 / DOMINANT, tol / EPS / HEADROOM) / lanes.lam
             more = np.searchsorted(self.factors, np.nan_to_num(weak, nan=np.inf), "right")
-            most = np.where(
-                thorough, self.most, min(self.most, QUICK_SIZE // self.problems.classes)
+            most = np.where(thorough, np.inf, QUICK_SIZE // self.problems.classes).clip(
+                0, self.most
             )
             # Lanes with the same count share a pass.
             more = np.minimum(2 ** np.ceil(np.log2(more)), most) * (effort > Effort.FREE)

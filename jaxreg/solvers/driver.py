@@ -64,9 +64,8 @@ class Driver:
         self.problems = problems = self.bound.problems
         self.kind = self.curvatures.kinds[0]  # where the last lanes ended
         sizes = np.stack([problems.null.curvature, problems.null.slopes, problems.total])
-        in_range = (sizes.clip(1 / FLOAT32_RANGE, FLOAT32_RANGE) == sizes)[
-            :, problems.null.exists
-        ].all()
+        sizes = sizes[:, problems.null.exists]
+        in_range = np.all((sizes > 1 / FLOAT32_RANGE) & (sizes < FLOAT32_RANGE))
         self.dtype = F32 if in_range else F64  # of the curvature, until a lane stalls
 
     def gradient_dtype(self, goal: Goal) -> np.dtype:

@@ -59,11 +59,9 @@ class Hessian:
     def __init__(self, problems: Problems, lanes: Lanes, theta: Host) -> None:
         self.data, self.dtype, self.tile = problems.data, theta.dtype, problems.loss.tile
         self.ridge = problems.ridge(lanes).astype(self.dtype)
-        term, rows, piece = (
-            staged(_curvature, problems.loss),
-            problems.split(self.dtype),
-            self.tile.rows(len(theta)),
-        )
+        term = staged(_curvature, problems.loss)
+        rows = problems.split(self.dtype)
+        piece = self.tile.rows(len(theta))
         self.curvature = self.data.map(term, self.dtype, rows, lanes.problem, theta, piece=piece)
         self.products = 0
 

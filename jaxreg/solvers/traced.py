@@ -163,10 +163,8 @@ class Newton:
         self.shape = targets, _, width = len(self.lams), self.classes, len(self.columns.factor)
         self.exact = targets * (self.classes * width) ** 2 <= max(width**2, HESSIANS)
         self.eps = float(jnp.finfo(self.lams.dtype).eps)
-        self.loss, self.ridge = (
-            Loss(self.likelihood, Tile(0)),
-            each(self.lams) * self.columns.factor,
-        )
+        self.loss = Loss(self.likelihood, Tile(0))
+        self.ridge = each(self.lams) * self.columns.factor
 
     def _start(self) -> Array:
         y, weight, _, offset = self.rows
@@ -192,16 +190,12 @@ class Newton:
         theta, old = now.state.trial, now.state.best.value
         hessian, (value, grad) = Hessian(self, theta), self._evaluate(theta)
         if self.exact:
-            step, blur = (
-                hessian.precondition(grad),
-                jnp.abs(hessian.precondition(hessian.rounding())),
-            )
+            step = hessian.precondition(grad)
+            blur = jnp.abs(hessian.precondition(hessian.rounding()))
         else:
             reduction = jnp.clip(now.error / 10, 1e-4, 0.1)
-            step, blur = (
-                hessian.solve(jnp.where(each(now.active), grad, 0), reduction, ROUGH_STEPS)[0],
-                0 * grad,
-            )
+            step = hessian.solve(jnp.where(each(now.active), grad, 0), reduction, ROUGH_STEPS)[0]
+            blur = 0 * grad
         sizes = weighted_sum(
             jnp.abs(self.loss.slope_and_loss(hessian.eta, self.rows.y)[1]), self.rows.weight
         )
@@ -210,10 +204,8 @@ class Newton:
 
         error = jnp.where(accept, hessian.error(theta, jnp.abs(step) + blur), now.error)
         progress = accept & ((value < old - slack) | (error < 0.9 * now.error))
-        idle, steps = (
-            jnp.where(progress, 0, now.idle + (value <= old + slack)),
-            now.steps + now.active,
-        )
+        idle = jnp.where(progress, 0, now.idle + (value <= old + slack))
+        steps = now.steps + now.active
         going = (
             (error > self.tol) & (idle < STALL) & (state.length > 1e-30) & (steps < NEWTON_STEPS)
         )

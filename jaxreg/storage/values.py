@@ -83,10 +83,8 @@ def decode(
         return node
     ((tag, body),) = node.items()
     if tag in RECORDS:
-        (cls, fields), found = (
-            RECORDS[tag],
-            {name: inner(item) for name, item in dict(body).items()},
-        )
+        (cls, fields) = RECORDS[tag]
+        found = {name: inner(item) for name, item in dict(body).items()}
         for older in range(version, VERSION):
             found = UPGRADES[older](tag, found)
         return cls(**{attribute: found[name] for name, attribute in fields.items()})

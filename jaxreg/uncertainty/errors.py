@@ -193,10 +193,8 @@ class _Errors:
         fit, shape = self.fit, (len(self.fit.coef) + 1, *np.shape(self.fit.intercept))
         variance = np.diagonal(self.spread, axis1=1, axis2=2) if self.whole else self.spread
         error = (np.sqrt(variance.T) * self.problem.unit).reshape(shape).astype(fit.coef.dtype)
-        self.spread, self.dispersion = (
-            self.problem.reported(self.spread.T).T,
-            self.problem.reported(self.dispersion),
-        )
+        self.spread = self.problem.reported(self.spread.T).T
+        self.dispersion = self.problem.reported(self.dispersion)
         covariance = None
         if self.whole and self.problem.response.many:
             covariance = np.moveaxis(self.spread, 0, -1)

@@ -70,11 +70,9 @@ def bootstrap(
     for piece in resamples.solve(lams, _start(problem, fit)):
         builder.add(piece)
         assert isinstance(builder.coef, np.ndarray)
-        k, targets, sound = (
-            piece.fold,
-            piece.targets,
-            builder.status[0, piece.targets] == Status.CONVERGED,
-        )
+        k = piece.fold
+        targets = piece.targets
+        sound = builder.status[0, piece.targets] == Status.CONVERGED
         # What is left of a failed draw looks like an answer, and would enter any mean unnoticed.
         coef[k, :, targets] = np.where(sound[:, None], builder.coef[0, :, targets], np.nan)
         intercept[k, targets] = np.where(sound[:, None], builder.intercept[0, targets], np.nan)

@@ -14,9 +14,9 @@ import numpy as np
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.inputs import as_weights
-from jaxreg.fitting.metrics import Scorer
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.response import class_weights
+from jaxreg.model.metrics import Scorer
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.validation import Validation
 from jaxreg.uncertainty.units import as_units, generator

@@ -131,8 +131,6 @@ class Fits:
         in_hessian = inverse @ in_inverse @ inverse
         if not problems.likelihood.quadratic:
             slope = slope - data.sum(staged(_through_hessian), F64, parts, in_hessian, piece=piece)
-        left, right = (
-            np.vstack([theta[0], np.eye(len(root))]),
-            np.vstack([slope @ inverse, in_hessian]),
-        )
+        left = np.vstack([theta[0], np.eye(len(root))])
+        right = np.vstack([slope @ inverse, in_hessian])
         return Sensitivity(float(data.total(parts)[0]), left[None], right[None])

@@ -85,10 +85,8 @@ def _neg_loss(likelihood: Likelihood, data: Scored) -> Host:
 
 
 def _r2(likelihood: Likelihood, data: Scored) -> Host:
-    missed, spread = (
-        -_neg_mean_squared_error(likelihood, data),
-        data.mean(data.centred(data.y) ** 2),
-    )
+    missed = -_neg_mean_squared_error(likelihood, data)
+    spread = data.mean(data.centred(data.y) ** 2)
     # A constant target scores 1 if it is hit and 0 otherwise, as in scikit-learn.
     return data.of_several(np.where(spread > 0, 1 - missed / spread, missed == 0))
 
