@@ -51,14 +51,14 @@ _ANY_SHAPE = ("glmnet", "adelie", "optax")
 # Peers that form a features × features matrix are not asked the wide problems, nor peers with
 # one target per fit the problem with 2,000. RidgeCV always does leave-one-out.
 _MAIN = [
-    ("ridge-tall", 40, (*_RIDGE_CV, "himalaya", "glum", *_ANY_SHAPE)),
-    ("ridge-wide", 12, ("himalaya", *_ANY_SHAPE)),
-    ("ridge-wide-loo", 7, _RIDGE_CV),
-    ("ridge-targets", 8, ("himalaya", "optax")),
-    ("ridge-targets-loo", 3, _RIDGE_CV),
+    ("ridge-tall", 35, (*_RIDGE_CV, "himalaya", "glum", *_ANY_SHAPE)),
+    ("ridge-wide", 8, ("himalaya", *_ANY_SHAPE)),
+    ("ridge-wide-loo", 2.5, _RIDGE_CV),
+    ("ridge-targets", 11, ("himalaya", "optax")),
+    ("ridge-targets-loo", 1.3, _RIDGE_CV),
     ("logistic-tall", 20, (_CHOLESKY[0], *_LBFGS, "sklearn-newton-cg", "glum", *_ANY_SHAPE)),
     ("logistic-wide", 20, (*_LBFGS, "sklearn-newton-cg", *_ANY_SHAPE)),
-    ("softmax-probe", 40, (*_LBFGS, "sklearn-newton-cg", _CHOLESKY[0], *_ANY_SHAPE)),
+    ("softmax-probe", 20, (*_LBFGS, "sklearn-newton-cg", _CHOLESKY[0], *_ANY_SHAPE)),
     ("poisson-tall", 20, (_CHOLESKY[0], _LBFGS[0], "glum", *_ANY_SHAPE)),
 ]
 

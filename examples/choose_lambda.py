@@ -14,5 +14,6 @@ seconds = time.perf_counter() - start
 print(
     f"{len(result.lams)} values of λ × {len(result.loss)} folds, in {seconds:.1f} s with compiling"
 )
+print(f"The search ended because {result.reason}")
 print(f"Chosen λ: {result.best_lam:.3g} (held-out log loss {result.mean_loss.min():.4f})")
 print(f"Largest λ within one standard error: {result.lam_1se:.3g}")
