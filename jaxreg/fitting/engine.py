@@ -41,16 +41,16 @@ def solve_lanes(
 
 def warn_deficient() -> None:
     warn(
-        "X is rank-deficient in its unpenalised columns (all of them, at λ = 0), so many "
-        "coefficients fit equally well. Those of minimum norm are returned. A positive λ and "
-        "penalty factor make the answer unique."
+        "X is rank-deficient in the columns that have no penalty, so many coefficients fit equally "
+        "well. Those of minimum norm are returned. A positive λ and penalty factor make the "
+        "answer unique."
     )
 
 
 def causes(problem: Problem, status: Host) -> str:
     """What each of these codes means, and its remedy."""
     custom = problem.likelihood.rate is None
-    rounding = "Rounding error may exceed tol, as the data is too ill-conditioned: raise λ or tol."
+    rounding = "Rounding error may exceed tol on this data: raise tol, or λ if it is tiny."
     if problem.tol < problem.finest:
         rounding = f"Rounding to {problem.dtype} alone exceeds tol: raise it"
         rounding += ', or pass dtype="float64".' if problem.dtype == np.float32 else "."
@@ -61,8 +61,9 @@ def causes(problem: Problem, status: Host) -> str:
         + (
             "Check that the loss is convex and bounded below."
             if custom
-            else "That is separation, as when y is all 0 or all 1 in the training rows, or such "
-            "columns predict some rows perfectly. For those, use a positive λ and penalty factor."
+            else "If y is all 0 or all 1 in the training rows, no λ helps. Otherwise it is "
+            "separation, as such columns predict some rows perfectly: use a positive λ and penalty "
+            "factor."
         ),
         Status.ROUNDING: rounding,
         Status.NOT_FINITE: "The loss is NaN or infinite at every start: check y's domain.",
@@ -78,7 +79,7 @@ def causes(problem: Problem, status: Host) -> str:
     )
 
 
-def warn_unconverged(problem: Problem, lams: Host, status: Host) -> None:
+def warn_unconverged(problem: Problem, lams: Host, status: Host, more: str = "") -> None:
     """`status` is (..., λ, targets), and `lams` broadcasts against it."""
     missed = status != Status.CONVERGED
     if not missed.any():
@@ -91,6 +92,6 @@ def warn_unconverged(problem: Problem, lams: Host, status: Host) -> None:
         where += f", for target {listed(names[t] for t in np.flatnonzero(failed.any(axis=0)))}"
     warn(
         f"{missed.sum()} of {status.size} fits did not converge to tol={problem.tol:g}, at "
-        f"{where}; `status` says which. {causes(problem, status)}",
+        f"{where}; `status` says which. {causes(problem, status)}{more}",
         ConvergenceWarning,
     )

@@ -136,7 +136,11 @@ def cross_validate(
     if curves.deficient.any() or (builder and builder.deficient):
         warn_deficient()
     status = np.concatenate([curves.status, builder.status[None]]) if builder else curves.status
-    warn_unconverged(problem, grid[:, None], status)
+    sound = curves.converged.all(axis=0)
+    passed_over = " Such λ were passed over in choosing the best, and one of them may be better."
+    warn_unconverged(
+        problem, grid[:, None], status, passed_over * (~sound & sound.any(0)).any().item()
+    )
     if score and np.isnan(curves.score).any():
         warn(
             "The metric is undefined in some folds, as ROC AUC is where the held-out rows have "

@@ -14,10 +14,12 @@ from jaxreg.selection.validation import Curves, Validation
 # The walk goes on for so many points of the grid past the best one, or half as many if the loss
 # has then risen by this share.
 PAST, RISEN = 4, 1e-2
+# It goes on for so many points past the last one that converged.
+PATIENCE = 2 * PER_DECADE
 # A change of less than this share of the loss, or of all that it has gained, counts as none.
 FLAT = 1e-5
 # A loss below this share of the first is negligible, for classes and for numbers.
-SEPARATED, EXACT = 1e-8, 1e-12
+SEPARATED, EXACT = LOSS_ERROR / 10, 1e-12
 # A score has clearly fallen once it is so many standard errors below its best.
 CLEARLY = 3
 # A basin may be so many times as deep as it looks from afar.
@@ -33,7 +35,8 @@ class Reason(StrEnum):
     SEPARABLE = "the classes are separable"
     EXACT = "the fit is exact"
     FAILED = "lower values gave no converged fit with a finite loss"
-    LEAST = "the least value that is tried was reached"
+    NONE = "no value converged in every fold"
+    LEAST = "the search reached its lower limit"
 
 
 class Searched(NamedTuple):
@@ -68,19 +71,23 @@ class _Walk:
         best, first = loss.min(axis=0), np.where(np.isfinite(loss[-1]), loss[-1], 0)
         margin = FLAT * np.minimum(np.abs(best), np.abs(first - best)) + 1e-14 * np.abs(first)
         top = self._highest(loss <= best + margin)
-        risen = (loss > best + RISEN * np.abs(best)) & (self.points[:, None] <= top - PAST // 2)
+        known, points = np.isfinite(loss), self.points[:, None]
+        risen = known & (loss > best + RISEN * np.abs(best)) & (points <= top - PAST // 2)
         ends = np.maximum(top - PAST, np.where(risen.any(axis=0), self._highest(risen), top - PAST))
+        lowest = self.points[known.argmax(axis=0)]
+        ends = np.where(lowest > np.maximum(ends, points[0]), lowest - PATIENCE, ends)
         small = (loss >= 0) & (loss <= (SEPARATED if classifies else EXACT) * first)
         ends = np.where(small.any(axis=0), np.maximum(self._highest(small), ends), ends)
         if score:
             ends = np.where(small.any(axis=0), ends, np.minimum(ends, self._score_end(score[0])))
         t = int(ends.argmin())
-        last = loss[min(np.searchsorted(self.points, ends[t]), len(loss) - 1), t]
-        reason = Reason.ROSE if last > best[t] + margin[t] else Reason.FLAT
+        beyond = loss[known[:, t] & (self.points <= ends[t]), t]
         if small[:, t].any():
             reason = Reason.SEPARABLE if classifies else Reason.EXACT
-        elif not np.isfinite(last):
+        elif not len(beyond):
             reason = Reason.FAILED
+        else:
+            reason = Reason.ROSE if beyond[-1] > best[t] + FLAT * abs(first[t]) else Reason.FLAT
         return int(ends[t]), reason
 
     def _highest(self, mask: Host) -> Host:
@@ -130,9 +137,12 @@ class _Walk:
             self.add(start - stride * np.arange(count))
             end, reason = self.needed()
             open_ = reason in (Reason.ROSE, Reason.FLAT)
-            if self.points[0] < self.bottom - FURTHEST:
+            if not self.curves.converged.all(axis=0).any():
+                if self.points[0] <= self.bottom:
+                    return self.points[0], Reason.NONE
+            elif self.points[0] < self.bottom - FURTHEST:
                 return max(end, self.points[0]), Reason.LEAST
-            if min(end, promised) >= self.points[0] and not (open_ and self.falling()):
+            elif min(end, promised) >= self.points[0] and not (open_ and self.falling()):
                 if not open_ or (lower := self.promising()) is None:
                     return end, reason
                 promised = lower

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.linalg.spectral import diagonalise, middle
+from jaxreg.linalg.spectral import Axes, diagonalise, middle
 from jaxreg.runtime.arrays import F64, Host, Tensor, centred, dot, weighted_sum
 from jaxreg.runtime.threads import serial_blas
 from jaxreg.solvers.curvature import Kind, pooled_curvature, sampled_grams
@@ -62,7 +62,10 @@ class Ahead:
         basis, fit, own, scale = diagonalise(gram, factor, min(self.lam, middle(gram, factor)))
         seen = (own > 0) & (fit > 10 * RESOLVED * ((scale[:, None] * basis) ** 2).sum(axis=0))
         fits = shares / shares.sum() * fit
-        return (fits / own)[:, seen].min(initial=np.inf), (basis * (seen | (fit > 0.5)), fits, own)
+        floor = (fits / own)[:, seen].min(initial=np.inf)
+        if isinstance(frame := problems.data.frame, Axes):  # Its own faintest axes are rounding.
+            floor = max(floor, frame.floor() * shares.min() / problems.total.max())
+        return floor, (basis * (seen | (fit > 0.5)), fits, own)
 
     def at(self, lam: float) -> tuple[Host, Host]:
         """The predicted θ and its held-out loss. A whole step may overshoot, so it takes half."""

@@ -10,9 +10,10 @@ import numpy as np
 from jaxreg.runtime.arrays import EPS, F32, F64, Host, centred, dot, each
 from jaxreg.runtime.threads import serial_blas
 from jaxreg.solvers.bound import Bound, Effort
-from jaxreg.solvers.curvature import Curvatures, Kind
+from jaxreg.solvers.curvature import Curvatures, Kind, PerClass
 from jaxreg.solvers.goals import Goal, Judge, LossJudge, Proof
-from jaxreg.solvers.lanes import Lanes
+from jaxreg.solvers.lanes import Lanes, Sums
+from jaxreg.solvers.patch import Patched
 from jaxreg.solvers.separation import falls_for_ever
 from jaxreg.solvers.status import GOING, Status
 from jaxreg.solvers.step import STALL, Point, advance, begin
@@ -25,6 +26,8 @@ NEARLY = 10
 CHEAP = 4
 # A matrix is stale once θ has moved by this share of its size.
 STALE = 0.2
+# A guess may cost this share more than a known θ does, counted from the least that y allows.
+WORSE = 1e-2
 # A relative error that gradients in float32 can be relied on to reach.
 FLOAT32_TOL = 1e-3
 # Float32 serves while the sums and the penalty's root are within this factor of 1.
@@ -47,10 +50,10 @@ class _Attempt(NamedTuple):
 
 
 class _Fallback(NamedTuple):
-    """Where each lane retreats to if its guess costs more than `ceiling`."""
+    """Where each lane retreats to if its guess costs more than `cost`, which is at least θ's."""
 
     theta: Host
-    ceiling: Host
+    cost: Host
 
 
 @dataclass
@@ -67,6 +70,10 @@ class Driver:
         sizes = sizes[:, problems.null.exists]
         in_range = np.all((sizes > 1 / FLOAT32_RANGE) & (sizes < FLOAT32_RANGE))
         self.dtype = F32 if in_range else F64  # of the curvature, until a lane stalls
+        # Each problem's solution at its lowest λ so far. It costs no more at any lower one.
+        self.lowest = np.full(len(problems.factor), np.inf)
+        start = problems.start(Lanes(np.arange(len(self.lowest)), self.lowest))
+        self.known = _Fallback(start, problems.null.value.copy())
 
     def gradient_dtype(self, goal: Goal) -> np.dtype:
         rough = goal.optional or (not goal.proved and goal.tol >= FLOAT32_TOL)
@@ -78,8 +85,7 @@ class Driver:
         status = np.where(np.isfinite(null.value), GOING, Status.NOT_FINITE)
         status = np.where(null.exists, status, Status.NO_MINIMUM)[lanes.problem]
         usable = (np.abs(guess) < FLOAT32_RANGE**2).all(axis=(1, 2)) & (status == GOING)
-        ceiling = (null.value + np.abs(null.value) + null.negative)[lanes.problem]
-        self.fallback = _Fallback(problems.start(lanes), ceiling)
+        self.fallback = self._fallback(lanes)
         theta = centred(np.where(each(usable), guess, self.fallback.theta))
         found = Solution(theta, status, np.zeros(count, int) + spent, np.full(count, np.nan))
         if lanes.lam.max() * problems.factor.max() > FLOAT32_RANGE**2:
@@ -92,7 +98,22 @@ class Driver:
             while todo:
                 if len((attempt := todo.pop()).lanes):
                     todo += self._attempt(attempt, lanes, goal, found)
+        if not goal.far:
+            self._remember(lanes)
         return found
+
+    def _fallback(self, lanes: Lanes) -> _Fallback:
+        problems, own = self.problems, lanes.problem
+        theta, cost = problems.start(lanes), problems.null.value[own]
+        below = lanes.lam <= self.lowest[own]
+        theta[below], cost[below] = (part[own[below]] for part in self.known)
+        return _Fallback(theta, cost)
+
+    def _remember(self, lanes: Lanes) -> None:
+        np.minimum.at(self.lowest, lanes.problem, lanes.lam)
+        last = lanes.lam == self.lowest[lanes.problem]
+        for known, part in zip(self.known, self.fallback, strict=True):
+            known[lanes.problem[last]] = part[last]
 
     def _first_kind(self, lanes: Lanes, goal: Goal) -> Kind:
         """Where the last lanes ended, or better if that is cheap. Tall data's folds are alike."""
@@ -137,10 +158,7 @@ class _Run:
         self.driver, self.problems, self.lanes, self.found = driver, driver.problems, lanes, found
         (self.index, self.kind, self.fresh), exact = attempt, attempt.kind == Kind.EXACT
         dtype, count = F64 if exact else driver.gradient_dtype(goal), len(self.index)
-        self.first = theta = found.theta[self.index].astype(dtype, copy=False)
-        self.curvature = driver.curvatures.build(
-            self.kind, lanes, theta, driver.dtype, self.fresh, goal.far
-        )
+        theta = found.theta[self.index].astype(dtype, copy=False)
         self.judge: Judge
         if goal.proved:
             self.judge = Proof(
@@ -151,36 +169,53 @@ class _Run:
 
         self.negative = self.problems.null.negative[lanes.problem]
         self.place, self.ridge = np.arange(count), self.problems.ridge(lanes).astype(dtype)
-        safe, ceiling = (part[self.index] for part in driver.fallback)
-        self.state = begin(safe.astype(dtype, copy=False), ceiling, theta)
+        safe, cost = (part[self.index] for part in driver.fallback)
+        cost += WORSE * np.abs(cost - self.problems.saturated[0, lanes.problem])
+        self.state = begin(safe.astype(dtype, copy=False), cost + 2 * self._slack(cost, F32), theta)
         # How many times its goal each lane's error is: now, and at the last review.
         self.distance, self.reviewed = np.full((2, count), np.inf)
         self.idle = np.zeros(count, int)  # passes without progress
+        # A lane that wanders in float32's rounding would sooner or later pass an estimate by luck.
+        self.patience = STALL // 2 if goal.loss and dtype == F32 else STALL
         self.stalled, self.cause = np.zeros(count, bool), np.full(count, Status.ROUNDING)
         self.stale = False
 
     def finish(self) -> tuple[Host, Host]:
         """Returns the lanes that stalled, and those that are too slow."""
-        self._drop(self._step())
+        self._drop(self._step(*self._begin()))
         self.reviewed[:], work, reviewed_at = self.distance, 0.0, 0.0
         while len(self.place):
             work += 1 + self.curvature.work
-            self._drop(self._step())
+            self._drop(self._step(*self._evaluate()))
             if work >= reviewed_at + REVIEW and len(self.place):
                 if self._review(work - reviewed_at, work):
                     break
                 reviewed_at = work
         if len(slow := self.index[self.place]):
-            (safe, ceiling), best = self.driver.fallback, self.state.best
-            self.found.theta[slow], safe[slow] = self.state.trial, best.theta
-            ceiling[slow] = best.value + self._slack(best.value, F32)
+            self.found.theta[slow] = self.state.trial
+            self._fall_back_on(slice(None))
         return self.index[self.stalled], slow
 
-    def _step(self) -> Host:
-        """One pass and one step. Returns which lanes leave the run."""
+    def _begin(self) -> tuple[Host, Sums]:
+        """The first pass, and then the curvature. That at a wild guess would hide every error."""
+        (theta, sums), safe, driver = self._evaluate(), self.state.best, self.driver
+        self.first = np.where(each(sums.value <= safe.value), theta, safe.theta)
+        self.curvature = driver.curvatures.build(
+            self.kind, self.lanes, self.first, driver.dtype, self.fresh, self.judge.goal.far
+        )
+        if self.judge.feels_one_row and self.kind < Kind.OWN:
+            assert isinstance(self.curvature, PerClass)
+            self.curvature = Patched(self.curvature, self.problems, self.lanes, self.first)
+        return theta, sums
+
+    def _evaluate(self) -> tuple[Host, Sums]:
+        lanes, theta = self.lanes.only(self.place), self.state.trial
+        return theta, self.problems.evaluate(lanes, theta, self.ridge, self.judge.measuring)
+
+    def _step(self, theta: Host, sums: Sums) -> Host:
+        """One step, from the pass at θ. Returns which lanes leave the run."""
         place, found, judge, old = self.place, self.found, self.judge, self.state.best.value
-        lanes, where, theta = self.lanes.only(place), self.index[place], self.state.trial
-        sums = self.problems.evaluate(lanes, theta, self.ridge, judge.measuring)
+        lanes, where = self.lanes.only(place), self.index[place]
         reduction = judge.see(place, self.state, theta, sums, self.curvature)
         trial = Point(
             theta, sums.value, sums.grad, self.curvature.solve(place, theta, sums.grad, reduction)
@@ -199,7 +234,7 @@ class _Run:
         self.idle[place] = idle = np.where(
             progress, 0, self.idle[place] + (sums.value <= old + slack)
         )
-        stalled = (idle >= STALL) | np.isnan(distance) | (state.length < 1e-30)
+        stalled = (idle >= self.patience) | np.isnan(distance) | (state.length < 1e-30)
         status = judge.verdict(place, state, distance, stalled)
         self.distance[place] = np.where(
             progress, distance, np.maximum(np.minimum(distance, before), 1.001)
@@ -260,11 +295,18 @@ class _Run:
             self.stale = not self.fresh and saved <= better
         return saved > (again if self.stale else better)
 
+    def _fall_back_on(self, some: Host | slice) -> None:
+        """Make these lanes' best points their fallback."""
+        (theta, cost), best = self.driver.fallback, self.state.best
+        where = self.index[self.place[some]]
+        theta[where], cost[where] = best.theta[some], best.value[some]
+
     def _drop(self, leaving: Host) -> None:
         if not leaving.any():
             return
         found, where = self.found, self.index[self.place]
         found.theta[where[leaving]] = self.state.best.theta[leaving]
+        self._fall_back_on(leaving)
         if (done := leaving & (found.status[where] == Status.CONVERGED)).any():
             step, change = self.judge.last_step(self.place[done], self.state.direction[done])
             found.theta[where[done]] += step

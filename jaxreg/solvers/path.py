@@ -8,7 +8,7 @@ from jaxreg.runtime.arrays import F32, Host, as_slice, batches
 from jaxreg.solvers.curvature import CALL, Kind
 from jaxreg.solvers.driver import Driver, Solution
 from jaxreg.solvers.goals import Goal
-from jaxreg.solvers.interpolation import EXACT, from_exact, from_rough, positions, spaced
+from jaxreg.solvers.interpolation import EXACT, REACH, from_exact, from_rough, positions, spaced
 from jaxreg.solvers.lanes import Lanes
 
 # The walk's nodes are 0.4 decades apart where they are wanted themselves, and further for starts.
@@ -18,6 +18,9 @@ START, CLOSER = Goal(0.1, proved=False), Goal(1e-4, proved=False, optional=True)
 # Solutions this far apart in log λ, and so many times within `tol`, give those between them a start
 # that needs no step.
 SPACING, MARGIN = 0.35, 30
+# θ has settled once the loss's least curvature is so many times λ. Where classes are separable the
+# two fall together, but the ratio is only about the margin in η.
+SETTLED = 50
 # With fewer columns of θ, it is the passes that cost, and not the lanes.
 WIDE = 96
 
@@ -50,18 +53,31 @@ class Path:
         for part in reversed(batches(len(x), self.most_kept / 2)):
             todo, spent = np.arange(part.start, part.stop), np.zeros(lams.shape, int)
             for some in self._walk(x, todo, goal):
-                guess, aim = self.start(x[some], self.every), START if goal.proved else goal
-                found = self._minimise(lams[some], self.every, guess, 0, aim)
-                self.nodes |= dict(zip(x[some], found.theta, strict=True))
+                for step in self._bridge(x[some[-1]]) if goal.proved and lams[some].all() else ():
+                    self._add(np.full((1, len(self.every)), np.exp(step)), np.array([step]), START)
+                found = self._add(lams[some], x[some], START if goal.proved else goal)
                 spent[some] = found.passes
-                while len(self.nodes) > self.most_kept / 2 + 2:
-                    self.forgotten = max(self.nodes)
-                    del self.nodes[self.forgotten]
                 if not goal.proved:
                     todo = todo[~(todo[:, None] == some).any(axis=1)]
                     yield some, Solution(*(part[:, problems] for part in found))
             for some, found in self._fill(lams[todo], x[todo], problems, spent[todo], goal):
                 yield todo[some], found
+
+    def _add(self, lams: Host, x: Host, goal: Goal) -> Solution:
+        """Solve every problem at some new nodes."""
+        found = self._minimise(lams, self.every, self.start(x, self.every), 0, goal)
+        self.nodes |= dict(zip(x, found.theta, strict=True))
+        while len(self.nodes) > self.most_kept / 2 + 2:
+            self.forgotten = max(self.nodes)
+            del self.nodes[self.forgotten]
+        return found
+
+    def _bridge(self, x: float) -> Iterator[float]:
+        """Further nodes on the way down to x, while it is out of reach and θ may still move."""
+        while x + 1.5 * REACH < (lowest := min(self.nodes, default=x)):
+            if np.exp(lowest) * SETTLED < self.driver.curvatures.least:
+                return
+            yield lowest - REACH
 
     def _walk(self, x: Host, todo: Host, goal: Goal) -> Iterator[Host]:
         """The places to solve in turn, until none of `todo` lies below all the nodes."""

@@ -7,7 +7,7 @@ import pytest
 import reference
 import routes
 from samples import each_family, pairs_of
-from sklearn.datasets import load_breast_cancer, load_iris
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_iris
 from sklearn.model_selection import StratifiedKFold
 
 import jaxreg
@@ -85,7 +85,7 @@ def test_separable_classes_end_the_search_once_the_loss_is_negligible(family):
     X, y = load_iris(return_X_y=True)
     result = jaxreg.cross_validate(X, y == 0, family=family)
     assert result.reason == "the classes are separable"
-    assert result.mean_loss.min() < 1e-6 and result.lams[0] > 1e-14
+    assert result.mean_loss.min() < 1e-5 and result.lams[0] > 1e-14
     assert result.converged.all() and result.sweep.converged.all()
 
 
@@ -139,3 +139,67 @@ def test_random_searches_keep_their_promise(family, plan):
 )
 def test_searches_that_an_estimate_misleads(seed):
     assert fuzz_search.judge(seed)[0] == fuzz.MATCHED
+
+
+def assert_promise(X, y, family, labels, **options):
+    result = jaxreg.cross_validate(X, y, cv=labels, family=family, **options)
+    lams = [*result.lams, 1e9 * result.lams[-1]]
+    exact = reference.fold_losses(X, y, lams, pairs_of(labels), family, **options)
+    *exact, null = np.average(exact, axis=0, weights=np.bincount(labels))
+    assert result.converged.all()
+    np.testing.assert_allclose(result.mean_loss, exact, 0, 1e-4 * null)
+
+
+@pytest.mark.parametrize("seed", [7, 52])
+def test_curvature_from_a_wild_start_hides_no_error(seed):
+    X, y = load_diabetes(return_X_y=True, scaled=False)
+    assert_promise(X, y, "poisson", np.random.default_rng(seed).permutation(len(y)) % 5)
+
+
+@pytest.mark.parametrize("family", ["logistic", "softmax"])
+def test_shared_curvature_hides_no_error_where_a_fold_holds_out_the_one_exception(family):
+    """A weakly penalised flag rules out a class, but for one row."""
+    rng = np.random.default_rng(7)
+    X = rng.standard_normal((400, 12)) * 10 ** rng.uniform(-2, 3, 12)
+    y = drawn(family, 2 * X[:, 1] / X[:, 1].std(), rng)
+    X[:, 0] = 0
+    X[[*np.flatnonzero(y != 0)[:25], np.flatnonzero(y == 0)[0]], 0] = 300
+    with routes.forced("shared"):
+        assert_promise(X, y, family, np.arange(400) % 5)
+
+
+def test_the_rounding_of_a_kernel_is_not_taken_for_a_basin():
+    rng = np.random.default_rng(2)
+    X = np.c_[np.eye(40)[rng.integers(4, size=15)], rng.standard_normal((15, 2))]
+    y = rng.poisson(np.exp(4 + X[:, -1] + rng.standard_normal(15) / 3))
+    assert_promise(X, y, "poisson", np.arange(15) % 5, standardize=True)
+
+
+def test_a_search_in_which_nothing_converges_says_so():
+    X, y = reference.make_data("poisson", 60, 5)
+    with pytest.warns(jaxreg.ConvergenceWarning, match="no λ helps"):
+        result = jaxreg.cross_validate(X, 0 * y, family="poisson")
+    assert result.reason == "no value converged in every fold"
+
+
+def test_a_search_that_passes_over_some_values_says_so():
+    X, y = load_breast_cancer(return_X_y=True)
+    with pytest.warns(jaxreg.ConvergenceWarning, match="MAX_ITER.*passed over"):
+        result = jaxreg.cross_validate(X, y, family="logistic", max_iter=3)
+    assert result.reason == "lower values gave no converged fit with a finite loss"
+    assert result.lams[0] <= result.best_lam / 10
+
+
+@each_family
+def test_a_flat_curve_is_not_said_to_rise(family):
+    X, y = reference.make_data(family, 200, 3)
+    result = jaxreg.cross_validate(np.ones_like(X), y, family=family)
+    assert result.reason == "the loss stopped changing"
+
+
+def test_a_target_without_a_minimum_does_not_prolong_the_search():
+    X, y = reference.make_data("poisson", 200, 5)
+    alone = jaxreg.cross_validate(X, y, family="poisson")
+    with pytest.warns(jaxreg.ConvergenceWarning, match="NO_MINIMUM"):
+        both = jaxreg.cross_validate(X, np.c_[y, 0 * y], family="poisson")
+    assert both.reason == alone.reason and both.lams[0] > alone.lams[0] / 100
