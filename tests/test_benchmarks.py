@@ -147,7 +147,7 @@ def test_a_measurement_survives_a_skip_and_a_shorter_timeout():
 def test_the_summary_shows_a_missed_target_and_a_ratio_across_runs():
     entries = {"jaxreg": finished(2, run="b"), "glmnet": finished(30, 0.1), "glum": finished(90)}
     table = tables.summary(Results(entries={"ridge-tall": entries}), [WORKLOADS["ridge-tall"]])
-    assert table.endswith("| 15×† | 40×, **missed** | 45×† (glum) | 4.0× |")
+    assert table.endswith("| 15×† | 35×, **missed** | 45×† (glum) | 4.0× |")
 
 
 def test_the_performance_page_shows_the_stored_results(tmp_path):

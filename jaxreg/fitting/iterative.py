@@ -21,6 +21,7 @@ from jaxreg.fitting.spectra import Spectra
 from jaxreg.linalg.spectral import Axes
 from jaxreg.runtime.arrays import Host, as_slice, batches, even
 from jaxreg.solvers.ahead import Ahead
+from jaxreg.solvers.audit import was_misled
 from jaxreg.solvers.bound import Bound
 from jaxreg.solvers.curvature import Curvatures, PerClass
 from jaxreg.solvers.driver import Driver, Solution
@@ -96,6 +97,7 @@ class Iterative:
         self.keep = len(self.batches) == 1 or size <= problem.scratch / 2
         self.kept: dict[int, _Batch] = {}
         self.last = np.inf  # the λ from which to look ahead
+        self.proving = self.misled = False  # whether a search has given up estimates, and should
 
     @property
     def pace(self) -> tuple[int, int]:
@@ -126,10 +128,19 @@ class Iterative:
     def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
         for batch in self._batches(folds):
             yield from batch.solve(for_targets(lams, batch.targets), folds, accuracy)
+            if not self.keep:
+                self.misled = self.misled or was_misled(batch.path, LOSS_ERROR)
 
     def floor(self, lam: float) -> float:
         self.last = lam
         return min(batch.ahead().floor for batch in self._batches(range(self.folds.size)))
+
+    def retracts(self) -> bool:
+        if self.proving:
+            return False
+        kept = (was_misled(batch.path, LOSS_ERROR) for batch in self.kept.values())
+        self.proving = self.misled or any(kept)
+        return self.proving
 
 
 class _Batch:
@@ -156,7 +167,7 @@ class _Batch:
         return Path(driver, solver.most_lanes, most_kept, problem.budget.streamed)
 
     def _goal(self, accuracy: Accuracy) -> Goal:
-        if accuracy == Accuracy.TOL:
+        if accuracy == Accuracy.TOL or self.solver.proving:
             return Goal(self.solver.problem.aim)
         return Goal(SEARCH_TOL, proved=False, loss=(LOSS_ERROR, OWN_LOSS_ERROR))
 

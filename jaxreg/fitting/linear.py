@@ -114,6 +114,9 @@ class ClosedForm:
     def floor(self, lam: float) -> float:
         return self.least
 
+    def retracts(self) -> bool:
+        return False
+
     def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
         # A search will go on to other λ.
         span = np.array([0, np.inf]) if accuracy != Accuracy.TOL else lams

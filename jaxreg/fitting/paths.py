@@ -96,6 +96,9 @@ class Solver(Protocol):
     def floor(self, lam: float) -> float:
         """Seen from the fits at `lam`, the λ that frees the last direction that the data has."""
 
+    def retracts(self) -> bool:
+        """Whether its losses so far fail a check. It then proves the next ones."""
+
 
 def for_targets(lams: Host, targets: Any) -> Host:
     """Some targets' part of a grid (λ, targets or 1)."""

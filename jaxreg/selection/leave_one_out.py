@@ -76,7 +76,7 @@ class Table(Path):
 class _Scheme:
     def __init__(self, problem: Problem, solver: Solver) -> None:
         self.problem, self.solver = problem, solver
-        self.pace, self.floor = solver.pace, solver.floor
+        self.pace, self.floor, self.retracts = solver.pace, solver.floor, solver.retracts
 
 
 def single_rows(problem: Problem, rows: Host) -> Folds:

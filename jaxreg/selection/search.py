@@ -19,7 +19,7 @@ PATIENCE = 2 * PER_DECADE
 # A change of less than this share of the loss, or of all that it has gained, counts as none.
 FLAT = 1e-5
 # A loss below this share of the first is negligible, for classes and for numbers.
-SEPARATED, EXACT = LOSS_ERROR / 10, 1e-12
+SEPARATED, EXACT = 1e-8, 1e-12
 # A score has clearly fallen once it is so many standard errors below its best.
 CLEARLY = 3
 # A basin may be so many times as deep as it looks from afar.
@@ -77,6 +77,8 @@ class _Walk:
         lowest = self.points[known.argmax(axis=0)]
         ends = np.where(lowest > np.maximum(ends, points[0]), lowest - PATIENCE, ends)
         small = (loss >= 0) & (loss <= (SEPARATED if classifies else EXACT) * first)
+        if classifies:  # With a narrow margin, the loss falls too slowly to get that far.
+            small |= (loss <= LOSS_ERROR * first) & (points <= self.bottom - FURTHEST // 2)
         ends = np.where(small.any(axis=0), np.maximum(self._highest(small), ends), ends)
         if score:
             ends = np.where(small.any(axis=0), ends, np.minimum(ends, self._score_end(score[0])))
@@ -164,6 +166,8 @@ def search(validation: Validation, per_target: bool) -> Searched:
     walk = _Walk(validation, per_target)
     with np.errstate(invalid="ignore", divide="ignore"):
         end, reason = walk.down()
+        if validation.solver().retracts():
+            return search(validation, per_target)
         walk.up()
     walk.add(np.arange(end, walk.points[-1]))
     kept = walk.points >= end

@@ -10,10 +10,9 @@ import numpy as np
 from jaxreg.runtime.arrays import EPS, F32, F64, Host, centred, dot, each
 from jaxreg.runtime.threads import serial_blas
 from jaxreg.solvers.bound import Bound, Effort
-from jaxreg.solvers.curvature import Curvatures, Kind, PerClass
+from jaxreg.solvers.curvature import Curvatures, Kind
 from jaxreg.solvers.goals import Goal, Judge, LossJudge, Proof
 from jaxreg.solvers.lanes import Lanes, Sums
-from jaxreg.solvers.patch import Patched
 from jaxreg.solvers.separation import falls_for_ever
 from jaxreg.solvers.status import GOING, Status
 from jaxreg.solvers.step import STALL, Point, advance, begin
@@ -70,6 +69,8 @@ class Driver:
         sizes = sizes[:, problems.null.exists]
         in_range = np.all((sizes > 1 / FLOAT32_RANGE) & (sizes < FLOAT32_RANGE))
         self.dtype = F32 if in_range else F64  # of the curvature, until a lane stalls
+        # The lowest λ at which a loss was judged by each kind of stand-in for the Hessian.
+        self.trusted: dict[Kind, float] = {}
         # Each problem's solution at its lowest λ so far. It costs no more at any lower one.
         self.lowest = np.full(len(problems.factor), np.inf)
         start = problems.start(Lanes(np.arange(len(self.lowest)), self.lowest))
@@ -133,9 +134,15 @@ class Driver:
             return [attempt._replace(lanes=index[part]) for part in (later, ~later)]
         run = _Run(self, attempt, lanes.only(index), goal, found)
         stalled, slow = run.finish()
+        if goal.loss and kind <= Kind.OWN:
+            self.trusted[kind] = min(run.lanes.lam.min(), self.trusted.get(kind, np.inf))
+            # Where the curvature misled a step, new curvature must confirm the estimate.
+            doubted = index[run.misled & (found.status[index] == Status.CONVERGED)]
+            return [_Attempt(doubted, kind, fresh=True), *self._next(run, stalled, slow)]
+        return [] if goal.optional else self._next(run, stalled, slow)
 
-        if goal.optional:
-            return []
+    def _next(self, run: "_Run", stalled: Host, slow: Host) -> list[_Attempt]:
+        index, kind, found = run.index, run.kind, run.found
         better = [other for other in self.curvatures.kinds if other > kind]
         if len(stalled) and self.dtype == F32 and kind != Kind.EXACT:
             self.dtype = F64
@@ -175,8 +182,7 @@ class _Run:
         # How many times its goal each lane's error is: now, and at the last review.
         self.distance, self.reviewed = np.full((2, count), np.inf)
         self.idle = np.zeros(count, int)  # passes without progress
-        # A lane that wanders in float32's rounding would sooner or later pass an estimate by luck.
-        self.patience = STALL // 2 if goal.loss and dtype == F32 else STALL
+        self.misled = np.zeros(count, bool)  # whether a trial has clearly raised the cost
         self.stalled, self.cause = np.zeros(count, bool), np.full(count, Status.ROUNDING)
         self.stale = False
 
@@ -203,9 +209,6 @@ class _Run:
         self.curvature = driver.curvatures.build(
             self.kind, self.lanes, self.first, driver.dtype, self.fresh, self.judge.goal.far
         )
-        if self.judge.feels_one_row and self.kind < Kind.OWN:
-            assert isinstance(self.curvature, PerClass)
-            self.curvature = Patched(self.curvature, self.problems, self.lanes, self.first)
         return theta, sums
 
     def _evaluate(self) -> tuple[Host, Sums]:
@@ -228,13 +231,14 @@ class _Run:
         )
         self.driver.tick()
 
+        self.misled[place] |= ~(sums.value <= old + slack)
         before = self.distance[place]
         distance = np.where(accept, judge.distance(place, state, found.loss[where]), before)
         progress = accept & ((sums.value < old - slack) | (distance < 0.9 * before))
         self.idle[place] = idle = np.where(
             progress, 0, self.idle[place] + (sums.value <= old + slack)
         )
-        stalled = (idle >= self.patience) | np.isnan(distance) | (state.length < 1e-30)
+        stalled = (idle >= STALL) | np.isnan(distance) | (state.length < 1e-30)
         status = judge.verdict(place, state, distance, stalled)
         self.distance[place] = np.where(
             progress, distance, np.maximum(np.minimum(distance, before), 1.001)

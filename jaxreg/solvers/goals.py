@@ -43,7 +43,6 @@ class Judge:
     """Takes the next step's size for the error."""
 
     measuring = False  # whether the next pass should give the held-out loss's gradient
-    feels_one_row = False  # whether an error of 1 in one row's loss would break its promise
 
     def __init__(self, bound: Bound, lanes: Lanes, theta: Host, goal: Goal) -> None:
         self.bound, self.problems, self.lanes, self.goal = bound, bound.problems, lanes, goal
@@ -99,7 +98,6 @@ class LossJudge(Judge):
         problems, own = self.problems, lanes.problem
         null = problems.reported(lanes, problems.null.value[own], held_out=False)
         self.most, self.share = goal.loss[0] * np.abs(null), goal.loss[1]
-        self.feels_one_row = bool(self.most.min() * problems.data.shape[0] < 1)
         self.per_row = problems.likelihood.measure.scale / problems.held_out_total[own]
         self.ratio = (problems.held_out_total / problems.total)[own]
         self.grad, (self.sigma, self.drift) = np.zeros_like(theta), np.zeros((2, len(own)))
@@ -119,8 +117,10 @@ class LossJudge(Judge):
         drift = self.drift[place]
         self.measuring = bool((drift > sigma).any() or not state.started.all())
         known = np.abs(dot(self.grad[place], state.direction))
-        error = (LEFT * sigma * nu if self.newton else known + sigma * nu) + drift * nu
-        error *= self.per_row[place]
+        error = known + sigma * nu
+        if self.newton:  # A known change that is larger still shows that σ is out of date.
+            error = np.where(known > 2 * sigma * nu, error, LEFT * sigma * nu)
+        error = (error + drift * nu) * self.per_row[place]
         allowed = np.fmin(self.most[place], self.share * np.abs(loss))
         return np.maximum(estimate, np.fmin(error / allowed, estimate * self.goal.tol / LAST_DIGIT))
 

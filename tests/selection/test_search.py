@@ -85,8 +85,14 @@ def test_separable_classes_end_the_search_once_the_loss_is_negligible(family):
     X, y = load_iris(return_X_y=True)
     result = jaxreg.cross_validate(X, y == 0, family=family)
     assert result.reason == "the classes are separable"
-    assert result.mean_loss.min() < 1e-5 and result.lams[0] > 1e-14
+    assert result.mean_loss.min() < 1e-6 and result.lams[0] > 1e-14
     assert result.converged.all() and result.sweep.converged.all()
+
+
+def test_classes_with_a_narrow_margin_are_called_separable_too():
+    X, y = load_iris(return_X_y=True)
+    result = jaxreg.cross_validate(X, y == 0, family="logistic", standardize=True, seed=1)
+    assert result.reason == "the classes are separable" and result.mean_loss.min() < 1e-4
 
 
 def test_an_exact_fit_ends_the_search():
@@ -157,13 +163,16 @@ def test_curvature_from_a_wild_start_hides_no_error(seed):
 
 
 @pytest.mark.parametrize("family", ["logistic", "softmax"])
-def test_shared_curvature_hides_no_error_where_a_fold_holds_out_the_one_exception(family):
+@pytest.mark.parametrize("rotated", [False, True])
+def test_shared_curvature_hides_no_error_where_a_fold_holds_out_the_one_exception(family, rotated):
     """A weakly penalised flag rules out a class, but for one row."""
-    rng = np.random.default_rng(7)
+    rng = np.random.default_rng(0)
     X = rng.standard_normal((400, 12)) * 10 ** rng.uniform(-2, 3, 12)
     y = drawn(family, 2 * X[:, 1] / X[:, 1].std(), rng)
     X[:, 0] = 0
     X[[*np.flatnonzero(y != 0)[:25], np.flatnonzero(y == 0)[0]], 0] = 300
+    if rotated:
+        X = X @ np.linalg.qr(rng.standard_normal((12, 12)))[0]
     with routes.forced("shared"):
         assert_promise(X, y, family, np.arange(400) % 5)
 

@@ -104,3 +104,8 @@ def test_one_column_that_separates_a_few_rows_is_noticed_without_a_penalty(famil
     X[:, 0] = np.isin(np.arange(60), np.flatnonzero(y == 0)[:3])
     with pytest.warns(jaxreg.ConvergenceWarning, match="separation"):
         assert not jaxreg.fit(X, y, 0, family=family).converged
+
+
+def test_a_coarse_grid_on_separable_classes_needs_few_steps_at_each_value():
+    X, y = np.random.default_rng(0).standard_normal((100, 400)), np.arange(100) % 10
+    assert jaxreg.sweep(X, y, np.logspace(-8, 6, 8), family="softmax", max_iter=120).converged.all()
