@@ -52,7 +52,7 @@ def reference(family: str, X: np.ndarray, y: np.ndarray, lams: np.ndarray) -> np
         Y = np.eye(int(y.max()) + 1)[y]
     else:
         Y = y.reshape(len(y), -1).astype(np.float64)
-    if family == "linear":
+    if family == "linear" and not issparse(X):
         U, s, Vt = scipy.linalg.svd(X, full_matrices=False)
         projected = U.T @ (Y - Y.mean(axis=0))
         return np.stack([Vt.T * (s / (s**2 + lam)) @ projected for lam in lams])
@@ -86,12 +86,16 @@ def _newton(family: str, A: np.ndarray, Y: np.ndarray, lam: float, theta: np.nda
 
 
 def _cumulant(family: str, eta: np.ndarray) -> np.ndarray:
+    if family == "linear":
+        return eta**2 / 2
     if family == "softmax":
         return logsumexp(eta, axis=1)
     return np.logaddexp(0.0, eta) if family == "logistic" else np.exp(eta)
 
 
 def _mean(family: str, eta: np.ndarray) -> np.ndarray:
+    if family == "linear":
+        return eta
     if family == "softmax":
         return softmax(eta, axis=1)
     return expit(eta) if family == "logistic" else np.exp(eta)
@@ -104,7 +108,7 @@ def _solve_hessian(
 
     Softmax couples its columns, so there Cholesky only preconditions.
     """
-    variance = mean if family == "poisson" else mean * (1 - mean)
+    variance = {"linear": np.ones_like(mean), "poisson": mean}.get(family, mean * (1 - mean))
     if issparse(A):
         system = LinearOperator(
             (len(penalty),) * 2, lambda v: A.T @ (variance[:, 0] * (A @ v)) + penalty[:, 0] * v

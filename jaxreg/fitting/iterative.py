@@ -84,7 +84,9 @@ class Iterative:
         numbers, rows = (LANE_PER_FEATURE, m) if budget.matrix_free else (numbers, rows)
         lane = numbers * self.theta_bytes + 8 * LANE_PER_ROW * problem.columns * rows
         self.most_lanes = max(min(problem.scratch / 3 / lane, max(WIDEST / problem.columns, 8)), 1)
-        most = min(self.most_lanes, problem.scratch / 4 / (8 * FOLD_PER_ROW * m))
+        # Streamed data has no walk to remember, and each further batch would read it all again.
+        share = 7 / 12 if budget.streamed else 1 / 4
+        most = min(self.most_lanes, share * problem.scratch / (8 * FOLD_PER_ROW * m))
         # Standardised wide data has a kernel for each set of weights.
         self.apart = self.reduced and problem.setup.standardize
         fold_count = 1 if self.apart else even(folds.size, most)

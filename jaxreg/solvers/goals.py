@@ -147,7 +147,9 @@ class Proof(Judge):
         super().see(place, state, theta, sums, curvature)
         allowed = self.allowed(place, theta)
         noise = self.bound.rounding(np.fmin(sums.slopes, self.slopes[place])) * SWAMPED / allowed.T
-        # Where rounding would swamp the bound, no step could bring it under `tol`.
+        # Where rounding would swamp the bound, no step could bring it under `tol`. A start from
+        # the intercept alone does not yet show θ's size.
+        noise *= theta[..., self.bound.frame.intercept :].any(axis=(1, 2))
         while (weak := (noise * self.split.blur[place].T > 1).any(axis=0) & self._lax(place)).any():
             self._try_harder(place[weak])
         forecast = self.bound.forecast(self.split, place, sums.grad)

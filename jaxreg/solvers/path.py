@@ -50,14 +50,18 @@ class Path:
         """
         lams = np.broadcast_to(lams, (len(lams), len(self.every)))
         x, self.near = positions(lams[:, 0]), near
+        # With room for one λ in a pass, rough nodes would only give the proofs worse starts.
+        singly = len(problems) == len(self.every) > self.most_lanes / 2
+        aim = START if goal.proved and not singly else goal
+        stride = START_STRIDE if aim is START else STRIDE * (not goal.proved)
         for part in reversed(batches(len(x), self.most_kept / 2)):
             todo, spent = np.arange(part.start, part.stop), np.zeros(lams.shape, int)
-            for some in self._walk(x, todo, goal):
+            for some in self._walk(x, todo, goal, 0.99 * stride):
                 for step in self._bridge(x[some[-1]]) if goal.proved and lams[some].all() else ():
                     self._add(np.full((1, len(self.every)), np.exp(step)), np.array([step]), START)
-                found = self._add(lams[some], x[some], START if goal.proved else goal)
+                found = self._add(lams[some], x[some], aim)
                 spent[some] = found.passes
-                if not goal.proved:
+                if aim is goal:
                     todo = todo[~(todo[:, None] == some).any(axis=1)]
                     yield some, Solution(*(part[:, problems] for part in found))
             for some, found in self._fill(lams[todo], x[todo], problems, spent[todo], goal):
@@ -79,11 +83,11 @@ class Path:
                 return
             yield lowest - REACH
 
-    def _walk(self, x: Host, todo: Host, goal: Goal) -> Iterator[Host]:
+    def _walk(self, x: Host, todo: Host, goal: Goal, stride: float) -> Iterator[Host]:
         """The places to solve in turn, until none of `todo` lies below all the nodes."""
         if self.together and len(todo) > 1:
             return
-        stride, some = 0.99 * (START_STRIDE if goal.proved else STRIDE), list[int]()
+        some: list[int] = []
         if x[todo[-1]] >= self.forgotten + stride:
             self.nodes, self.forgotten = {}, np.inf
         for i in todo[::-1]:
