@@ -42,11 +42,11 @@ def summary(results: Results, workloads: Sequence[Workload]) -> str:
 
 
 def details(results: Results, workloads: Sequence[Workload]) -> str:
-    """Every library on every workload."""
+    """Every library on record, on every workload."""
     rows = []
     for workload in workloads:
         entries = results.entries.get(workload.name, {})
-        for i, library in enumerate(dict.fromkeys(["jaxreg", *workload.peers, *entries])):
+        for i, library in enumerate(dict.fromkeys(["jaxreg", *entries])):
             entry = entries.get(library)
             speed_up = _speed_up(entries.get("jaxreg"), entry) if i else ""
             rows.append(["" if i else f"`{workload.name}`", library, *cells(entry), speed_up])

@@ -1,4 +1,4 @@
-"""The property test's large cases, where lanes borrow Hessians, with every λ of every fold checked.
+"""The property test's large cases, where lanes share curvature, with every λ of every fold checked.
 
     python tests/fuzz_lanes.py --cases 100 [--start 0]
 

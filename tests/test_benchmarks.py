@@ -158,8 +158,10 @@ def test_the_performance_page_shows_the_stored_results(tmp_path):
 
 
 def test_the_stored_results_name_known_workloads_and_libraries():
+    known = {name: {"jaxreg", *workload.peers} for name, workload in WORKLOADS.items()}
+    known |= {f"real-{name}": set(real.LIBRARIES) for name in real.TARGETS}
     for workload, entries in json.loads(RESULTS_FILE.read_text())["entries"].items():
-        assert set(entries) <= {"jaxreg", *WORKLOADS[workload].peers}
+        assert set(entries) <= known[workload]
 
 
 def test_the_gpu_command_refuses_a_cpu(tmp_path, monkeypatch):
