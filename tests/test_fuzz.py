@@ -42,6 +42,13 @@ def test_errors_that_a_small_step_hides_are_found(seed):
     assert fuzz.judge(seed)[0] == fuzz.MATCHED
 
 
+def test_a_fallback_from_float32_leaves_no_shift_common_to_the_classes():
+    seed = 50518
+    assert fuzz.judge(seed)[0] == fuzz.MATCHED
+    for fit in fuzz.run(fuzz.draw(seed))[0]:
+        assert abs(fit.coef.sum(axis=1)).max() <= 1e-14 * abs(fit.coef).max()
+
+
 @pytest.mark.parametrize("family", fuzz.FAMILIES[1:])
 @pytest.mark.parametrize("route", routes.ROUTES)
 def test_every_route_gives_the_reference_answer(family, route):

@@ -101,7 +101,8 @@ class Driver:
                     todo += self._attempt(attempt, lanes, goal, found)
         if not goal.far:
             self._remember(lanes)
-        return found
+        # The bound is for θ without the classes' common shift, which a float32 fallback brings in.
+        return found._replace(theta=centred(found.theta))
 
     def _fallback(self, lanes: Lanes) -> _Fallback:
         problems, own = self.problems, lanes.problem
