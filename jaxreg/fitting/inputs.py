@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import narwhals as nw
 import numpy as np
-from narwhals.dependencies import is_into_dataframe, is_into_series
+from narwhals.dependencies import is_into_dataframe, is_into_series, is_pandas_dataframe
 from scipy import sparse
 
 from jaxreg.data.design import describe_non_finite
@@ -147,8 +147,36 @@ def as_labels(name: str, value: Any, m: int) -> tuple[Host, Host]:
     return (np.array(labels.tolist()) if labels.dtype == object else labels), codes
 
 
+def _is_sparse_frame(X: Any) -> bool:
+    """Whether X is a pandas frame in which at least half of the columns leave out their zeros."""
+    if not is_pandas_dataframe(X) or X.empty:
+        return False
+    return 2 * sum(map(_omits_zeros, X.dtypes)) >= X.shape[1]
+
+
+def _omits_zeros(dtype: Any) -> bool:
+    return isinstance(fill := getattr(dtype, "fill_value", None), numbers.Real) and fill == 0
+
+
+def _from_sparse_frame(X: Any) -> sparse.csr_array:
+    """Only a column that is not sparse is ever held whole."""
+    rows, values = [], []
+    for j, (_, column) in enumerate(X.items()):
+        if _omits_zeros(column.dtype) and column.dtype.subtype.kind in "biuf":
+            rows.append(column.array.sp_index.to_int_index().indices)
+            values.append(column.array.sp_values)
+        else:
+            whole = as_numbers("X", X.iloc[:, [j]])[:, 0]
+            rows.append(np.flatnonzero(whole))
+            values.append(whole[rows[-1]])
+    starts = np.cumsum([0, *map(len, rows)])
+    return sparse.csc_array((np.concatenate(values), np.concatenate(rows), starts), X.shape).tocsr()
+
+
 def _kept_in_place(X: Any) -> Any:
     """X if it is sparse, on a device or in storage, and None if it is to be a NumPy array."""
+    if _is_sparse_frame(X):
+        return _from_sparse_frame(X)
     if sparse.issparse(X):
         return sparse.csr_array(X) if X.ndim == 2 else X
     if isinstance(X, jax.Array):

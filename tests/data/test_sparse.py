@@ -3,12 +3,14 @@
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import reference
 from samples import LAMS, any_best_lam, assert_solves, options, sample, thirds
 from scipy import sparse
 
 import jaxreg
+from jaxreg.estimators import Ridge
 
 pytestmark = any_best_lam
 
@@ -145,3 +147,46 @@ def test_a_bad_entry_is_located(value):
     for call in (lambda X: jaxreg.fit(X, y), fit.predict):
         with pytest.raises(ValueError, match="row 17, column 3"):
             call(sparse.coo_array(X))
+
+
+def one_hot(rows, levels):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.normal(40, 9, rows), "town": rng.integers(levels, size=rows)})
+    y = table.age / 9 + np.sin(table.town) + rng.normal(size=rows)
+    return pd.get_dummies(table, columns=["town"], sparse=True), y
+
+
+def test_a_sparse_frame_gives_the_dense_fit_and_keeps_its_names():
+    frame, y = one_hot(200, 8)
+    frame["ones"] = pd.arrays.SparseArray(np.arange(200) % 5 > 0, fill_value=True)
+    frame["runs"] = pd.arrays.SparseArray(np.arange(200) // 150 * 2.5, fill_value=0, kind="block")
+    frame["count"] = pd.array(np.arange(200) % 3, "Int64")
+    X = frame.to_numpy(float)
+    fit = jaxreg.fit(frame, y, 1.0)
+    assert_solves(fit, X, y.to_numpy(), tol=1e-10)
+    assert fit.feature_names == list(frame)
+    np.testing.assert_allclose(fit.predict(frame.iloc[:, ::-1]), fit.predict(X), rtol=1e-12)
+    np.testing.assert_allclose(Ridge(lam=1.0).fit(frame, y).predict(frame), fit.predict(X))
+
+
+def test_a_sparse_frame_is_never_made_dense():
+    frame, y = one_hot(20_000, 2_000)
+    tracemalloc.start()
+    jaxreg.fit(frame, y, 10.0, memory=30e6).predict(frame)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < frame.size  # an eighth of its size in float64
+
+
+@pytest.mark.parametrize(
+    "column, message",
+    [
+        (pd.arrays.SparseArray([0, np.nan] * 25, fill_value=0), "row 1, column 'bad'"),
+        (pd.arrays.SparseArray([1, np.nan] * 25), "row 1, column 'bad'"),
+        (["a", "b"] * 25, "column 'bad' holds String"),
+    ],
+)
+def test_a_bad_column_of_a_sparse_frame_is_named(column, message):
+    frame, y = one_hot(50, 4)
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxreg.fit(frame.assign(bad=column), y)
