@@ -4,7 +4,8 @@ Every process runs the same steps on the same y, weights and folds. It passes ov
 X alone, and the sums are then added across processes.
 """
 
-import pickle
+import io
+import json
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -17,14 +18,30 @@ from jaxreg.data.dense import Scaling
 from jaxreg.data.layout import ROWS, Part, along
 from jaxreg.data.sources import Source, Summary
 from jaxreg.runtime.arrays import Host, bucket
+from jaxreg.runtime.encoding import Decoder, Encoder
 
 
-def exchange(item: Any) -> list[Any]:
-    """Every process's item. They are all parts of one program, so they may trust its pickles."""
-    message = np.frombuffer(pickle.dumps(item), np.uint8)
-    longest = int(process_allgather(np.int64(len(message))).max())
-    padded = np.pad(message, (0, bucket(longest) - len(message)))
-    return [pickle.loads(row.tobytes()) for row in process_allgather(padded)]
+def pack(item: Any) -> Host:
+    """The bytes of an .npz file with the item's arrays and its JSON."""
+    encoder, file = Encoder("send"), io.BytesIO()
+    tree = json.dumps(encoder.encode(item)).encode()
+    arrays: dict[str, Any] = {"tree": np.frombuffer(tree, np.uint8), **encoder.arrays}
+    np.savez(file, **arrays)
+    return np.frombuffer(file.getbuffer(), np.uint8)
+
+
+def unpack(message: Host) -> Any:
+    """The item, in which a named tuple has become a plain one."""
+    with np.load(io.BytesIO(message.data), allow_pickle=False) as file:
+        tree = json.loads(file["tree"].tobytes())
+        return Decoder(lambda name: file[f"{name}.npy"]).decode(tree)
+
+
+def gather(message: Host) -> list[Any]:
+    """Every process's item, given this one's from `pack`."""
+    lengths = process_allgather(np.int64(len(message)))
+    padded = process_allgather(np.pad(message, (0, bucket(int(lengths.max())) - len(message))))
+    return [unpack(row[:length]) for row, length in zip(padded, lengths, strict=True)]
 
 
 def _total(stacked: Any) -> Any:
@@ -86,10 +103,11 @@ class Hosts(Source):
         return jax.tree.map(np.asarray, self._total(stacked))
 
     def collect(self, items: list[Any]) -> list[Any]:
-        return [item for some in exchange(jax.device_get(items)) for item in some]
+        return [item for some in gather(pack(jax.device_get(items))) for item in some]
 
     def summary(self, weight: Host) -> Summary:
-        return reduce(Summary.merge, exchange(self.own.summary(weight[self.first : self.last])))
+        own = self.own.summary(weight[self.first : self.last])
+        return reduce(Summary.merge, map(Summary._make, gather(pack(own))))
 
     def read(self, index: Host) -> Host:
         out, mine = np.zeros((len(index), self.shape[1])), self._mine(index)
@@ -97,4 +115,4 @@ class Hosts(Source):
         return np.array(self.add_up(out))
 
     def strip(self, columns: Any) -> Host:
-        return np.concatenate(exchange(self.own.strip(columns)))
+        return np.concatenate(gather(pack(self.own.strip(columns))))

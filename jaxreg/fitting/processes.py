@@ -2,12 +2,13 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxreg.data.hosts import Split, exchange
+from jaxreg.data.hosts import Split, gather, pack
 from jaxreg.data.kinds import entries, is_streamed, working_devices
 from jaxreg.fitting import inputs
 from jaxreg.fitting.budget import available
@@ -37,14 +38,16 @@ def pooled(bind: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     try:
         arguments = bind()
         X, names = inputs.as_matrix(arguments["X"])
-        share: Share | Exception = _share(X, names, arguments)
+        message = pack({"share": _share(X, names, arguments)._asdict()})
     except Exception as error:  # Whatever it is, the others must not be left waiting.
-        share = (TypeError if isinstance(error, TypeError) else ValueError)(str(error))
-    shares = exchange(share)
-    for process, found in enumerate(shares):
-        if isinstance(found, Exception):
-            raise type(found)(f"In process {process}: {found}")
-        common = found.common
+        message = pack({"error": str(error), "of type": isinstance(error, TypeError)})
+    shares: list[Share] = []
+    for process, found in enumerate(gather(message)):
+        if "error" in found:
+            kind = TypeError if found["of type"] else ValueError
+            raise kind(f"In process {process}: {found['error']}")
+        shares.append(Share(**found["share"]))
+        common = shares[-1].common
         for name in sorted(common.keys() | shares[0].common.keys()):
             if common.get(name) != shares[0].common.get(name):
                 raise ValueError(f"Processes 0 and {process} differ in {name}. They must agree.")
@@ -61,7 +64,7 @@ def pooled(bind: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 def _share(X: Any, names: inputs.Names, arguments: dict[str, Any]) -> Share:
     by_row = {}
     common = {
-        "X's columns": (X.shape[1], names),
+        "X's columns": (X.shape[1], names and list(map(str, names))),
         "whether X is sparse": entries(X) is None,
         "X's dtype": np.dtype(X.dtype).str,
     }
@@ -90,6 +93,6 @@ def _fingerprint(value: Any) -> Any:
         return {repr(key): _fingerprint(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_fingerprint(item) for item in value]
-    return (
-        value if value is None or isinstance(value, str | numbers.Number) else type(value).__name__
-    )
+    if value is None or isinstance(value, str | int):
+        return value
+    return float(value) if isinstance(value, numbers.Real | Decimal) else type(value).__name__

@@ -18,7 +18,7 @@ from jaxreg.fitting.feedback import warn
 from jaxreg.model.families import Family
 from jaxreg.runtime.arrays import Host
 from jaxreg.storage.records import RESULTS, VERSION
-from jaxreg.storage.values import decode, encode, fingerprint
+from jaxreg.storage.values import ResultDecoder, ResultEncoder, fingerprint
 
 MANIFEST = "jaxreg.json"
 ZIP_MAGIC = b"PK\x03\x04"
@@ -50,12 +50,12 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
             + " The result comes first: swap the arguments." * (type(path) in RESULT_TYPES)
             + " Save the estimator's result_, or pickle it." * hasattr(result, "get_params")
         )
-    arrays: dict[str, Host] = {}
-    manifest = {"format": "jaxreg", "version": VERSION, "result": encode(result, "", arrays)}
+    encoder = ResultEncoder("save")
+    manifest = {"format": "jaxreg", "version": VERSION, "result": encoder.encode(result)}
     with _replacing(_as_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
         # A ZipInfo has a fixed date, so equal results give equal bytes.
         archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps(manifest), zipfile.ZIP_DEFLATED)
-        for name, array in arrays.items():
+        for name, array in encoder.arrays.items():
             with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
@@ -81,7 +81,7 @@ def load(path: str | os.PathLike[str], family: Family | str | None = None) -> An
     with path.open("rb") as file:
         archive, tree, version = _open(file, path)
         with _intact(path):
-            result = decode(tree, partial(_read, archive), given, version)
+            result = ResultDecoder(partial(_read, archive), given, version).decode(tree)
             if type(result) not in RESULT_TYPES:
                 raise ValueError("it holds no result")
     setup = getattr(getattr(result, "fit", result), "_setup", None)

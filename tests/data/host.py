@@ -4,10 +4,13 @@ import os
 import pickle
 import sys
 import warnings
+from datetime import date
+from fractions import Fraction
 from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import reference
 from scipy import sparse
 
@@ -31,6 +34,9 @@ def jobs():
     by_row = {"y": y, "sample_weight": np.linspace(0, 2, 90), "groups": np.arange(90) % 7}
     yield X, by_row, {"cv": 3}, 61
     yield X, {"y": y}, {"cv": "loo", "lams": [0, 1]}, 61
+    frame = pd.DataFrame(X, columns=pd.date_range("2020-01-01", periods=5))
+    days = pd.Series([date(2020, 1, 1 + row % 7) for row in range(90)])
+    yield frame, {"y": y, "groups": days}, {"cv": 3, "lams": [Fraction(1, 2), 30]}, 40
 
     X, y = reference.make_data("linear", 300, 400)
     X = sparse.csr_array(X * (np.random.default_rng(0).random(X.shape) < 0.05))
@@ -80,6 +86,7 @@ def main(process, port, scenario, folder):
         attempt(X[:, process:], y),
         attempt(X, y, lam=1 + process),
         attempt(X, y, **{"alpha": 1} if process else {}),
+        attempt(X, [object() if process else 0] * 45),
     ]
     alone = jaxreg.fit(X, y, devices=jax.local_devices())
     Path(folder, f"{process}.pickle").write_bytes(pickle.dumps((results, faults, alone)))

@@ -1,5 +1,6 @@
 """Real fits in two processes, with every address on loopback."""
 
+import io
 import os
 import pickle
 import runpy
@@ -14,6 +15,7 @@ import reference
 from samples import any_best_lam, assert_solves
 
 import jaxreg
+from jaxreg.data import hosts
 
 SCRIPT = Path(__file__).with_name("host.py")
 TESTS = SCRIPT.parent.parent
@@ -73,6 +75,7 @@ def test_bad_input_in_one_process_raises_in_both(outcomes):
         "differ in X's columns",
         "differ in lam",
         "In process 1: fit() has no option 'alpha'",
+        "In process 1: Cannot send <object",
     ]
     for message, cause in zip(first, causes, strict=True):
         assert cause in message
@@ -81,6 +84,29 @@ def test_bad_input_in_one_process_raises_in_both(outcomes):
 def test_local_devices_keep_a_fit_to_its_own_process(outcomes):
     for process, (_, _, alone) in enumerate(outcomes):
         assert_solves(alone, *reference.make_data("linear", 45, 5, seed=process))
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(6.0).reshape(2, 3).T,
+        np.array(["ash", "λ"]),
+        np.array([["ash", None], [1.5, b"x"]], object),
+        np.array(["2020-01-01"], "datetime64[D]"),
+        np.zeros((0, 3), np.float32),
+    ],
+)
+def test_a_message_keeps_an_array_as_it_is(array):
+    alone, inside = hosts.unpack(hosts.pack(array)), hosts.unpack(hosts.pack({"y": [array]}))
+    for found in (alone, inside["y"][0]):
+        np.testing.assert_array_equal(found, array, strict=True)
+
+
+def test_a_message_with_a_pickle_is_refused():
+    file = io.BytesIO()
+    np.savez(file, tree=np.array([print], object))
+    with pytest.raises(ValueError, match="allow_pickle"):
+        hosts.unpack(np.frombuffer(file.getvalue(), np.uint8))
 
 
 def test_a_lost_process_ends_the_other_with_an_error(tmp_path):

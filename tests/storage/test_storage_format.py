@@ -23,8 +23,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import jaxreg
+from jaxreg.runtime import labels
 from jaxreg.runtime.shown import Shown
-from jaxreg.storage import labels, records
+from jaxreg.storage import records
 
 SAVED = Path(__file__).parents[1] / "saved"
 CURRENT = sorted((SAVED / f"v{records.VERSION}").glob("*.npz"))
