@@ -53,7 +53,7 @@ def pooled(bind: Callable[[], dict[str, Any]]) -> dict[str, Any]:
                 raise ValueError(f"Processes 0 and {process} differ in {name}. They must agree.")
 
     starts = np.cumsum([0, *(found.rows for found in shares)])
-    stored = None if shares[0].entries is None else sum(found.entries for found in shares)
+    stored = None if shares[0].entries is None else sum(found.entries or 0 for found in shares)
     whole = Split(X, starts, names, stored, any(found.streamed for found in shares))
     by_row = {
         name: np.concatenate([found.by_row[name] for found in shares]) for name in shares[0].by_row
