@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 import reference
 import routes
-from scipy import sparse
 
 import jaxreg
 
@@ -194,19 +193,20 @@ def check_fold(case, loss, fold, lam):
 
 
 def judge(seed, route="chosen"):
-    """The verdict and its reason. Of the converged lanes, the least penalised and one other are
-    checked, on all rows and in a fold.
+    return judge_case(draw(seed), seed, route, np.asarray)
+
+
+def judge_case(case, seed, route, hold):
+    """The verdict and its reason, with X passed as `hold(X)`. Of the converged lanes, the least
+    penalised and one other are checked, on all rows and in a fold.
     """
-    case, rng = draw(seed), np.random.default_rng([seed, 1])
+    rng = np.random.default_rng([seed, 1])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if route == "matrix-free":
             case = case._replace(lams=np.maximum(case.lams, 1e-6))
-        stored = (
-            sparse.csr_array(case.X) if route == "matrix-free" and rng.random() < 0.5 else case.X
-        )
         with routes.forced(route):
-            fits, result = run(case._replace(X=stored))
+            fits, result = run(case._replace(X=hold(case.X)))
     for stray in caught:
         if not issubclass(stray.category, UserWarning):
             return WRONG, f"{stray.filename}:{stray.lineno}: {stray.message}"
@@ -235,7 +235,7 @@ def judge(seed, route="chosen"):
     return (UNCHECKED, missing[0]) if missing else (MATCHED, "")
 
 
-def main(judge=judge, about=__doc__):
+def main(judge=judge, about=__doc__, draw=draw):
     parser = argparse.ArgumentParser(description=about.splitlines()[0])
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--start", type=int, default=0)

@@ -1,6 +1,7 @@
 """A few dozen cases of the property test, and proof that it can fail."""
 
 import fuzz
+import fuzz_data
 import fuzz_lanes
 import pytest
 import routes
@@ -53,6 +54,14 @@ def test_a_fallback_from_float32_leaves_no_shift_common_to_the_classes():
 @pytest.mark.parametrize("route", routes.ROUTES)
 def test_every_route_gives_the_reference_answer(family, route):
     verdicts = [fuzz.judge(seed, route) for seed in fuzz.seeds_of(fuzz.LARGE[0], family, 2)]
+    assert fuzz.WRONG not in dict(verdicts) and fuzz.MATCHED in dict(verdicts), verdicts
+
+
+@pytest.mark.parametrize("family", fuzz.FAMILIES)
+@pytest.mark.parametrize("kind", fuzz_data.KINDS)
+def test_every_kind_of_data_gives_the_reference_answer(family, kind):
+    seeds = [s for s in fuzz.seeds_of(FOLDS, family, 100) if fuzz_data.kind_of(s) == kind]
+    verdicts = [fuzz_data.judge(seed) for seed in seeds[:2]]
     assert fuzz.WRONG not in dict(verdicts) and fuzz.MATCHED in dict(verdicts), verdicts
 
 
