@@ -65,6 +65,12 @@ def test_every_kind_of_data_gives_the_reference_answer(family, kind):
     assert fuzz.WRONG not in dict(verdicts) and fuzz.MATCHED in dict(verdicts), verdicts
 
 
+@pytest.mark.parametrize("seed", [100297, 101217, 101925])
+def test_a_streamed_lane_that_waits_for_the_others_is_still_proved(seed):
+    assert fuzz_data.kind_of(seed) == "streamed"
+    assert fuzz_data.judge(seed) == (fuzz.MATCHED, "")
+
+
 def assert_every_lane(seed):
     errors = fuzz_lanes.errors(seed)
     assert len(errors) == 48 and errors.max() <= 1

@@ -240,11 +240,14 @@ class _Run:
             progress, 0, self.idle[place] + (sums.value <= old + slack)
         )
         stalled = (idle >= STALL) | np.isnan(distance) | (state.length < 1e-30)
-        status = judge.verdict(place, state, distance, stalled)
+        # A lane within its goal may be waiting to share a proof with the others. It stays within
+        # its goal while it idles, and waits no longer than its last pass.
+        last = found.passes[where] >= self.driver.max_iter
+        status = judge.verdict(place, state, distance, stalled | (last & (distance <= 1)))
         self.distance[place] = np.where(
-            progress, distance, np.maximum(np.minimum(distance, before), 1.001)
+            progress | (distance <= 1), distance, np.maximum(np.minimum(distance, before), 1.001)
         )
-        status[(status == GOING) & (found.passes[where] >= self.driver.max_iter)] = Status.MAX_ITER
+        status[(status == GOING) & last] = Status.MAX_ITER
         if (stalled := stalled & (status == GOING)).any():
             status[self._diagnose(stalled)] = Status.NO_MINIMUM
             self.stalled[place] = stalled & (status == GOING)

@@ -114,3 +114,14 @@ def test_a_failed_read_reaches_the_caller():
     X, y = reference.make_data("linear", ROWS, FEATURES)
     with pytest.raises(OSError, match="the disk went away"):
         jaxreg.fit(Broken(X), y, memory=MEMORY)
+
+
+def test_a_lane_that_runs_out_of_iterations_takes_no_finished_one_with_it():
+    X = np.random.default_rng(0).standard_normal((ROWS, FEATURES))
+    y = X[:, 0] > 0  # Separable, so a tiny λ takes many steps.
+    with pytest.warns(jaxreg.ConvergenceWarning):
+        slow, quick = jaxreg.sweep(
+            Stored(X), y, [1e-6, 1e6], family="logistic", max_iter=6, memory=MEMORY / 2
+        )
+    assert slow.status == jaxreg.Status.MAX_ITER and quick.converged
+    assert_solves(quick, X, y, family="logistic")
