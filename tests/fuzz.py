@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import reference
 import routes
+from scipy import sparse
 
 import jaxreg
 
@@ -193,7 +194,8 @@ def check_fold(case, loss, fold, lam):
 
 
 def judge(seed, route="chosen"):
-    return judge_case(draw(seed), seed, route, np.asarray)
+    compressed = route == "matrix-free" and np.random.default_rng([seed, 1]).random() < 0.5
+    return judge_case(draw(seed), seed, route, sparse.csr_array if compressed else np.asarray)
 
 
 def judge_case(case, seed, route, hold):

@@ -14,19 +14,12 @@ import jax
 import numpy as np
 import pandas as pd
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from samples import Stored
 from scipy import sparse
 
 from jaxreg.fitting import budget, problem
 
 WINDOW = 25  # the rows of a stored X that are read at once
-
-
-class Stored:
-    def __init__(self, X):
-        self._X, self.shape, self.dtype = X, X.shape, X.dtype
-
-    def __getitem__(self, rows):
-        return self._X[rows].copy()
 
 
 def sparse_frame(X):

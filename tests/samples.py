@@ -1,5 +1,7 @@
 """The few shapes that the tests share, since every new one costs seconds of compiling."""
 
+import threading
+
 import numpy as np
 import pytest
 import reference
@@ -11,6 +13,25 @@ LAMS = np.array([0.03, 1.0, 10.0, 300.0])
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_shape = pytest.mark.parametrize("shape", SHAPES)
 any_best_lam = pytest.mark.filterwarnings("ignore:.*edge of the grid")
+
+
+class Stored:
+    """Offers nothing but slices of rows, and counts them."""
+
+    def __init__(self, X):
+        self._X, self.shape, self.dtype = X, X.shape, X.dtype
+        self.rows, self.longest, self.threads = 0, 0, set()
+
+    def __getitem__(self, rows):
+        assert isinstance(rows, slice)
+        found = self._X[rows]
+        self.rows, self.longest = self.rows + len(found), max(self.longest, len(found))
+        self.threads.add(threading.current_thread())
+        return found
+
+    @property
+    def passes(self):
+        return self.rows / self.shape[0]
 
 
 def sample(family, shape="tall", seed=0, targets=None, fit_intercept=True):

@@ -5,32 +5,13 @@ import threading
 import numpy as np
 import pytest
 import reference
-from samples import LAMS, any_best_lam, assert_solves, sample
+from samples import LAMS, Stored, any_best_lam, assert_solves, sample
 
 import jaxreg
 
 pytestmark = any_best_lam
 
 ROWS, FEATURES, MEMORY = 6000, 50, 4e6
-
-
-class Stored:
-    """Offers nothing but slices of rows, and counts them."""
-
-    def __init__(self, X):
-        self._X, self.shape, self.dtype = X, X.shape, X.dtype
-        self.rows, self.longest, self.threads = 0, 0, set()
-
-    def __getitem__(self, rows):
-        assert isinstance(rows, slice)
-        found = self._X[rows]
-        self.rows, self.longest = self.rows + len(found), max(self.longest, len(found))
-        self.threads.add(threading.current_thread())
-        return found
-
-    @property
-    def passes(self):
-        return self.rows / self.shape[0]
 
 
 def assert_same(found, expected, rtol):
