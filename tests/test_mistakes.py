@@ -13,6 +13,7 @@ from sklearn.metrics import mean_absolute_error
 import jaxreg
 from jaxreg.estimators import LogisticRegression, Ridge, RidgeCV
 from jaxreg.fitting.budget import plan
+from jaxreg.fitting.memory import Memory
 from jaxreg.fitting.problem import prepare
 from jaxreg.selection.splits import make_folds
 from jaxreg.selection.tuning.groups import read_groups
@@ -154,7 +155,7 @@ def test_a_refusal_names_the_budget_that_factorises():
     with pytest.raises(ValueError, match="kB it can factorise") as refusal:
         jaxreg.fit(X, y, memory=1e5)
     named = 1e3 * float(str(refusal.value).split("With ")[1].split()[0])
-    assert not plan(X, 1, named).matrix_free
+    assert not plan(X, 1, Memory(named, np.inf)).matrix_free
 
 
 @pytest.mark.parametrize("shape", [(20_000, 50), (30_000, 20), (300, 20)])
@@ -162,12 +163,12 @@ def test_a_refusal_names_the_budget_that_factorises():
 def test_a_refusal_names_nearly_the_least_budget_that_works(shape, store):
     X = store(np.ones(shape))
     with pytest.raises(ValueError, match="the budget is 8 bytes") as refusal:
-        plan(X, 1, 8)
+        plan(X, 1, Memory(8, np.inf))
     number, unit = str(refusal.value).split("needs ")[1].split()[:2]
     named = float(number) * {"kB,": 1e3, "MB,": 1e6}[unit]
-    plan(X, 1, named)
+    plan(X, 1, Memory(named, np.inf))
     with pytest.raises(ValueError, match="needs"):
-        plan(X, 1, 0.9 * named)
+        plan(X, 1, Memory(0.9 * named, np.inf))
 
 
 def test_an_open_file_is_not_taken_for_the_data():

@@ -1,6 +1,7 @@
 """The design matrix in the solvers' coordinates: A = [1, (X − centre) / scale]."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jaxreg.data.dense import Scaling, scaled
 from jaxreg.data.frame import Frame, norms
 from jaxreg.data.passes import Data
-from jaxreg.data.sources import Source
+from jaxreg.data.sources import Source, Summary
 from jaxreg.runtime.arrays import F64, Host, Tensor, batches
 from jaxreg.runtime.programs import staged
 
@@ -34,9 +35,10 @@ class Design(Frame):
         self, source: Source, weight: Host, intercept: bool, names: Sequence[Any] | None
     ) -> None:
         self.layout: Source = source
+        self.hosts = source.hosts
         self.intercept = intercept
         self.first = int(intercept)  # The column of A that holds X's first.
-        self.shape = (source.shape[0], source.shape[1] + self.first)
+        self.shape = (self.hosts.rows, source.shape[1] + self.first)
         mean, self.variance = self.moments(weight)
         spread = np.sqrt(self.variance) if intercept else np.hypot(np.sqrt(self.variance), mean)
         self._check(mean, spread, names)
@@ -56,7 +58,8 @@ class Design(Frame):
     def moments(self, weight: Host) -> tuple[Host, Host]:
         """Each column's weighted mean and variance. A constant's variance is exactly zero."""
         with np.errstate(all="ignore"):
-            return self.layout.summary(weight / weight.sum())[1:]
+            own = self.layout.summary(weight / self.hosts.total(weight))
+            return reduce(Summary.merge, map(Summary._make, self.hosts.collect(own)))[1:]
 
     def _check(self, mean: Host, spread: Host, names: Sequence[Any] | None) -> None:
         extreme = (spread > 1e100) | ((spread < 1e-100) & (spread > 0))
@@ -65,7 +68,7 @@ class Design(Frame):
             return
         column = int(bad[0])
         name = f"column {column if names is None else repr(names[column])}"
-        values = self.layout.strip(slice(column, column + 1))[:, 0]
+        values = self.hosts.gather(self.layout.strip(slice(column, column + 1))[:, 0])
         for row in np.flatnonzero(~np.isfinite(values))[:1]:
             raise ValueError(describe_non_finite("X", values[row], f"row {row}, {name}"))
         raise ValueError(f"X's {name} varies on a scale beyond 1e±100. Rescale it.")
@@ -73,7 +76,7 @@ class Design(Frame):
     def variances(self, weights: Host) -> Host:
         """(weights, features), as `moments` gives them, but mostly in one pass."""
         data = Data(self, beside=len(weights))
-        shares = data.split(weights / weights.sum(axis=1, keepdims=True), F64)
+        shares = data.split(weights / self.hosts.total(weights)[:, None], F64)
         means, squares = (np.asarray(x) for x in data.sum(staged(_moments), F64, shares))
         return np.stack(list(map(self.variance_from, means, squares, weights)))
 
@@ -93,9 +96,15 @@ class Design(Frame):
         return self.layout.bytes_per_row(dtype)
 
     def columns(self, part: Any, multiplier: Host) -> Host:
-        """(rows, features): some features of A, each times its multiplier."""
+        """(all the hosts' rows, features): some features of A, each times its multiplier."""
         scaling = Scaling(self.centre[part], multiplier[part] / self.scale[part], False)
-        return scaled(self.layout.strip(part), np.arange(self.shape[0]), scaling, F64)
+        strip = self.hosts.gather(self.layout.strip(part))
+        return scaled(strip, np.arange(len(strip)), scaling, F64)
+
+    def chosen(self, mask: Host) -> Host:
+        """(all the hosts' rows, columns): a few columns of A."""
+        blocks = row_blocks(np.arange(self.hosts.count), self.shape[1])
+        return self.hosts.gather(np.concatenate([self.take(rows)[:, mask] for rows in blocks]))
 
     def lift(self, coords: Tensor) -> Host:
         return np.asarray(coords)

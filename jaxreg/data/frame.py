@@ -14,7 +14,7 @@ class Frame:
     `tol` holds in two norms: that of the caller's coefficients, and that of the z-scores'.
     """
 
-    shape: tuple[int, int]
+    shape: tuple[int, int]  # with the rows of all the hosts
     layout: Layout
     intercept: bool
     # (2, width): each norm of the coefficients is at most that of `units` · coordinates.
@@ -25,7 +25,7 @@ class Frame:
         raise NotImplementedError
 
     def take(self, index: Host) -> Host:
-        """(rows, width): any rows, on the host and in every process."""
+        """(rows, width): any of this process's rows, on the host."""
         raise NotImplementedError
 
     def lift(self, coords: Tensor) -> Host:

@@ -2,20 +2,43 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from scipy.sparse import issparse
 
-from jaxreg.data.hosts import Hosts, Split
-from jaxreg.data.layout import ROWS, Layout
+from jaxreg.data.layout import Layout
 from jaxreg.data.sharded import Sharded
 from jaxreg.data.sources import Source, Stream
 from jaxreg.data.sparse import Compressed, Sparse
+from jaxreg.runtime.hosts import Hosts
 
 HOST_PLATFORMS = ("cpu",)
+
+
+class Split(NamedTuple):
+    """Stands in for an X whose rows belong to several processes."""
+
+    own: Any
+    hosts: Hosts
+    names: list[Any] | None
+    entries: int | None  # of all the processes, if X is sparse
+    streamed: bool  # whether any process streams its rows
+    memory: Any  # the least that any process has, like the threads
+    threads: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.hosts.rows, self.own.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.own.dtype
+
+
+def hosts_of(X: Any) -> Hosts:
+    return X.hosts if isinstance(X, Split) else Hosts([X.shape[0]])
 
 
 def entries(X: Any) -> int | None:
@@ -47,17 +70,13 @@ def working_devices(X: Any, devices: Sequence[Any] | None) -> Sequence[Any] | No
     return None if len(devices) == 1 and devices[0].platform in HOST_PLATFORMS else devices
 
 
-def open_source(
-    X: Any, devices: Sequence[Any] | None, room: float, compressed: bool, threads: int
-) -> Source:
-    """Without `devices`, the host does the work. With `compressed`, blocks stay sparse."""
-    if isinstance(X, Split):
-        return Hosts(X, open_source(X.own, devices, room, compressed, 1))
+def open_source(X: Any, layout: Layout, compressed: bool, resident: bool) -> Source:
+    """With `compressed`, blocks stay sparse. With `resident`, X moves to the devices whole."""
+    X = X.own if isinstance(X, Split) else X
     if compressed:
-        return Compressed(X, Layout(None, room, threads))
-    layout = Layout(Mesh(devices, (ROWS,)), room) if devices else Layout(None, room, threads)
+        return Compressed(X, layout)
     if isinstance(X, jax.Array):
-        if devices and len(X) % len(devices) == 0:
+        if layout.mesh and len(X) % layout.devices == 0:
             return Sharded(X, layout)
         X = np.asarray(X)  # JAX cannot shard uneven rows.
     if is_streamed(X):

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxreg.runtime.arrays import Host, Tensor, as_slice, bucket, even, slices
+from jaxreg.runtime.hosts import Hosts
 
 ROWS = "rows"  # The mesh's one axis.
 
@@ -38,8 +39,9 @@ def along(axis: int) -> PartitionSpec:
 
 @dataclass
 class Layout:
-    """Rows that this process has all of, in any order."""
+    """This process's rows."""
 
+    hosts: Hosts
     mesh: Mesh | None  # None is the host, where NumPy takes the products
     room: float  # how many numbers a block may hold
     threads: int = 1  # how many tasks may run `side_by_side`
@@ -56,7 +58,7 @@ class Layout:
         return bucket(even(math.ceil(count / self.devices), fits)) * self.devices
 
     def parts(self, index: Host, size: int) -> list[Part]:
-        """Blocks for this process's share of these rising row numbers."""
+        """Blocks for these rising row numbers."""
         runs = (index[some] for some in slices(len(index), size))
         return [filled(run, len(run) if self.mesh is None else size, run[-1]) for run in runs]
 
@@ -72,14 +74,6 @@ class Layout:
         """Move an array to the devices, sharded along its axis of rows if it has one."""
         return array if self.mesh is None else jax.device_put(array, self.sharding(axis))
 
-    def add_up(self, sums: Any) -> Any:
-        """Turn sums over this process's parts into sums over all the rows."""
-        return sums
-
-    def collect(self, items: list[Any]) -> list[Any]:
-        """Turn a list about this process's parts into one about all the rows."""
-        return items
-
-    def replicated(self) -> "Layout":
-        """The layout of something that every process has worked out for all the rows."""
-        return Layout(self.mesh, self.room, self.threads)
+    def in_memory(self) -> "Layout":
+        """That of rows that have been worked out from these, and need no reading."""
+        return Layout(self.hosts, self.mesh, self.room, self.threads)

@@ -36,9 +36,13 @@ class Data:
         classes: int = 1,
     ) -> None:
         self.frame, self.layout, self.keep = frame, frame.layout, keep
-        self.index = np.arange(frame.shape[0]) if index is None else index
-        self.shape = count, width = len(self.index), frame.shape[1]
-        self.threads = int(np.clip(count * width * classes // THREAD_WORK, 1, self.layout.threads))
+        self.hosts = hosts = self.layout.hosts
+        self.index = np.arange(hosts.count) if index is None else index
+        count, width = len(self.index), frame.shape[1]
+        self.shape = hosts.rows if index is None else int(hosts.sum(count)), width
+        self.most = -(-self.shape[0] * hosts.most // hosts.rows)  # about the rows of any one host
+        work = self.most * width * classes
+        self.threads = int(np.clip(work // THREAD_WORK, 1, self.layout.threads))
         size = self.layout.size(count, width + beside)
         if self.threads > 1:
             size = -(-count // (-(-count // size // self.threads) * self.threads))
@@ -46,7 +50,7 @@ class Data:
         self._copies: dict[np.dtype, dict[int, Any]] = {}
 
     def split(self, values: Any, dtype: np.dtype) -> list[Any]:
-        """Each block's part of a tree of arrays (..., all rows), where the blocks are."""
+        """Each block's part of a tree of arrays (..., rows), where the blocks are."""
 
         def placed(part: Host) -> Tensor:
             return self.layout.put(part.astype(dtype, copy=False), part.ndim - 1)
@@ -55,14 +59,14 @@ class Data:
 
     def join(self, parts: list[Tensor]) -> Host:
         """The inverse of `split`, for one array. Rows outside `index` get 0."""
-        whole = np.zeros((*parts[0].shape[:-1], self.frame.shape[0]))
+        whole = np.zeros((*parts[0].shape[:-1], self.hosts.count))
         for (rows, real), values in zip(self.parts, parts, strict=True):
             whole[..., rows[real]] = np.asarray(values)[..., real]
-        return self.layout.add_up(whole)
+        return whole
 
     def _kept(self, dtype: np.dtype) -> dict[int, Any] | None:
         if dtype not in self._copies:
-            size = sum(map(self.frame.bytes_per_row, [*self._copies, dtype])) * self.shape[0]
+            size = sum(map(self.frame.bytes_per_row, [*self._copies, dtype])) * len(self.index)
             if size <= self.keep:
                 self._copies[dtype] = {}
         return self._copies.get(dtype)
@@ -106,7 +110,7 @@ class Data:
         first, *others = self._run(total, dtype, rows, piece)
         for other in others:
             first = add_trees(first, other)
-        return self.layout.add_up(first)
+        return self.hosts.sum(first)
 
     def map(
         self, term: Term, dtype: np.dtype, rows: Any, *args: Any, piece: int | None = None
@@ -124,10 +128,10 @@ class Data:
     def total(self, parts: list[Tensor]) -> Host:
         """The sum over all the rows of an array laid out as by `split`."""
         sums = sum(np.asarray(part.sum(axis=-1), np.float64) for part in parts)
-        return self.layout.add_up(sums)
+        return self.hosts.sum(sums)
 
     def combine(self, amounts: Host) -> Host:
-        """amounts (count, all rows) @ A."""
+        """amounts (count, rows) @ A."""
         return np.asarray(self.sum(staged(_combined), F64, self.split(amounts, F64)))
 
     def grams(self, weights: list[Tensor], dtype: np.dtype) -> Tensor:
@@ -137,7 +141,7 @@ class Data:
     @cached_property
     def draws(self) -> list[Tensor]:
         """A fixed uniform number for each row, by which to sample them, laid out as by `split`."""
-        return self.split(np.random.default_rng(0).random(self.frame.shape[0]), F32)
+        return self.split(np.random.default_rng(0).random(self.hosts.count), F32)
 
     @cached_property
     def row_squares(self) -> list[Tensor]:

@@ -51,7 +51,7 @@ class Source(Layout):
     """An array in memory. The other kinds of X override how they are read."""
 
     def __init__(self, X: Any, layout: Layout) -> None:
-        super().__init__(layout.mesh, layout.room, layout.threads)
+        super().__init__(layout.hosts, layout.mesh, layout.room, layout.threads)
         self.X = X
         self.shape: tuple[int, int] = tuple(X.shape)
         self.dtype = np.result_type(X.dtype, np.float32)

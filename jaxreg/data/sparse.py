@@ -51,7 +51,7 @@ class Compressed(Sparse):
     """One sparse block of all the rows that are asked for. Its products use the threads."""
 
     def __init__(self, X: sparse.csr_array, layout: Layout) -> None:
-        super().__init__(X, Layout(None, layout.room))
+        super().__init__(X, Layout(layout.hosts, None, layout.room))
         self.strips = layout.threads
 
     def size(self, count: int, width: int, most: float = np.inf) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxreg.fitting.budget import check_result
+from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.paths import Piece, RidgePath
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Factored, Sweep, holds

@@ -29,8 +29,8 @@ def default_span(problem: Problem) -> tuple[int, int]:
     # The λ at which the penalty on a column matches the pull of one row.
     pull = design.spread[kept] ** 2 / factor[kept] if kept.any() else np.ones(1)
     # A weight of 2 must give the grid of the row written twice. Fractions count as whole rows.
-    rows = max(np.count_nonzero(weight), weight.sum())
-    pull = pull * typical_curvature(problem) * weight.sum() / rows
+    rows = max(problem.counted, problem.total)
+    pull = pull * typical_curvature(problem) * problem.total / rows
     low = min(1e-2 * np.median(pull), pull.min()) * max(len(pull) / rows, 1)
     steps = PER_DECADE * np.log10([max(low, 1e-12 * np.median(pull)), 10 * rows * pull.sum()])
     return int(np.floor(steps[0] + 1e-9)), int(np.ceil(steps[1] - 1e-9))
@@ -41,5 +41,5 @@ def typical_curvature(problem: Problem) -> float:
     if problem.likelihood.max_curvature:
         return problem.likelihood.max_curvature
     # Unlike a matrix product, einsum converts y without copying all of it.
-    means = np.einsum("i,it->t", problem.weight / problem.weight.sum(), problem.response.values)
-    return float(np.median(problem.likelihood.curvature_at(means))) or 1.0
+    means = np.einsum("i,it->t", problem.weight / problem.total, problem.response.values)
+    return float(np.median(problem.likelihood.curvature_at(problem.hosts.sum(means)))) or 1.0

@@ -55,7 +55,7 @@ class Hessians:
         problem = self.problem
         weight = problem.weights(np.ones(problem.rows), [target])[0]
         lams = np.array([lam / self._typical])
-        if not np.array_equal(weight, self.weight) or self.axes.inexact(lams) > self._allowed:
+        if problem.hosts.differ(weight, self.weight) or self.axes.inexact(lams) > self._allowed:
             self.weight, self.axes = weight, self.spectra.trusted(weight, lams, AXES_ERROR)
             self._allowed = AXES_ERROR if self.axes.inexact(lams) <= AXES_ERROR else np.inf
             self.data = Data(

@@ -13,9 +13,10 @@ from narwhals.dependencies import is_into_dataframe, is_into_series, is_pandas_d
 from scipy import sparse
 
 from jaxreg.data.design import describe_non_finite
-from jaxreg.data.hosts import Split
+from jaxreg.data.kinds import Split
 from jaxreg.fitting.feedback import listed
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.hosts import ALONE, Hosts
 
 Names = list[Any] | None
 
@@ -129,7 +130,7 @@ def check_rows(name: str, array: Host, m: int, axes: int = 1) -> Host:
     return array
 
 
-def as_labels(name: str, value: Any, m: int) -> tuple[Host, Host]:
+def as_labels(name: str, value: Any, m: int, hosts: Hosts = ALONE) -> tuple[Host, Host]:
     """The distinct labels in sort order, and each row's place among them."""
     array = check_rows(name, as_array(name, value), m)
     if array.dtype.kind == "f":
@@ -142,6 +143,9 @@ def as_labels(name: str, value: Any, m: int) -> tuple[Host, Host]:
             raise ValueError(f"{name} has a missing label at row {row}. Fill it, or drop the row.")
     try:
         labels, codes = np.unique(array, return_inverse=True)
+        if hosts.link:
+            own, labels = labels, np.unique(hosts.gather(labels))
+            codes = np.searchsorted(labels, own.astype(labels.dtype))[codes]
     except TypeError:
         raise TypeError(f"{name} mixes labels that cannot be sorted. Use one type.") from None
     return (np.array(labels.tolist()) if labels.dtype == object else labels), codes
@@ -239,11 +243,11 @@ def finite_rows(X: Any, rows: slice, names: Names) -> Any:
     return block
 
 
-def as_weights(sample_weight: Any, m: int) -> Host:
+def as_weights(sample_weight: Any, m: int, hosts: Hosts = ALONE) -> Host:
     if sample_weight is None:
         return np.ones(m)
     weight = check_rows("sample_weight", finite("sample_weight", sample_weight, signed=False), m)
-    if not weight.any():
+    if not hosts.any(weight.any()):
         raise ValueError("sample_weight is zero for every row. At least one must be positive.")
     return weight.astype(np.float64)
 

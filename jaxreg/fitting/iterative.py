@@ -78,7 +78,7 @@ class Iterative:
         self.reduced = problem.wide and not budget.matrix_free
         self.near = None if self.reduced else near
         width = min(problem.design.shape) if self.reduced else problem.design.shape[1]
-        m = problem.rows
+        m = problem.hosts.most
         self.theta_bytes = 8 * problem.columns * width
         numbers, rows = 3 * PerClass.memory + 16, min(m, 512)
         numbers, rows = (LANE_PER_FEATURE, m) if budget.matrix_free else (numbers, rows)
@@ -95,7 +95,7 @@ class Iterative:
         self.batches = list(product(targets, batches(folds.size, fold_count)))
         # A batch holds its rows, some solutions and perhaps its own axes.
         size = folds.size * problem.targets * (8 * FOLD_PER_ROW * m + 16 * self.theta_bytes)
-        size += self.apart * len(self.batches) * 8 * 4 * m**2
+        size += self.apart * len(self.batches) * 8 * 4 * problem.hosts.rows**2
         self.keep = len(self.batches) == 1 or size <= problem.scratch / 2
         self.kept: dict[int, _Batch] = {}
         self.last = np.inf  # the λ from which to look ahead

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import compress
 from typing import Any
 
 import jax
@@ -43,10 +44,12 @@ class Targets:
         self.shift = np.zeros(self.count)
         if problem.setup.fit_intercept:
             # Starting from one row's value makes a constant target exactly zero.
-            self.shift = self.take(problem.weight.argmax(0, keepdims=True))[:, 0]
+            heaviest, hosts = problem.weight.argmax(0, keepdims=True), problem.hosts
+            firsts = hosts.collect((problem.weight[heaviest], self.take(heaviest)[:, 0]))
+            self.shift = max(firsts, key=lambda pair: pair[0])[1]
             blocks = row_blocks(np.arange(problem.rows), self.count)
-            mean = sum(self.take(rows) @ problem.weight[rows] for rows in blocks)
-            mean /= problem.weight.sum()
+            mean = hosts.sum(sum(self.take(rows) @ problem.weight[rows] for rows in blocks))
+            mean /= problem.total
             grid = np.ldexp(1.0, np.frexp(mean)[1] - 12)
             self.shift = self.shift + np.round(mean / grid) * grid
 
@@ -71,19 +74,21 @@ class FoldMoments:
     def __init__(self, targets: Targets, folds: Folds, by_cells: bool) -> None:
         self.targets, self.problem, self.cells = targets, targets.problem, []
         if by_cells and folds.labels is not None:
-            weight = self.problem.weight
-            labels, self.samples = np.unique(folds.labels, return_index=True)
-            rows = [np.flatnonzero((folds.labels == label) & (weight > 0)) for label in labels]
+            weight, self.cell = self.problem.weight, folds.labels + 1
+            self.size = folds.size + 1
+            self.present = np.flatnonzero(self._counts(weight > 0))
+            rows = [np.flatnonzero((self.cell == k) & (weight > 0)) for k in self.present]
             self.cells = moments(
                 self.problem.design, targets.take, weight, rows, True, self.problem.tick
             )
 
+    def _counts(self, rows: Host) -> Host:
+        return self.problem.hosts.sum(np.bincount(self.cell, rows, self.size))
+
     def over(self, multiplicity: Host) -> Moments:
         if not self.cells:
             return self.targets.moments(self.problem.design, self.problem.weight * multiplicity)
-        used = [
-            cell for cell, row in zip(self.cells, self.samples, strict=True) if multiplicity[row]
-        ]
+        used = list(compress(self.cells, self._counts(multiplicity)[self.present]))
         return reduce(add_trees, used) if used else jax.tree.map(np.zeros_like, self.cells[0])
 
 
@@ -200,12 +205,14 @@ class ClosedForm:
 
     def _loss(self, sums: FoldMoments, path: Any, test: Host) -> Host | None:
         """From the held-out rows' moments. That is a difference of large sums, which may cancel."""
-        if self.problem.wide or not self.scored or path.lams.shape[1] > 1 or not test.any():
+        if self.problem.wide or not self.scored or path.lams.shape[1] > 1:
+            return None
+        if not (total := self.problem.hosts.sum(self.problem.weight @ test)):
             return None
         tested = sums.over(test)
         found = squared_errors(path.frame, path.coords, path.lams[:, 0], tested)
         sound = np.all(found >= CANCELLATION * tested.squares)
-        return found / (self.problem.weight @ test) if sound else None
+        return found / total if sound else None
 
 
 def _refined(piece: Piece, targets: Targets, weight: Host) -> Iterator[Piece]:

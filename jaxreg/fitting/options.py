@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jaxreg.data.kinds import devices_for
 from jaxreg.fitting.inputs import as_devices
-from jaxreg.fitting.processes import pooled, spans_processes
+from jaxreg.fitting.memory import explaining_exhaustion
+from jaxreg.fitting.processes import link_for, pooled
 from jaxreg.model.families import Family
 
 P = ParamSpec("P")
@@ -80,7 +81,8 @@ def refuse_unknown(caller: str, given: Mapping[str, Any], known: Sequence[str]) 
 def fitting_scope() -> Iterator[None]:
     """JAX in float64, and free of the caller's mesh, since a fit lays out its own."""
     meshed = not jax.sharding.get_abstract_mesh().empty
-    with jax.enable_x64(True), jax.set_mesh(None) if meshed else nullcontext():
+    unmeshed = jax.set_mesh(None) if meshed else nullcontext()
+    with jax.enable_x64(True), unmeshed, explaining_exhaustion():
         yield
 
 
@@ -110,9 +112,10 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        with fitting_scope():
-            arguments = functools.partial(bind, *args, **kwargs)
-            given = pooled(arguments) if spans_processes(kwargs.get("devices")) else arguments()
+        link = link_for(kwargs.get("devices"))
+        with fitting_scope(), link.shared_fate() if link else nullcontext():
+            given = bind(*args, **kwargs)
+            given = pooled(link, given) if link else given
             devices = devices_for(given["X"], as_devices(given.get("devices")))
             with jax.default_device(devices[0]) if devices else nullcontext():
                 return function(**given)  # type: ignore[call-arg]

@@ -8,19 +8,22 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxreg.data.design import Design
 from jaxreg.data.folds import Folds
-from jaxreg.data.hosts import Split
-from jaxreg.data.kinds import open_source, working_devices
+from jaxreg.data.kinds import Split, hosts_of, open_source, working_devices
+from jaxreg.data.layout import ROWS, Layout
 from jaxreg.fitting import inputs
-from jaxreg.fitting.budget import SMALL, Budget, available, plan
+from jaxreg.fitting.budget import SMALL, Budget, plan
 from jaxreg.fitting.feedback import listed, progress_bar
+from jaxreg.fitting.memory import available
 from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
 from jaxreg.fitting.response import Response, class_totals, class_weights, encode, in_range
 from jaxreg.fitting.results import Setup
 from jaxreg.model.families import Likelihood, resolve
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.hosts import Hosts
 
 
 @dataclass
@@ -45,7 +48,9 @@ class Problem:
     def design(self) -> Design:
         """Reads X for the first time, so the cheap checks come before it."""
         budget, setup = self.budget, self.setup
-        source = open_source(self.X, self.devices, budget.room, budget.compressed, budget.threads)
+        mesh = Mesh(self.devices, (ROWS,)) if self.devices else None
+        layout = Layout(self.hosts, mesh, budget.room, 1 if mesh else budget.threads)
+        source = open_source(self.X, layout, budget.compressed, budget.resident)
         return Design(source, self.weight, setup.fit_intercept, setup.feature_names)
 
     @contextmanager
@@ -60,14 +65,30 @@ class Problem:
         """Leave the matrix-free route, for something that needs a Gram matrix or kernel."""
         if self.budget.matrix_free:
             remedy = "or use fewer rows or features. K folds at a positive λ need no factorisation"
-            self.budget.require(self.budget.squares, f"{what} factorises X, which", remedy)
+            host, card = self.budget.squares
+            self.budget.require(host, f"{what} factorises X, which", remedy, card)
             self.budget = plan(self.X, self.columns, self.budget.memory, factorise=True)
             self.scratch = self.budget.scratch
             vars(self).pop("design", None)
 
+    @cached_property
+    def hosts(self) -> Hosts:
+        return hosts_of(self.X)
+
     @property
     def rows(self) -> int:
+        """Those of this process."""
         return len(self.weight)
+
+    @cached_property
+    def total(self) -> float:
+        """The weight of all the hosts' rows."""
+        return self.hosts.total(self.weight)
+
+    @cached_property
+    def counted(self) -> int:
+        """How many of them have any."""
+        return int(self.hosts.total(self.weight > 0))
 
     @property
     def targets(self) -> int:
@@ -81,7 +102,7 @@ class Problem:
 
     @property
     def wide(self) -> bool:
-        return self.X.shape[1] + self.setup.fit_intercept > self.rows
+        return self.X.shape[1] + self.setup.fit_intercept > self.hosts.rows
 
     @property
     def closed_form(self) -> bool:
@@ -149,7 +170,7 @@ class Problem:
         Its Gram matrix, if that is known, saves a pass.
         """
         design, variance = self.design, self.design.variance
-        if self.setup.standardize and not np.array_equal(weight, self.weight):
+        if self.setup.standardize and self.hosts.differ(weight, self.weight):
             if gram is None or not design.intercept:
                 variance = design.moments(weight)[1]
             else:
@@ -175,7 +196,7 @@ class Problem:
         for k in range(folds.size):
             train, test = (self.weight * part for part in folds.pair(k))
             for name, weight in (("training", train), ("held-out", test)):
-                if not weight.any():
+                if not self.hosts.any(weight.any()):
                     raise ValueError(f"cv: fold {k} has no {name} rows with a positive weight.")
             self.check_classes(
                 train,
@@ -183,12 +204,18 @@ class Problem:
                 "Use fewer or stratified folds, or merge or drop the class.",
             )
 
+    def class_totals(self, weight: Host) -> Host:
+        """(classes,): over all the hosts' rows, for a single target."""
+        return self.hosts.sum(
+            class_totals(self.response.values[:, 0], weight, max(self.columns, 2))
+        )
+
     def check_classes(self, weight: Host, where: str, remedy: str) -> None:
         classes = self.response.classes
-        if classes is not None and not self.response.many:
-            absent = classes[class_totals(self.response.values[:, 0], weight, len(classes)) == 0]
-            if len(absent):
-                raise ValueError(f"Class {listed(absent)} of y is absent from {where}. {remedy}")
+        if classes is None or self.response.many:
+            return
+        if len(absent := classes[self.class_totals(weight) == 0]):
+            raise ValueError(f"Class {listed(absent)} of y is absent from {where}. {remedy}")
 
 
 def _pick(array: Host, rows: Any, columns: Any) -> Host:
@@ -201,18 +228,19 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
     given: dict[str, Any] = {**DEFAULTS, **options}
     likelihood = resolve(given["family"])
     X, names = inputs.as_matrix(X)
-    m, n = X.shape
+    hosts = hosts_of(X)
+    m, n = hosts.count, X.shape[1]
     dtype = _precision(given["dtype"], X.dtype)
     devices: Any = inputs.as_devices(given["devices"])
     if devices or not isinstance(X, np.ndarray) or m * n > SMALL:  # Asking starts JAX.
         devices = working_devices(X, devices)
     asked = inputs.as_bytes(given["memory"])
     # Processes have already agreed on theirs.
-    memory = given["memory"] if isinstance(X, Split) else available(asked, devices)
+    memory = X.memory if isinstance(X, Split) else available(asked, devices)
     budget = plan(X, 1, memory)  # A job that is far too large is refused before y is read.
-    response = encode(likelihood, y, m)
-    weight = inputs.as_weights(given["sample_weight"], m)
-    by_class = class_weights(given["class_weight"], response, weight)
+    response = encode(likelihood, y, m, hosts=hosts)
+    weight = inputs.as_weights(given["sample_weight"], m, hosts)
+    by_class = class_weights(given["class_weight"], response, weight, hosts)
     if by_class is not None and not response.many:
         weight, by_class = weight * by_class[0, response.values[:, 0]], None
     outputs = len(response.classes) if likelihood.joint else response.values.shape[1]  # type: ignore[arg-type]
@@ -234,7 +262,7 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
     )
     offset = inputs.as_offset(given["offset"], m, outputs)
     if likelihood.quadratic:
-        response, offset = in_range(response, offset)
+        response, offset = in_range(response, offset, hosts)
     problem = Problem(
         likelihood,
         X,

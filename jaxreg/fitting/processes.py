@@ -1,17 +1,19 @@
-"""On `jax.distributed`, turn each process's own rows into one problem that all of them solve."""
+"""On `jax.distributed`, check that the processes mean one problem, and agree on how to solve it."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxreg.data.hosts import Split, gather, pack
-from jaxreg.data.kinds import entries, is_streamed, working_devices
+from jaxreg.data.kinds import Split, entries, is_streamed, working_devices
 from jaxreg.fitting import inputs
-from jaxreg.fitting.budget import available
+from jaxreg.fitting.memory import Memory, available
+from jaxreg.runtime.hosts import Hosts
+from jaxreg.runtime.link import Link
+from jaxreg.runtime.threads import cpu_threads
 
 BY_ROW = ("y", "sample_weight", "offset", "groups", "cv")
 
@@ -22,61 +24,50 @@ class Share(NamedTuple):
     rows: int
     entries: int | None
     streamed: bool
-    memory: float
-    by_row: dict[str, Any]
+    memory: Memory
+    threads: int
     common: dict[str, Any]  # what must be the same in every process
 
 
-def spans_processes(devices: Any) -> bool:
+def link_for(devices: Any) -> Link | None:
+    """None for a fit of this process's own."""
     if not jax.distributed.is_initialized() or jax.process_count() == 1:
-        return False
-    return not (isinstance(devices, Sequence) and set(devices) <= set(jax.local_devices()))
+        return None
+    local = isinstance(devices, Sequence) and set(devices) <= set(jax.local_devices())
+    return None if local else Link(jax.process_index())
 
 
-def pooled(bind: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The arguments for all the rows. A fault in any process's raises in every process."""
-    try:
-        arguments = bind()
-        X, names = inputs.as_matrix(arguments["X"])
-        message = pack({"share": _share(X, names, arguments)._asdict()})
-    except Exception as error:  # Whatever it is, the others must not be left waiting.
-        message = pack({"error": str(error), "of type": isinstance(error, TypeError)})
-    shares: list[Share] = []
-    for process, found in enumerate(gather(message)):
-        if "error" in found:
-            kind = TypeError if found["of type"] else ValueError
-            raise kind(f"In process {process}: {found['error']}")
-        shares.append(Share(**found["share"]))
-        common = shares[-1].common
-        for name in sorted(common.keys() | shares[0].common.keys()):
-            if common.get(name) != shares[0].common.get(name):
+def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The same arguments, with an X that knows of the other processes' rows."""
+    X, names = inputs.as_matrix(arguments["X"])
+    shares = list(map(Share._make, link.collect(_share(X, names, arguments))))
+    rows, stored, streamed, memory, threads, (first, *others) = zip(*shares, strict=True)
+    for process, common in enumerate(others, 1):
+        for name in sorted(common.keys() | first.keys()):
+            if common.get(name) != first.get(name):
                 raise ValueError(f"Processes 0 and {process} differ in {name}. They must agree.")
-
-    starts = np.cumsum([0, *(found.rows for found in shares)])
-    stored = None if shares[0].entries is None else sum(found.entries or 0 for found in shares)
-    whole = Split(X, starts, names, stored, any(found.streamed for found in shares))
-    by_row = {
-        name: np.concatenate([found.by_row[name] for found in shares]) for name in shares[0].by_row
-    }
-    return arguments | by_row | {"X": whole, "memory": min(found.memory for found in shares)}
+    total = None if stored[0] is None else sum(stored)
+    least = Memory(*np.min(memory, axis=0).tolist())
+    whole = Split(X, Hosts(rows, link), names, total, any(streamed), least, min(threads))
+    return arguments | {"X": whole}
 
 
 def _share(X: Any, names: inputs.Names, arguments: dict[str, Any]) -> Share:
-    by_row = {}
+    devices = working_devices(X, inputs.as_devices(arguments.get("devices")))
     common = {
         "X's columns": (X.shape[1], names and list(map(str, names))),
         "whether X is sparse": entries(X) is None,
         "X's dtype": np.dtype(X.dtype).str,
+        "their number of devices": len(devices or ()),
     }
     for name, value in arguments.items():
         if name in BY_ROW and _has_rows(name, value):
             array = inputs.check_rows(name, inputs.as_array(name, value), X.shape[0], 2)
-            by_row[name], common[name] = array, (array.shape[1:], array.dtype.kind in "biuf")
+            common[name] = array.shape[1:], array.dtype.kind in "biuf"
         elif name not in ("X", "memory", "devices"):
             common[name] = _fingerprint(value)
-    devices = working_devices(X, inputs.as_devices(arguments.get("devices")))
     memory = available(inputs.as_bytes(arguments.get("memory")), devices)
-    return Share(X.shape[0], entries(X), is_streamed(X), memory, by_row, common)
+    return Share(X.shape[0], entries(X), is_streamed(X), memory, cpu_threads(), common)
 
 
 def _has_rows(name: str, value: Any) -> bool:

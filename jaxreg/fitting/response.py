@@ -9,6 +9,7 @@ from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed
 from jaxreg.model.families import Likelihood
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.hosts import ALONE, Hosts
 
 
 class Response(NamedTuple):
@@ -19,7 +20,9 @@ class Response(NamedTuple):
     unit: Any = 1.0  # for each target or all, what `values` have been divided by
 
 
-def encode(likelihood: Likelihood, y: Any, m: int, classes: Host | None = None) -> Response:
+def encode(
+    likelihood: Likelihood, y: Any, m: int, classes: Host | None = None, hosts: Hosts = ALONE
+) -> Response:
     """Check y. `classes` are those of an existing fit; otherwise they are found in y."""
     array, names = inputs.as_array("y", y), inputs.column_names(y)
     if not likelihood.classifies:
@@ -38,7 +41,7 @@ def encode(likelihood: Likelihood, y: Any, m: int, classes: Host | None = None) 
 
     if array.ndim == 2 and not likelihood.joint:
         binary = array.dtype.kind in "biuf" and ((array == 0) | (array == 1)).all()
-        if binary or array.shape[1] != 1:
+        if not hosts.any(not binary) or array.shape[1] != 1:
             values = inputs.check_rows("y", inputs.finite("y", y), m, 2)
             for index in np.argwhere((values != 0) & (values != 1))[:1]:
                 raise ValueError(
@@ -47,7 +50,7 @@ def encode(likelihood: Likelihood, y: Any, m: int, classes: Host | None = None) 
                 )
             return Response(values, True, np.arange(2), names)
 
-    labels, codes = inputs.as_labels("y", y, m)
+    labels, codes = inputs.as_labels("y", y, m, hosts)
     if classes is not None:
         position = {label: i for i, label in enumerate(classes.tolist())}
         if unknown := set(labels.tolist()) - position.keys():
@@ -70,12 +73,12 @@ def encode(likelihood: Likelihood, y: Any, m: int, classes: Host | None = None) 
     return Response(codes[:, None], False, labels)
 
 
-def in_range(response: Response, offset: Host | None) -> tuple[Response, Host | None]:
+def in_range(response: Response, offset: Host | None, hosts: Hosts) -> tuple[Response, Host | None]:
     """For least squares, y in a unit whose fourth power cannot overflow. Few need another."""
     values = response.values
     size = np.maximum(values.max(axis=0).astype(float), -values.min(axis=0).astype(float))
     size = size if offset is None else np.maximum(size, np.abs(offset).max(axis=0))
-    exponent = np.frexp(size)[1] - 1
+    exponent = np.frexp(hosts.max(size))[1] - 1
     if np.abs(exponent).max() < 100:
         return response, offset
     unit = np.ldexp(1.0, exponent)
@@ -83,7 +86,7 @@ def in_range(response: Response, offset: Host | None) -> tuple[Response, Host | 
     return response._replace(values=values / unit, unit=unit), offset
 
 
-def class_weights(class_weight: Any, response: Response, weight: Host) -> Host | None:
+def class_weights(class_weight: Any, response: Response, weight: Host, hosts: Hosts) -> Host | None:
     """(targets, classes), where "balanced" gives every class the same total weight."""
     if class_weight is None:
         return None
@@ -94,7 +97,8 @@ def class_weights(class_weight: Any, response: Response, weight: Host) -> Host |
     labels = response.classes.tolist()
     if isinstance(class_weight, str) and class_weight == "balanced":
         totals = np.stack([class_totals(y, weight, len(labels)) for y in response.values.T])
-        return weight.sum() / len(labels) / np.where(totals > 0, totals, 1)
+        totals = hosts.sum(totals)
+        return hosts.total(weight) / len(labels) / np.where(totals > 0, totals, 1)
     if not isinstance(class_weight, Mapping):
         raise ValueError(f"class_weight must be 'balanced' or a dict, not {class_weight!r}.")
     if unknown := class_weight.keys() - set(labels):

@@ -13,8 +13,8 @@ import numpy as np
 from scipy.sparse import issparse
 
 from jaxreg.fitting import inputs
-from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.feedback import listed
+from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.response import encode
 from jaxreg.model.families import Family, resolve
 from jaxreg.model.metrics import Scored, scorer

@@ -37,9 +37,12 @@ class Tiles:
     ) -> None:
         self.problem, self.piece, self.multiplicity = problem, piece, multiplicity
         self.layout, index = piece.path.layout, np.flatnonzero(multiplicity)
-        (count, targets), rows, width = piece.status.shape, len(index), piece.path.frame.shape[1]
-        size = self.layout.size(rows, width, max(TILE_ROWS, TILE_SIZE / (width + count * targets)))
+        (count, targets), width = piece.status.shape, piece.path.frame.shape[1]
+        rows = int(problem.hosts.sum(len(index)))
+        most = max(TILE_ROWS, TILE_SIZE / (width + count * targets))
+        size = self.layout.size(len(index), width, most)
         self.parts = self.layout.parts(index, size)
+        size = int(problem.hosts.max(size))
         room = problem.scratch / 64 / max(width, rows if whole else size)
         lanes = min(np.inf if self.layout.mesh else TILE_SIZE / size, room) / problem.columns
         self.lams = batches(count, lanes)
@@ -105,10 +108,10 @@ def tally(
                 next(tiles.tiles(p, [group], x)) for p, x in zip(tiles.parts, loaded, strict=True)
             ]
             sums[:, *group] += sum(_loss_sums(problem, tile) for tile in own if loss)
-            eta, y, weight = _joined(layout.collect(own))
+            eta, y, weight = _joined([x for some in problem.hosts.collect(own) for x in some])
             unit = problem.unit[piece.targets][group[1], None]
             score[group] = scorer(Scored(eta * unit, y * unit, weight))
-    total, squares, weight = layout.add_up(sums)
+    total, squares, weight = problem.hosts.sum(sums)
     with np.errstate(invalid="ignore"):
         return Tally(total / weight, squares / weight, score)
 

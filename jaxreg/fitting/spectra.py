@@ -33,6 +33,9 @@ class Spectra:
         else:
             shared = self._kernel
 
+        hosts = problem.hosts
+        weights = list(map(hosts.gather, weights)) if problem.wide else weights
+
         def one(i: int) -> Axes | None:
             if (gram := grams[i]) is None:
                 kernel = Kernel(design, factors[i]) if problem.setup.standardize else shared
@@ -41,8 +44,9 @@ class Spectra:
             axes = GramSpectrum(design, gram, factors[i], anchor)
             return axes if np.isfinite(axes.spread).all() else None
 
+        threads = 1 if hosts.link and problem.wide else design.layout.threads  # as for a kernel
         with np.errstate(all="ignore"):
-            return side_by_side(one, range(len(weights)), design.layout.threads)
+            return side_by_side(one, range(len(weights)), threads)
 
     def careful(self, weight: Host) -> Spectrum:
         what = "X is too ill-conditioned for the fast route at this λ, and the careful route"

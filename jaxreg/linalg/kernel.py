@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from jaxreg.data.dense import DenseBlock, outer
-from jaxreg.data.design import Design, row_blocks
+from jaxreg.data.design import Design
 from jaxreg.data.frame import norms
 from jaxreg.data.passes import Data
 from jaxreg.linalg.spectral import FACTORED, Axes, relative
@@ -22,15 +22,14 @@ def kernel_matrix(design: Design, inverse: Host) -> Host:
     """A·diag(inverse)·Aᵀ over the features. A column with a weight of 0 costs nothing."""
     layout, m, root = design.layout, design.shape[0], np.sqrt(inverse[design.first :])
     columns, most = np.flatnonzero(root), max(min(layout.room, 1 << 21) // m, min(m, 1024))
-    strips = [
-        columns[x] for x in batches(len(columns), min(most, len(columns) / layout.threads + 1))
-    ]
+    threads = 1 if design.hosts.link else layout.threads  # Exchanges must keep their order.
+    strips = [columns[x] for x in batches(len(columns), min(most, len(columns) / threads + 1))]
 
     def total(share: slice) -> Tensor:
         parts = (layout.put(design.columns(as_slice(strip), root)) for strip in strips[share])
         return reduce(add_trees, map(staged(outer), parts))
 
-    sums = side_by_side(total, shares(len(strips), layout.threads), layout.threads)
+    sums = side_by_side(total, shares(len(strips), threads), threads)
     return np.asarray(reduce(add_trees, sums)) if sums else np.zeros((m, m))
 
 
@@ -44,11 +43,10 @@ class Kernel:
         free = factor == 0
         self.free = np.ones((m, design.first))
         if design.first < free.sum() < m:
-            blocks = row_blocks(np.arange(m), design.shape[1])
-            self.free = np.concatenate([design.take(rows)[:, free] for rows in blocks])
+            self.free = design.chosen(free)
 
     def spectrum(self, weight: Host) -> "KernelSpectrum | None":
-        """The axes for these row weights, or None if the free columns leave none."""
+        """The axes for these weights on every host's rows, unless the free columns leave none."""
         index, count = np.flatnonzero(weight), int((self.factor == 0).sum())
         if count >= len(index):
             return None
@@ -102,8 +100,9 @@ class KernelSpectrum(Axes):
     ) -> None:
         penalty = np.concatenate([np.zeros(len(free)), total / values])
         super().__init__(kernel.design, np.full(len(index), total), penalty, kernel.factor)
-        self.matrix, self.index, self.amounts, self.free = matrix, index, amounts, free
-        self.inverse, self.layout = kernel.inverse, kernel.design.layout.replicated()
+        self.matrix = matrix[self.design.hosts.own]
+        self.index, self.amounts, self.free = index, amounts, free
+        self.inverse, self.layout = kernel.inverse, kernel.design.layout.in_memory()
         self.blur = np.concatenate([np.ones(len(free)), largest / values])
 
     @cached_property
@@ -131,7 +130,8 @@ class KernelSpectrum(Axes):
         flat = np.asarray(coords).reshape(-1, len(self.fit))
         amounts = np.zeros((len(flat), self.shape[0]))
         amounts[:, self.index] = flat[:, len(self.free) :] @ self.amounts.T
-        theta = Data(self.design, beside=len(flat)).combine(amounts) * self.inverse
+        own = amounts[:, self.design.hosts.own]
+        theta = Data(self.design, beside=len(flat)).combine(own) * self.inverse
         theta[:, self.factor == 0] = flat @ self.free.T
         return theta.reshape(*coords.shape[:-1], -1)
 

@@ -61,4 +61,4 @@ def moments(
         square = np.zeros((width, width)) if gram else None
         return Moments(square, np.zeros((targets, width)), np.zeros(targets))
 
-    return layout.add_up(list(map(total, range(len(cells)))))
+    return layout.hosts.sum(list(map(total, range(len(cells)))))

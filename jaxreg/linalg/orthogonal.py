@@ -4,6 +4,8 @@ This is the careful route, for data that is rank-deficient or nearly so. The ran
 data, and JAX has no Jacobi SVD, so it runs in LAPACK on the host.
 """
 
+from functools import reduce
+
 import numpy as np
 from scipy import linalg
 
@@ -14,7 +16,7 @@ from jaxreg.runtime.arrays import EPS, Host
 
 def orthogonal_spectrum(design: Design, weight: Host, factor: Host) -> Spectrum:
     """One axis per independent column. Dependent columns share it with the least penalty."""
-    first, total = design.first, weight.sum()
+    first, total = design.first, design.hosts.total(weight)
     mean, triangle = _centred_triangle(design, weight)
     # What rounding, of the caller's numbers or of ours, may have added to each column.
     size = np.abs(design.centre / design.scale + mean) + 8 * np.hypot(_norms(triangle), mean)
@@ -46,17 +48,22 @@ def _norms(matrix: Host) -> Host:
     return np.linalg.norm(matrix, axis=0)
 
 
+def _stacked(upper: Host, lower: Host) -> Host:
+    """A matrix with the Gram matrix of both together, and no more rows than columns."""
+    both = np.vstack([upper, lower])
+    return np.asarray(np.linalg.qr(both, mode="r")) if len(both) > both.shape[1] else both
+
+
 def _centred_triangle(design: Design, weight: Host) -> tuple[Host, Host]:
     """The features' means, and a matrix R for which RᵀR is their covariance."""
     first, n = design.first, len(design.scale)
     mean = (design.moments(weight)[0] - design.centre) / design.scale * first
-    triangle = np.zeros((0, first + n))
+    triangle, share = np.zeros((0, first + n)), weight / design.hosts.total(weight)
     for rows in row_blocks(np.flatnonzero(weight), n):
         block = design.take(rows)
         block[:, first:] -= mean
-        triangle = np.vstack([triangle, block * np.sqrt(weight[rows] / weight.sum())[:, None]])
-        if len(triangle) > first + n:
-            triangle = np.asarray(np.linalg.qr(triangle, mode="r"))
+        triangle = _stacked(triangle, block * np.sqrt(share[rows])[:, None])
+    triangle = reduce(_stacked, design.hosts.collect(triangle))
     # The ones go through the factorisation too, to take out what rounding left of the means.
     if first:
         triangle = np.asarray(np.linalg.qr(triangle, mode="r"))

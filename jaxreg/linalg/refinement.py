@@ -1,6 +1,7 @@
 """Iterative refinement of a linear fit, with residuals in more than double precision."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 
@@ -27,29 +28,35 @@ def refine(
     design, basis, factor = spectrum.design, spectrum.basis, spectrum.factor
     curvature, lams = spectrum.curvature(lams), lams[..., None]
     units = np.vstack([design.units, np.ones(len(factor))])
+    hosts, total = design.hosts, design.hosts.total(weight)
     for _ in range(ROUNDS):
         flat = theta.reshape(-1, theta.shape[-1]).T
-        downhill, spill, squares = np.zeros_like(flat), np.zeros_like(flat), 0.0
+        sums, squares = (np.zeros_like(flat), np.zeros_like(flat)), np.zeros(theta.shape[1])
         for rows in row_blocks(np.flatnonzero(weight), sum(flat.shape)):
             block, y = design.take(rows), response(rows).T
             high, low = _exact_product(block, flat)
             residual = weight[rows, None] * ((np.tile(y, len(theta)) - high) - low)
-            high, low = _exact_product(block.T, residual)
-            total = downhill + high
-            moved = total - downhill
-            spill += (downhill - (total - moved)) + (high - moved) + low
-            downhill, squares = total, squares + weight[rows] @ y**2
-        downhill = (downhill + spill).T.reshape(theta.shape) - lams * factor * theta
+            sums = _exact_sum(sums, _exact_product(block.T, residual))
+            squares += weight[rows] @ y**2
+        high, low = reduce(_exact_sum, hosts.collect(sums))
+        downhill = (high + low).T.reshape(theta.shape) - lams * factor * theta
         step = (downhill @ basis / curvature) @ basis.T
         theta = theta + step
 
         # Where the coefficients are all zero, rounding y alone moves them this far.
-        floor = 4 * EPS * np.sqrt(squares * weight.sum())[:, None] / (weight.sum() + lams * factor)
+        floor = 4 * EPS * np.sqrt(hosts.sum(squares) * total)[:, None] / (total + lams * factor)
         moved, size, floor = (np.sqrt(x**2 @ units.T**2) for x in (step, theta, floor))
         error = np.where(size + moved <= floor, 0, moved / np.where(size > 0, size, 1)).max(axis=-1)
         if error.max() <= goal:
             break
     return theta, error
+
+
+def _exact_sum(a: tuple[Host, Host], b: tuple[Host, Host]) -> tuple[Host, Host]:
+    """Of two numbers that are each a sum of two parts. The second part catches the rounding."""
+    total = a[0] + b[0]
+    moved = total - a[0]
+    return total, a[1] + ((a[0] - (total - moved)) + (b[0] - moved) + b[1])
 
 
 def _exact_product(a: Host, b: Host) -> tuple[Host, Host]:

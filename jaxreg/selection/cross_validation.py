@@ -165,7 +165,9 @@ def cross_validate(
     predictions = None
     if keep_predictions:
         predictions = validation.predictions(grid[choice.best])
-        predictions = predictions.reshape(problem.rows, *[-1] * (many or problem.likelihood.joint))
+        predictions = predictions.reshape(
+            len(predictions), *[-1] * (many or problem.likelihood.joint)
+        )
     by_fold = not validation.by_rows
     return CrossValidation(
         lams=lams,

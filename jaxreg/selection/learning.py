@@ -36,16 +36,16 @@ def learning_losses(
         )
     if isinstance(cv, str):
         raise ValueError(f"A learning curve needs folds, such as cv=5, and cannot use cv={cv!r}.")
-    shares, folds = _shares(sizes), make_folds(problem, cv, groups, seed)
+    shares, folds, hosts = _shares(sizes), make_folds(problem, cv, groups, seed), problem.hosts
     fewest = 1 if problem.response.classes is None else len(problem.response.classes)
 
     def pair(lane: int) -> tuple[Host, Host]:
         size, k = divmod(lane, folds.size)
         train, test = folds.pair(k)
-        queue = _queue(problem, np.flatnonzero(train * problem.weight), seed)
-        kept = np.zeros(problem.rows, bool)
+        queue = _queue(problem, hosts.numbers(np.flatnonzero(train * problem.weight)), seed)
+        kept = np.zeros(hosts.rows, bool)
         kept[queue[: max(round(shares[size] * len(queue)), fewest)]] = True
-        return train * kept, test
+        return train * kept[hosts.own], test
 
     count = len(shares) * folds.size
     train, held_out = np.zeros((2, count, problem.targets))
@@ -55,7 +55,7 @@ def learning_losses(
         where = piece.fold, piece.targets
         train[where] = tally(problem, piece, trained).loss[0]
         held_out[where] = tally(problem, piece, tested).loss[0]
-        status[where], rows[piece.fold] = piece.status[0], trained.sum()
+        status[where], rows[piece.fold] = piece.status[0], hosts.total(trained)
         deficient |= piece.deficient
     if deficient:
         warn_deficient()
@@ -63,7 +63,7 @@ def learning_losses(
     found = problem.reported(train), problem.reported(held_out), status == Status.CONVERGED
     return Learning(
         rows.reshape(len(shares), -1).mean(axis=1),
-        np.array([problem.weight @ folds.pair(k)[1] for k in range(folds.size)]),
+        hosts.sum(np.array([problem.weight @ folds.pair(k)[1] for k in range(folds.size)])),
         *(x.reshape(len(shares), folds.size, -1) for x in found),
     )
 
@@ -85,7 +85,7 @@ def _queue(problem: Problem, rows: Host, seed: int) -> Host:
     rows = np.random.default_rng(seed).permutation(rows)
     if problem.response.classes is None or problem.response.many:
         return rows
-    codes = problem.response.values[rows, 0]
+    codes = problem.hosts.gather(problem.response.values[:, 0])[rows]
     progress = np.zeros(len(rows))
     for code in np.unique(codes):
         members = codes == code

@@ -33,7 +33,7 @@ MOST_REFITS = 200
 
 def scheme(problem: Problem, name: str) -> Callable[[Problem], Solver]:
     """The method for `cv="loo"` or `cv="alo"`, or a refusal."""
-    likelihood, rows = problem.likelihood, np.count_nonzero(problem.weight)
+    likelihood, rows = problem.likelihood, problem.counted
     if rows < 2:
         raise ValueError(f"cv={name!r} needs at least two rows with a positive weight.")
     problem.require_squares(f"cv={name!r}")
@@ -49,7 +49,7 @@ def scheme(problem: Problem, name: str) -> Callable[[Problem], Solver]:
         )
     classes = problem.response.classes
     if classes is not None and not problem.response.many:
-        sizes = np.bincount(problem.response.values[problem.weight > 0, 0])
+        sizes = problem.class_totals(problem.weight > 0)
         problem.check_classes(
             problem.weight * (sizes[problem.response.values[:, 0]] > 1),
             "the training rows when its only row is left out",
@@ -64,7 +64,7 @@ class Table(Path):
 
     @property
     def layout(self) -> Layout:
-        return self.frame.layout.replicated()
+        return self.frame.layout.in_memory()
 
     def rows(self, index: Host) -> Host:
         return index
@@ -80,33 +80,36 @@ class _Scheme:
 
 
 def single_rows(problem: Problem, rows: Host) -> Folds:
-    """A fold that holds out each of these rows."""
-    every = np.arange(problem.rows)
+    """A fold that holds out each of these rows, which are numbered among all the hosts'."""
+    every = np.r_[problem.hosts.own]
     return Folds(len(rows), lambda k: (every != rows[k], every == rows[k]))
 
 
-def _tabulate(piece: Piece, row: int, place: int, eta: Host, status: Host) -> None:
+def _tabulate(piece: Piece, row: int | None, place: Any, eta: Host, status: Host) -> None:
+    """`row` is None where it is another host's."""
     where = piece.lams, piece.targets
-    eta[..., place][:, *where] = predictions(piece, np.array([row]))[..., 0]
+    if row is not None:
+        eta[..., place][:, *where] = predictions(piece, np.array([row]))[..., 0]
     status[where] = np.where(piece.converged, status[where], piece.status)
 
 
 class ByLanes(_Scheme):
     def __init__(self, problem: Problem) -> None:
-        self.rows = np.flatnonzero(problem.weight)
+        self.rows = problem.hosts.numbers(np.flatnonzero(problem.weight))
         folds = single_rows(problem, self.rows).and_all_rows(problem.rows)
         super().__init__(problem, solver_for(problem, folds, np.ones(1), scored=False))
 
     def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
         problem, rows, last = self.problem, self.rows, len(self.rows)
         own = range(0 if 0 in folds else last, last + (1 in folds))
-        most = problem.scratch / 2 / (8 * problem.columns * problem.targets * problem.rows)
+        most = problem.scratch / 2 / (8 * problem.columns * problem.targets * problem.hosts.most)
         for part in batches(len(lams), most if 0 in folds else np.inf):
             shape = part.stop - part.start, problem.targets
             eta, status = np.zeros((problem.columns, *shape, problem.rows)), np.zeros(shape, int)
             for piece in self.solver.solve(lams[part], own, accuracy):
                 if piece.fold < last:
-                    _tabulate(piece, rows[piece.fold], rows[piece.fold], eta, status)
+                    row = problem.hosts.place(rows[piece.fold])
+                    _tabulate(piece, row, row, eta, status)
                 else:
                     yield piece._replace(fold=1, lams=piece.lams + part.start)
             if 0 in folds:
@@ -126,7 +129,8 @@ class OneStep(_Scheme):
             if 1 in folds:
                 yield piece._replace(fold=1)
             for t in range(piece.status.shape[1] * (0 in folds)):
-                for part in batches(len(piece.lams), self.problem.scratch / 64 / self.problem.rows):
+                most = self.problem.scratch / 64 / self.problem.hosts.most
+                for part in batches(len(piece.lams), most):
                     yield self._left_out(piece, part, t, lams)
 
     def _left_out(self, piece: Piece, part: slice, t: int, lams: Host) -> Piece:
@@ -141,8 +145,8 @@ class OneStep(_Scheme):
         for i, lam in enumerate(for_targets(lams, [target])[some.lams, 0]):
             eta[:, i, 0] = self.hessians.left_out(eta[:, i, 0] + offset, target, lam) - offset
             problem.tick()
-        sound = np.isfinite(eta[0][..., problem.weight > 0]).all(axis=-1) | ~some.converged
-        status = np.where(sound, status, Status.ROUNDING)
+        wild = problem.hosts.total(~np.isfinite(eta[0][..., problem.weight > 0])) > 0
+        status = np.where(wild & some.converged, Status.ROUNDING, status)
         return some._replace(path=Table(path.frame, eta, path.shift), status=status)
 
 
@@ -186,7 +190,9 @@ class LeftOut(RidgePath):
             shrunk, rounding = filters[0] * self.frame.fit, FACTORED * self.frame.rounding[1]
             kept = (rounding * (1 - shrunk)).max(initial=0) + FACTORED
             error = np.where(self.gap == 0, (rounding * shrunk).max(initial=0), kept)
-        return np.flatnonzero(~(gap * tol > error) & (self.weight > 0))
+        return self.frame.layout.hosts.numbers(
+            np.flatnonzero(~(gap * tol > error) & (self.weight > 0))
+        )
 
     def rows(self, index: Host) -> Any:
         matrix = np.asarray(self.frame.load(index).matrix)
@@ -260,9 +266,9 @@ def _refit_doubtful(problem: Problem, path: LeftOut, tol: float) -> Host:
         np.concatenate([rows[: len(rows) * ok] for rows, ok in zip(doubtful, few, strict=True)])
     )
     if len(rows):
-        eta = np.zeros((1, *status.shape, len(rows)))
+        eta, own = np.zeros((1, *status.shape, len(rows))), list(map(problem.hosts.place, rows))
         solver = ClosedForm(problem.only(part), single_rows(problem, rows), scored=False)
         for piece in solver.solve(lams, range(len(rows)), Accuracy.TOL):
-            _tabulate(piece, rows[piece.fold], piece.fold, eta, status)
-        path.refitted = dict(zip(rows.tolist(), np.moveaxis(eta, -1, 0), strict=True))
+            _tabulate(piece, own[piece.fold], piece.fold, eta, status)
+        path.refitted = {row: eta[..., k] for k, row in enumerate(own) if row is not None}
     return status

@@ -12,6 +12,7 @@ from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.options import whole_number
 from jaxreg.fitting.problem import Problem
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.hosts import Hosts
 
 FORMS = (
     "a number of folds, one fold label per row, a splitter such as KFold(5), a list of "
@@ -20,39 +21,44 @@ FORMS = (
 
 
 def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
-    m = problem.rows
+    if isinstance(cv, Folds):
+        problem.check_folds(cv)
+        return cv
+    hosts = problem.hosts
     seed = whole_number("seed", seed, 0)
-    codes = None if groups is None else inputs.as_labels("groups", groups, m)[1]
+    codes = None if groups is None else inputs.as_labels("groups", groups, hosts.count, hosts)[1]
+    codes = None if codes is None else hosts.gather(codes)
     if isinstance(cv, numbers.Real):
         cv = _splitter(problem, whole_number("cv", cv, 2), codes, seed)
     if isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         hint = " Leave it out for 5 folds." * (cv is None)
         raise ValueError(f"cv must be {FORMS}, not {cv!r}.{hint}")
     if hasattr(cv, "split") and hasattr(cv, "get_n_splits") or not isinstance(cv, Iterable):
-        y = problem.response.values
+        y = hosts.gather(problem.response.values)
         # A splitter may convert X, so one that is not in memory shows only its length.
-        X = problem.X if type(problem.X) is np.ndarray else np.empty((m, 0))
-        folds = _from_pairs(cv.split(X, y if problem.response.many else y[:, 0], codes), m)
+        X = problem.X if type(problem.X) is np.ndarray else np.empty((len(y), 0))
+        folds = _from_pairs(cv.split(X, y if problem.response.many else y[:, 0], codes), hosts)
     elif groups is not None:
         raise ValueError(
             "groups has no effect when cv lists the folds itself. Drop one of the two."
         )
     else:
         cv = cv if hasattr(cv, "shape") else list(cv)
-        folds = _from_pairs(cv, m) if inputs.lists_pairs(cv) else _from_labels(cv, m)
+        folds = (_from_pairs if inputs.lists_pairs(cv) else _from_labels)(cv, hosts)
     problem.check_folds(folds)
     if folds.labels is None:
-        _warn_overlap(folds, problem.weight)
+        _warn_overlap(folds, problem)
     return folds
 
 
-def _warn_overlap(folds: Folds, weight: Host) -> None:
+def _warn_overlap(folds: Folds, problem: Problem) -> None:
     """A fold whose two sides are the same rows is no slip: it asks for the training loss."""
     for k in range(folds.size):
-        train, test = (part * weight > 0 for part in folds.pair(k))
-        if (train & test).any() and (train != test).any():
+        train, test = (part * problem.weight > 0 for part in folds.pair(k))
+        both, apart, held_out = problem.hosts.total(np.stack([train & test, train != test, test]))
+        if both and apart:
             warn(
-                f"cv: fold {k} trains on {(train & test).sum()} of its {test.sum()} held-out rows, "
+                f"cv: fold {k} trains on {both} of its {held_out} held-out rows, "
                 "so its loss is optimistic and favours too small a λ. Give each row to one side "
                 "of the (train, test) pair."
             )
@@ -62,7 +68,9 @@ def _warn_overlap(folds: Folds, weight: Host) -> None:
 def _splitter(problem: Problem, count: int, groups: Host | None, seed: int) -> Any:
     from sklearn import model_selection as selection
 
-    units, available = ("rows", problem.rows) if groups is None else ("groups", groups.max() + 1)
+    units, available = (
+        ("rows", problem.hosts.rows) if groups is None else ("groups", groups.max() + 1)
+    )
     if count > available:
         raise ValueError(f"cv={count} asks for more folds than there are {units} ({available}).")
     response = problem.response
@@ -70,7 +78,7 @@ def _splitter(problem: Problem, count: int, groups: Host | None, seed: int) -> A
         kind = selection.KFold if groups is None else selection.GroupKFold
     else:
         kind = selection.StratifiedKFold if groups is None else selection.StratifiedGroupKFold
-        sizes = np.bincount(response.values[:, 0])
+        sizes = problem.class_totals(np.ones(problem.rows)).astype(int)
         if sizes.min() == 1:
             raise ValueError(
                 f"Class {response.classes.tolist()[sizes.argmin()]!r} of y has a single row, so "
@@ -84,22 +92,25 @@ def _splitter(problem: Problem, count: int, groups: Host | None, seed: int) -> A
     return kind(count, shuffle=True, random_state=seed)
 
 
-def _from_labels(cv: Any, m: int) -> Folds:
-    names, codes = inputs.as_labels("cv", cv, m)
+def _from_labels(cv: Any, hosts: Hosts) -> Folds:
+    names, codes = inputs.as_labels("cv", cv, hosts.count, hosts)
     held_out = np.array([name != -1 for name in names.tolist()])
     if not held_out.any():
         raise ValueError("cv holds out no rows: every label is -1.")
     return partition(np.where(held_out, held_out.cumsum() - 1, -1)[codes], int(held_out.sum()))
 
 
-def _from_pairs(splits: Iterable[Any], m: int) -> Folds:
+def _from_pairs(splits: Iterable[Any], hosts: Hosts) -> Folds:
     """Pairs that partition the rows are recognised, because their folds can share work."""
     pairs: list[tuple[Host | None, Host]] = []
+    m, (first, last) = hosts.count, (hosts.own.start, hosts.own.stop)
     for k, split in enumerate(splits):
         if len(split) != 2:
             raise ValueError(f"cv must be {FORMS}, but its item {k} is not a (train, test) pair.")
-        train, test = (_indices(rows, k, m) for rows in split)
-        complement = np.all(np.bincount(np.concatenate([train, test]), minlength=m) == 1)
+        indices = (_indices(rows, k, hosts.rows) for rows in split)
+        train, test = (rows[(rows >= first) & (rows < last)] - first for rows in indices)
+        times = np.bincount(np.concatenate([train, test]), minlength=m)
+        complement = not hosts.any(np.any(times != 1))
         pairs.append((None if complement else train, test))
     if not pairs:
         raise ValueError("cv has no splits. A generator of splits can be used only once.")
@@ -111,7 +122,7 @@ def _from_pairs(splits: Iterable[Any], m: int) -> Folds:
 
     labels = np.full(m, -1)
     for k, (own_train, test) in enumerate(pairs):
-        if own_train is not None or np.any(labels[test] >= 0):
+        if own_train is not None or hosts.any(np.any(labels[test] >= 0)):
             return Folds(len(pairs), pair)
         labels[test] = k
     return partition(labels, len(pairs))

@@ -63,7 +63,8 @@ class Validation:
             problem.weights(self._held_out(k), slice(None)).sum(axis=1)
             for k in range(self.folds.size)
         ]
-        self.weight = np.stack(totals)[:, None]  # (folds, 1, targets or 1): held-out weight
+        # (folds, 1, targets or 1): the held-out weight
+        self.weight = problem.hosts.sum(np.stack(totals))[:, None]
         self._solver: Solver | None = None
 
     def on(self, problem: Problem) -> "Validation":
@@ -133,7 +134,7 @@ class Validation:
                 size = np.fmax.reduce(np.abs(apart), axis=0) + 1e-300  # Its square may overflow.
                 return size * np.sqrt(self.pooled((apart / size) ** 2) / (len(values) - 1))
             assert squares is not None
-            rows = np.count_nonzero(self._held_out(0))
+            rows = self.problem.hosts.total(self._held_out(0) > 0)
             return np.sqrt(np.maximum(squares[0] - values[0] ** 2, 0) / (rows - 1))
 
     def predictions(self, lam: Host) -> Host:
@@ -144,16 +145,15 @@ class Validation:
         total = np.zeros((problem.rows, problem.targets, problem.columns))
         for piece in self.solver().solve(lam.reshape(1, -1), range(self.folds.size), Accuracy.TOL):
             tiles = Tiles(problem, piece, self._predicted(piece.fold))
-            found = 0 * total[:, piece.targets]
+            found = total[:, piece.targets]
             for part in tiles.parts:
                 own = tiles.tiles(part, tiles.groups)
                 for (_, some), tile in zip(tiles.groups, own, strict=True):
                     means = problem.likelihood.means(tile.eta)[:, 0].T
-                    found[part.rows[part.real], some] = means[part.real]
-            total[:, piece.targets] += tiles.layout.add_up(found)
+                    found[part.rows[part.real], some] += means[part.real]
         times = sum(self._predicted(k).astype(int) for k in range(self.folds.size))
         total *= problem.unit[:, None] / np.where(times, times, np.nan)[:, None, None]
-        return total
+        return problem.hosts.gather(total)
 
     def _predicted(self, k: int) -> Host:
         return (self._held_out(k) if self.by_rows else self.folds.pair(k)[1]) > 0

@@ -34,8 +34,8 @@ def was_misled(path: Path, share: float) -> bool:
 @serial_blas()
 @np.errstate(all="ignore")
 def _misled(driver: Driver, kind: Kind, lam: float, theta: Host, share: float) -> bool:
-    problems = driver.problems
-    own = np.flatnonzero((problems.rows.weight != problems.rows.held_out).any(axis=1))
+    problems, hosts = driver.problems, driver.problems.data.hosts
+    own = np.flatnonzero(hosts.total(problems.rows.weight != problems.rows.held_out))
     own = own[problems.null.exists[own]]
     if not len(own):
         return False
@@ -49,7 +49,7 @@ def _misled(driver: Driver, kind: Kind, lam: float, theta: Host, share: float) -
         return stand_in.solve(places, rough, residual, np.ones(len(places)))
 
     # The residual must fall below what one row adds to it, where that row alone gives curvature.
-    weight = problems.total / np.count_nonzero(problems.rows.weight, axis=1)
+    weight = problems.total / hosts.total(problems.rows.weight > 0)
     row = np.sqrt(null.slopes / null.curvature * weight)[own].astype(driver.dtype)
     hessian = Hessian(problems, lanes, rough)
     exact, _ = conjugate_gradients(

@@ -129,7 +129,9 @@ class Bound:
     @cached_property
     def _offset(self) -> float:
         offset, weight = self.problems.rows.offset, self.problems.rows.weight
-        return 0 if offset is None else np.abs(offset[..., weight.any(axis=0)]).max()
+        if offset is None:
+            return 0
+        return self.problems.data.hosts.max(np.abs(offset[..., weight.any(axis=0)]).max(initial=0))
 
     @cached_property
     def _share(self) -> float:

@@ -286,7 +286,7 @@ class Curvatures:
             if fresh or not found or found.diagonal.dtype != dtype or rows > 3 * found.rows:
                 missing[key] = own, rows
         # Several are built in one pass, while their weights on the rows take little room.
-        most = min(self.room / 16 / (problems.classes * data.shape[0]), self.capacity(kind) / 4)
+        most = min(self.room / 16 / (problems.classes * data.most), self.capacity(kind) / 4)
         for part in batches(len(missing), most):
             wanted = zip(*list(missing.values())[part], strict=True)
             built = self._per_class(lanes, theta.astype(dtype, copy=False), *wanted)
@@ -302,7 +302,7 @@ class Curvatures:
         curvature = PerClass(
             [*matrices.values()], group, problems.ridge(lanes), data.layout.threads
         )
-        fits = data.keep and 8 * theta[..., 0].size * data.shape[0] <= self.room
+        fits = data.keep and 8 * theta[..., 0].size * data.most <= self.room
         if far and theta.dtype != dtype and self.tall and fits:
             return Conjugate(problems, lanes, dtype, curvature)
         return curvature

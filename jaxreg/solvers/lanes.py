@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxreg.data.passes import Data
 from jaxreg.linalg.hessians import own_curvature
-from jaxreg.model.families import Likelihood
+from jaxreg.model.families import Likelihood, Weights
 from jaxreg.model.penalty import penalty, pull
 from jaxreg.runtime.arrays import (
     Host,
@@ -150,15 +150,17 @@ class Problems:
     ) -> None:
         self.likelihood, self.classes, self.data = likelihood, classes, data
         self.rows, self.factor = rows, factor
-        self.total, self.held_out_total = rows.weight.sum(axis=1), rows.held_out.sum(axis=1)
+        self.total, self.held_out_total = map(data.hosts.total, (rows.weight, rows.held_out))
         self.work = data.shape[0] * (data.shape[1] + ROW_WORK) * classes * len(factor)
-        share, most = -(-data.shape[0] // data.threads), data.layout.room / 2
+        share, most = -(-data.most // data.threads), data.layout.room / 2
         tile = Tile.fitting(max(len(factor), 4), classes, share, most)
         self.loss = Loss(likelihood, tile._replace(double=self.work < COMPILE_WORK))
         self.null = self._null()
         self.saturated = np.zeros((2, len(factor)))
         if saturated := likelihood.measure.saturated:
-            self.saturated += [weighted_sum(saturated(rows.y), w) for w in rows[1:3]]
+            self.saturated += data.hosts.sum(
+                [weighted_sum(saturated(rows.y), w) for w in rows[1:3]]
+            )
         gain = np.abs(self.null.value - self.saturated[0])
         cancels = (gain < FLOAT32_CANCELLATION * self.null.negative).any()
         # A caller's η may need all its digits.
@@ -220,7 +222,7 @@ class Problems:
         guesses = np.zeros((1, count, self.classes))
         if self.data.frame.intercept:
             shift = np.broadcast_to(shift, (len(shift), self.classes, weight.shape[1]))
-            guesses = self.likelihood.start(y, weight, shift)
+            guesses = self.likelihood.start(y, Weights(weight, self.data.hosts), shift)
         exists = np.asarray(np.isfinite(guesses).all(axis=(0, 2)))
         guesses = np.nan_to_num(guesses, posinf=FAR, neginf=-FAR)
 
@@ -234,5 +236,6 @@ class Problems:
 
         parts, threads = slices(weight.shape[1], self.loss.tile.rows(count)), self.data.threads
         found = np.sum([side_by_side(partial(sums, g), parts, threads) for g in guesses], axis=1)
+        found = self.data.hosts.sum(found)
         best, every = np.nan_to_num(found[:, 0], nan=np.inf).argmin(axis=0), np.arange(count)
         return Null(guesses[best, every], exists, *found[best, :, every].T)

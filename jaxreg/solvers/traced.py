@@ -19,7 +19,7 @@ from jaxreg.data.frame import norms
 from jaxreg.linalg.conjugate import conjugate_gradients
 from jaxreg.linalg.hessians import bend, joint_hessians, joint_inverse, own_curvature
 from jaxreg.linalg.spectral import diagonalise
-from jaxreg.model.families import Likelihood
+from jaxreg.model.families import Likelihood, Weights
 from jaxreg.model.penalty import penalty, pull
 from jaxreg.runtime.arrays import centred, each, even, matmul, noise, weighted, weighted_sum
 from jaxreg.runtime.programs import Tile
@@ -170,7 +170,7 @@ class Newton:
         y, weight, _, offset = self.rows
         shift = jnp.zeros((1, 1, 1), y.dtype) if offset is None else offset
         shift = jnp.broadcast_to(shift, (len(shift), self.classes, y.shape[1]))
-        guesses = self.likelihood.start(y, weight, shift)
+        guesses = self.likelihood.start(y, Weights(weight), shift)
         guesses = jnp.where(jnp.isfinite(guesses), guesses, 0)
 
         def cost(guess: Array) -> Array:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
 from jaxreg.fitting.freedom import problem_of
 from jaxreg.fitting.hessian import Hessians
 from jaxreg.fitting.inputs import as_weights
+from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import fitting_scope, flag
 from jaxreg.fitting.paths import is_deficient
 from jaxreg.fitting.problem import Problem
@@ -59,7 +59,7 @@ def standard_errors(
     whole = flag("keep_covariance", keep_covariance)
     with fitting_scope():
         problem = problem_of(fit, X, y, sample_weight, offset, memory)
-        units = as_units(groups, problem.weight)
+        units = as_units(groups, problem.weight, problem.hosts)
         copies = as_weights(sample_weight, problem.rows) if counted else (units >= 0) * 1.0
         errors = _Errors(problem, fit, kind, None if groups is None else units, copies, whole)
         for targets, lam in errors.batches():

@@ -4,11 +4,11 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.engine import causes, warn_deficient
 from jaxreg.fitting.feedback import ConvergenceWarning, warn
 from jaxreg.fitting.grid import default_grid
 from jaxreg.fitting.inputs import as_lams
+from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.problem import prepare
 from jaxreg.fitting.results import plain
@@ -106,11 +106,11 @@ def permutation_test(
 def _batch_size(shuffles: Shuffles, lams: int, count: int) -> int:
     """How many shuffles' copies of y and validation curves fit in a third of the scratch."""
     problem, observed = shuffles.problem, shuffles.observed
-    numbers = problem.targets * (6 * problem.rows + 16 * observed.folds.size * lams)
+    numbers = problem.targets * (6 * problem.hosts.most + 16 * observed.folds.size * lams)
     most = problem.scratch / 3 / (8 * numbers) if shuffles.together else 1
     refits = not problem.likelihood.quadratic or problem.setup.standardize
     if observed.by_rows and shuffles.cv == "loo" and refits:
-        most = min(most, MOST_FITS // (problem.rows * problem.targets))
+        most = min(most, MOST_FITS // (problem.hosts.rows * problem.targets))
     return even(count, most)
 
 

@@ -8,14 +8,13 @@ import numpy as np
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.api import fit_problem
 from jaxreg.fitting.assembly import SweepBuilder
-from jaxreg.fitting.budget import check_result
 from jaxreg.fitting.engine import solve_lanes, warn_unconverged
 from jaxreg.fitting.feedback import ConvergenceWarning, warn
 from jaxreg.fitting.inputs import as_weights
+from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.paths import Piece, for_targets
 from jaxreg.fitting.problem import Problem, prepare
-from jaxreg.fitting.response import class_totals
 from jaxreg.fitting.results import Fit
 from jaxreg.runtime.arrays import Host, slices
 from jaxreg.solvers.status import Status
@@ -55,7 +54,7 @@ def bootstrap(
     """
     problem = prepare(X, y, options)
     draws, seed = whole_number("draws", draws, 2), whole_number("seed", seed, 0)
-    units = as_units(groups, problem.weight)
+    units = as_units(groups, problem.weight, problem.hosts)
     numbers = draws * problem.targets * problem.columns * (problem.X.shape[1] + 1)
     check_result(problem.dtype.itemsize * numbers, "The draws", "Use fewer draws or targets.")
     fit = fit_problem(problem, lam)
@@ -113,11 +112,12 @@ class _Resamples:
         self, problem: Problem, units: Host, seed: int, draws: int, sample_weight: Any
     ) -> None:
         self.problem, self.units, self.seed, self.draws = problem, units, seed, draws
-        self.weight = as_weights(sample_weight, problem.rows)  # without the class weights
+        # Without the class weights.
+        self.weight = as_weights(sample_weight, problem.rows, problem.hosts)
         self.none = np.zeros(problem.rows, bool)
 
     def counts(self, draw: int) -> Host:
-        return resample(self.units, self.seed, draw)
+        return resample(self.units, self.seed, draw)[self.problem.hosts.own]
 
     def solve(self, lams: Host, near: Host) -> Iterator[Piece]:
         problem = self.problem
@@ -135,12 +135,11 @@ class _Resamples:
     def _balanced(self, problem: Problem) -> Folds:
         """Counts, times what turns the whole data's class weights into the draw's."""
         codes = problem.response.values[:, 0].astype(np.intp)
-        classes = max(problem.columns, 2)
-        whole = class_totals(codes, self.weight, classes) / self.weight.sum()
+        whole = problem.class_totals(self.weight) / problem.hosts.total(self.weight)
 
         def pair(draw: int) -> tuple[Host, Host]:
             counts = self.counts(draw)
-            totals = class_totals(codes, self.weight * counts, classes)
+            totals = problem.class_totals(self.weight * counts)
             change = whole * totals.sum() / np.where(totals > 0, totals, 1)
             return counts * change[codes], self.none
 

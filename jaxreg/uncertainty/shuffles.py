@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.data.folds import Folds
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.inputs import as_weights
 from jaxreg.fitting.problem import Problem
@@ -29,7 +28,8 @@ class Shuffles:
     """Shuffle 0 is the data as it is.
 
     Units are exchanged within blocks. A unit is a row or, where y is constant within every group,
-    a group. Rows without weight stay where they are.
+    a group. Rows without weight stay where they are. Any row may take another host's y, so each
+    host holds all of it.
     """
 
     def __init__(
@@ -41,10 +41,12 @@ class Shuffles:
         seed: int,
         scorer: Scorer | None,
     ) -> None:
-        self.problem, self.seed = problem, seed
-        self.weight = as_weights(sample_weight, problem.rows)  # without the class weights
+        self.problem, self.seed, hosts = problem, seed, problem.hosts
+        own = as_weights(sample_weight, problem.rows, hosts)  # without the class weights
+        self.weight, self.y = hosts.gather(own), hosts.gather(problem.response.values)
+        self.offset = None if problem.offset is None else hosts.gather(problem.offset)
         self.present = np.flatnonzero(self.weight)
-        codes = as_units(groups, self.weight, for_spread=False)[self.present]
+        codes = as_units(groups, own, hosts, for_spread=False)[self.present]
         splits = isinstance(cv, numbers.Real | str) or hasattr(cv, "split")
         # Folds that the caller lists need no groups, which then serve the shuffling alone.
         self.cv, self.groups = cv, groups if splits else None
@@ -73,16 +75,14 @@ class Shuffles:
 
     def _constant_within(self, codes: Host) -> bool:
         leaders = self.present[np.unique(codes, return_index=True)[1]][codes]
-        return all(
-            np.array_equal(y[self.present], y[leaders]) for y in self.problem.response.values.T
-        )
+        return all(np.array_equal(y[self.present], y[leaders]) for y in self.y.T)
 
     def _respect_folds(self, splits: bool) -> None:
         folds, response = self.observed.folds, self.problem.response
         finer = self.block
         for k in range(folds.size):
             for multiplicity in folds.pair(k):
-                finer = _cross(finer, multiplicity[self.first])
+                finer = _cross(finer, self.problem.hosts.gather(multiplicity)[self.first])
         roomy = finer.max() == self.block.max() or len(finer) >= ROOM * (finer.max() + 1)
         # Exchanging groups of unlike sizes changes the share of each class in a fold.
         even = np.ptp(np.bincount(self.unit)) == 0
@@ -109,7 +109,7 @@ class Shuffles:
 
     def source(self, number: int) -> Host:
         """The row from which each row takes its y."""
-        rows = np.arange(self.problem.rows)
+        rows = np.arange(len(self.y))
         if number:
             order = generator(self.seed, number).permutation(len(self.block))
             shuffled = order[np.argsort(self.block[order], kind="stable")]
@@ -121,12 +121,12 @@ class Shuffles:
     def validation(self, chosen: range) -> Validation:
         """A problem whose targets are these shuffles of each target, shuffle by shuffle."""
         problem, count = self.problem, self.problem.targets
-        values, offset = problem.response.values, problem.offset
+        values, offset = self.y, self.offset
         y = np.empty((problem.rows, len(chosen) * count), values.dtype)
         outputs = count * problem.columns
         moved = None if offset is None else np.empty((problem.rows, len(chosen) * outputs))
         for i, number in enumerate(chosen):
-            source = self.source(number)
+            source = self.source(number)[problem.hosts.own]
             y[:, i * count : (i + 1) * count] = values[source]
             if moved is not None and offset is not None:
                 moved[:, i * outputs : (i + 1) * outputs] = offset[source]
@@ -137,8 +137,8 @@ class Shuffles:
             names=None,
             unit=np.tile(problem.unit, len(chosen)),
         )
-        weight = self.weight if self.whole_groups else self.weight[source]
-        by_class = class_weights(problem.setup.class_weight, response, weight)
+        weight = self.weight[problem.hosts.own if self.whole_groups else source]
+        by_class = class_weights(problem.setup.class_weight, response, weight, problem.hosts)
         if by_class is not None and not response.many:
             weight, by_class = weight * by_class[0, y[:, 0]], None
         shuffled = replace(
@@ -150,7 +150,7 @@ class Shuffles:
         )
         scorer = self.observed.scorer
         if not (self.split_again or self.observed.by_rows):
-            return Validation(shuffled, _listed(self.observed.folds), None, self.seed, scorer)
+            return Validation(shuffled, self.observed.folds, None, self.seed, scorer)
         try:
             return Validation(shuffled, self.cv, self.groups, self.seed, scorer)
         except ValueError as error:
@@ -160,11 +160,3 @@ class Shuffles:
 def _cross(a: Host, b: Host) -> Host:
     """Codes for the distinct pairs of two arrays of codes."""
     return np.unique(a * (int(b.max()) + 1) + b, return_inverse=True)[1]
-
-
-def _listed(folds: Folds) -> Any:
-    """These folds as a `cv` argument."""
-    if folds.labels is not None:
-        return folds.labels
-    pairs = map(folds.pair, range(folds.size))
-    return [tuple(np.repeat(np.arange(len(part)), part) for part in pair) for pair in pairs]

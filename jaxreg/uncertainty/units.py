@@ -7,18 +7,21 @@ import numpy as np
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.inputs import as_labels
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.hosts import Hosts
 
 # With fewer groups than this, their spread is badly underestimated.
 FEW_GROUPS = 10
 
 
-def as_units(groups: Any, weight: Host, for_spread: bool = True) -> Host:
-    """Each row's unit, counted from 0. A row without weight is not in the sample, and has −1.
+def as_units(groups: Any, weight: Host, hosts: Hosts, for_spread: bool = True) -> Host:
+    """The unit of each row of every host, from 0. A row without weight is in none, and has −1.
 
     `for_spread` says that errors will be estimated from how the units vary.
     """
-    m, present = len(weight), weight > 0
-    labels = np.arange(m) if groups is None else as_labels("groups", groups, m)[1]
+    m, present = hosts.rows, hosts.gather(weight > 0)
+    labels = np.arange(m)
+    if groups is not None:
+        labels = hosts.gather(as_labels("groups", groups, hosts.count, hosts)[1])
     units = np.full(m, -1)
     units[present] = np.unique(labels[present], return_inverse=True)[1]
     if units.max() < 1:

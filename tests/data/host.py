@@ -86,7 +86,7 @@ def main(process, port, scenario, folder):
         attempt(X[:, process:], y),
         attempt(X, y, lam=1 + process),
         attempt(X, y, **{"alpha": 1} if process else {}),
-        attempt(X, [object() if process else 0] * 45),
+        attempt(X, [frozenset() if process else "ash"] * 45, family="logistic"),
     ]
     alone = jaxreg.fit(X, y, devices=jax.local_devices())
     Path(folder, f"{process}.pickle").write_bytes(pickle.dumps((results, faults, alone)))

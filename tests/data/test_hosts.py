@@ -15,7 +15,7 @@ import reference
 from samples import any_best_lam, assert_solves
 
 import jaxreg
-from jaxreg.data import hosts
+from jaxreg.runtime import link
 
 SCRIPT = Path(__file__).with_name("host.py")
 TESTS = SCRIPT.parent.parent
@@ -75,7 +75,7 @@ def test_bad_input_in_one_process_raises_in_both(outcomes):
         "differ in X's columns",
         "differ in lam",
         "In process 1: fit() has no option 'alpha'",
-        "In process 1: Cannot send <object",
+        "In process 1: Cannot send frozenset",
     ]
     for message, cause in zip(first, causes, strict=True):
         assert cause in message
@@ -97,7 +97,7 @@ def test_local_devices_keep_a_fit_to_its_own_process(outcomes):
     ],
 )
 def test_a_message_keeps_an_array_as_it_is(array):
-    alone, inside = hosts.unpack(hosts.pack(array)), hosts.unpack(hosts.pack({"y": [array]}))
+    alone, inside = link.unpack(link.pack(array)), link.unpack(link.pack({"y": [array]}))
     for found in (alone, inside["y"][0]):
         np.testing.assert_array_equal(found, array, strict=True)
 
@@ -106,7 +106,7 @@ def test_a_message_with_a_pickle_is_refused():
     file = io.BytesIO()
     np.savez(file, tree=np.array([print], object))
     with pytest.raises(ValueError, match="allow_pickle"):
-        hosts.unpack(np.frombuffer(file.getvalue(), np.uint8))
+        link.unpack(np.frombuffer(file.getvalue(), np.uint8))
 
 
 def test_a_lost_process_ends_the_other_with_an_error(tmp_path):

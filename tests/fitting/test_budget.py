@@ -8,7 +8,7 @@ import pytest
 from samples import sample
 
 import jaxreg
-from jaxreg.fitting import budget
+from jaxreg.fitting import memory
 
 
 class Unreadable:
@@ -43,15 +43,15 @@ def test_results_too_large_for_the_machine_are_refused_unread():
         jaxreg.sweep(Unreadable(100, 100_000), y, np.arange(1, 1001), family="poisson")
 
 
-@pytest.mark.parametrize("memory", ["1GB", 0, -1, np.nan, True])
-def test_memory_must_be_a_positive_number(memory):
+@pytest.mark.parametrize("size", ["1GB", 0, -1, np.nan, True])
+def test_memory_must_be_a_positive_number(size):
     with pytest.raises((TypeError, ValueError), match="memory must be"):
-        jaxreg.fit(*sample("linear"), memory=memory)
+        jaxreg.fit(*sample("linear"), memory=size)
 
 
 def test_the_default_budget_respects_a_containers_cap(monkeypatch):
-    monkeypatch.setattr(budget.psutil, "LINUX", True)
-    monkeypatch.setattr(budget, "_container_caps", lambda: [1000])
+    monkeypatch.setattr(memory.psutil, "LINUX", True)
+    monkeypatch.setattr(memory, "_container_caps", lambda: [1000])
     with pytest.raises(ValueError, match="budget is 0 bytes"):
         jaxreg.fit(*sample("linear"))
 

@@ -1,13 +1,13 @@
 """The families, one record in a file each. Slopes and curvatures come from autodiff."""
 
 from jaxreg.model.families.custom import Family, likelihood_of
-from jaxreg.model.families.likelihood import Likelihood
+from jaxreg.model.families.likelihood import Likelihood, Weights
 from jaxreg.model.families.linear import LINEAR
 from jaxreg.model.families.logistic import LOGISTIC
 from jaxreg.model.families.poisson import POISSON
 from jaxreg.model.families.softmax import SOFTMAX
 
-__all__ = ["BUILT_IN", "Family", "Likelihood", "resolve"]
+__all__ = ["BUILT_IN", "Family", "Likelihood", "Weights", "resolve"]
 
 BUILT_IN = {likelihood.name: likelihood for likelihood in (LINEAR, LOGISTIC, SOFTMAX, POISSON)}
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxreg.model.families.likelihood import Likelihood, Measure, identity, mean_of
+from jaxreg.model.families.likelihood import Likelihood, Measure, Weights, identity
 from jaxreg.runtime.arrays import Tensor, namespace
 
 
@@ -36,11 +36,11 @@ class Family:
                 raise TypeError(f"Family's {name} must be a function, not {getattr(self, name)!r}.")
 
 
-def start(y: Tensor, weight: Tensor, offset: Tensor) -> Tensor:
+def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
     """The link is unknown, so these are the common ones."""
-    xp, mean = namespace(y, weight, offset), mean_of(y, weight)
+    xp, mean = namespace(y, rows.weight, offset), rows.mean(y)
     guesses = xp.stack([0 * mean, mean, xp.log(mean), 1 / mean, -1 / mean])
-    return xp.where(xp.isfinite(guesses), guesses - mean_of(offset[:, 0], weight), 0)[..., None]
+    return xp.where(xp.isfinite(guesses), guesses - rows.mean(offset[:, 0]), 0)[..., None]
 
 
 def likelihood_of(family: Family) -> Likelihood:

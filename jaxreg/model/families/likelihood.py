@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.runtime.arrays import Tensor, on_host, weighted_sum
+from jaxreg.runtime.arrays import Tensor, namespace, on_host, weighted_sum
+from jaxreg.runtime.hosts import ALONE, Hosts
 from jaxreg.runtime.programs import Tile, by_lanes
 
 
@@ -34,8 +35,20 @@ class Measure(NamedTuple):
     metric: str | None = None  # the scorer that is its negative
 
 
-def mean_of(values: Tensor, weight: Tensor) -> Tensor:
-    return weighted_sum(values, weight) / weight.sum(axis=-1)
+class Weights(NamedTuple):
+    """Sums up values (problems, rows) over the rows that have weight."""
+
+    weight: Tensor  # (problems, rows)
+    hosts: Hosts = ALONE
+
+    def mean(self, values: Tensor) -> Tensor:
+        own = weighted_sum(values, self.weight), self.weight.sum(axis=-1)
+        total, weight = self.hosts.sum(own)
+        return total / weight
+
+    def max(self, values: Tensor) -> Tensor:
+        xp = namespace(values, self.weight)
+        return self.hosts.max(xp.where(self.weight > 0, values, -xp.inf).max(axis=-1))
 
 
 @dataclass(frozen=True)
@@ -50,9 +63,9 @@ class Likelihood:
     # These two work element by element, or if `joint`, along η's classes.
     function: Callable[[Tensor, Tensor], Tensor] = field(compare=False)
     mean: Callable[[Tensor], Tensor] = field(compare=False)
-    # From y and weights (problems, rows) and offsets (problems, classes, rows), to guesses at the
+    # From y (problems, rows), its weights and offsets (problems, classes, rows), to guesses at the
     # best lone intercept, (guesses, problems, classes). It is infinite where there is none.
-    start: Callable[[Tensor, Tensor, Tensor], Tensor] = field(compare=False)
+    start: Callable[[Tensor, Weights, Tensor], Tensor] = field(compare=False)
     measure: Measure = field(compare=False)
     domain: Domain = field(default=Domain(), compare=False)
     # A row's curvature changes by at most a factor of exp(rate · ‖Δη‖). None if that is not known.

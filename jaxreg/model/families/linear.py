@@ -1,6 +1,6 @@
 """Least squares."""
 
-from jaxreg.model.families.likelihood import Likelihood, Measure, identity, mean_of
+from jaxreg.model.families.likelihood import Likelihood, Measure, Weights, identity
 from jaxreg.runtime.arrays import Tensor
 
 
@@ -8,8 +8,8 @@ def loss(eta: Tensor, y: Tensor) -> Tensor:
     return (eta - y) ** 2 * 0.5
 
 
-def start(y: Tensor, weight: Tensor, offset: Tensor) -> Tensor:
-    return mean_of(y - offset[:, 0], weight)[None, :, None]
+def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
+    return rows.mean(y - offset[:, 0])[None, :, None]
 
 
 LINEAR = Likelihood(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, mean_of
+from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, Weights
 from jaxreg.runtime.arrays import Tensor, namespace
 
 
@@ -32,9 +32,9 @@ def loss(eta: Array, y: Array) -> Array:
     return _log1p(jnp.exp(jnp.where(positive, -eta, eta))) + jnp.where(positive, 1 - y, -y) * eta
 
 
-def start(y: Tensor, weight: Tensor, offset: Tensor) -> Tensor:
-    odds = mean_of(y, weight) / mean_of(1 - y, weight)
-    return (namespace(odds).log(odds) - mean_of(offset[:, 0], weight))[None, :, None]
+def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
+    odds = rows.mean(y) / rows.mean(1 - y)
+    return (namespace(odds).log(odds) - rows.mean(offset[:, 0]))[None, :, None]
 
 
 LOGISTIC = Likelihood(

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, identity, mean_of
+from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, Weights, identity
 from jaxreg.runtime.arrays import Tensor, namespace
 
 
@@ -16,11 +16,10 @@ def saturated(y: Tensor) -> Tensor:
     return y - y * xp.log(xp.where(y > 0, y, 1))
 
 
-def start(y: Tensor, weight: Tensor, offset: Tensor) -> Tensor:
-    xp = namespace(y, weight, offset)
-    top = xp.where(weight > 0, offset[:, 0], -xp.inf).max(axis=-1, keepdims=True)
-    exposure = mean_of(xp.exp(offset[:, 0] - top), weight)
-    return (xp.log(mean_of(y, weight) / exposure)[:, None] - top)[None]
+def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
+    xp, top = namespace(y, rows.weight, offset), rows.max(offset[:, 0])[:, None]
+    exposure = rows.mean(xp.exp(offset[:, 0] - top))
+    return (xp.log(rows.mean(y) / exposure)[:, None] - top)[None]
 
 
 POISSON = Likelihood(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, mean_of
+from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, Weights
 from jaxreg.runtime.arrays import Tensor, namespace
 
 
@@ -20,10 +20,10 @@ def loss(eta: Array, y: Array) -> Array:
     return jnp.log(others.sum(axis=0) + jnp.exp(-lead)) + lead
 
 
-def start(y: Tensor, weight: Tensor, offset: Tensor) -> Tensor:
-    xp = namespace(y, weight, offset)
-    shares = xp.stack([mean_of(y == k, weight) for k in range(offset.shape[1])], axis=1)
-    eta = xp.log(shares) - mean_of(offset, weight[:, None])
+def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
+    xp, classes = namespace(y, rows.weight, offset), range(offset.shape[1])
+    shares = xp.stack([rows.mean(y == k) for k in classes], axis=1)
+    eta = xp.log(shares) - rows._replace(weight=rows.weight[:, None]).mean(offset)
     middle = xp.where(shares > 0, eta, 0).mean(axis=1, keepdims=True)
     return (eta - middle)[None]
 

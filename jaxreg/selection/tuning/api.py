@@ -142,7 +142,7 @@ def objectives(validation: Validation, cv: Any, bands: Bands) -> Iterator[tuple[
         # One Newton step is exact for squares, unless each fold has its own standardisation.
         one_step = cv == "alo" or (linear and not problem.setup.standardize)
         if not one_step:
-            folds = single_rows(problem, np.flatnonzero(problem.weight))
+            folds = single_rows(problem, problem.hosts.numbers(np.flatnonzero(problem.weight)))
     if linear and not one_step and not problem.wide:
         for part in slices(problem.targets, targets_that_fit(problem, folds, len(bands))):
             yield part, BandedRidge(problem, folds, bands, part)
@@ -210,7 +210,7 @@ def _warn_optimistic(validation: Validation, count: int) -> None:
     held_out = np.zeros(validation.problem.rows, bool)
     for k in range(validation.folds.size):
         held_out |= validation.folds.pair(k)[1] > 0
-    rows = np.count_nonzero(validation.problem.weight[held_out])
+    rows = validation.problem.hosts.total(validation.problem.weight[held_out] > 0)
     if count > 1 and rows < ROWS_PER_GROUP * count:
         warn(
             f"{count} groups are tuned on only {rows} held-out rows, so the λ will fit those rows' "

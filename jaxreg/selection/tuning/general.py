@@ -82,4 +82,4 @@ class Refitting:
         loss, left, right = fits.left_out(theta) if self.one_step else fits.held_out(theta)
         direct = (left * right)[..., : root.count].sum(axis=(0, 1))
         grad = kernels.gradient(kernel, root.amounts(left), root.amounts(right), direct)
-        return np.r_[rows.held_out.sum(), loss, grad]
+        return np.r_[fits.problems.held_out_total.sum(), loss, grad]

@@ -83,7 +83,7 @@ class Bands:
 
         factor = problem.factor(problem.weight)
         self.free = factor == 0
-        stiffness = problem.weight.sum() * typical_curvature(problem)
+        stiffness = problem.total * typical_curvature(problem)
         # Too little to change the loss, but free columns that are collinear stay solvable.
         self.floor = 1e-9 * stiffness * design.widen(self.free[design.first :])
         # The λ at which a column's penalty matches its pull on the loss.
@@ -93,7 +93,7 @@ class Bands:
         self.apart = self.free.copy()
         if problem.wide:
             ranked = np.sort(self._pull)[::-1]
-            rest = ranked[problem.rows // 4 :].sum()
+            rest = ranked[problem.hosts.rows // 4 :].sum()
             self.apart |= self._pull > 1e3 * (rest or np.inf)
 
     def __len__(self) -> int:

@@ -93,7 +93,9 @@ class BandedRidge:
         self.many = count >= MANY
         # Tiles stay in the cache, and let a target that is done stop costing anything.
         self.tile = even(count, 64) if self.many else 1
-        self.held_out = sum(self._weights(k)[1].sum() for k in range(folds.size))
+        totals = np.array([np.sum(self._weights(k), axis=1) for k in range(folds.size)])
+        self.totals, held_out = problem.hosts.sum(totals).T
+        self.held_out = held_out.sum()
 
         each = 8 * width * ((2 + 2 * self.many) * width + 5 * count)
         spare = problem.budget.copies + problem.budget.matrices
@@ -152,7 +154,7 @@ class BandedRidge:
         """The mean held-out loss at λ (targets, groups), and its gradient in log λ."""
         loss, grad = np.zeros(len(lams)), np.zeros((len(lams), self.problem.design.shape[1]))
         for k in range(self.size):
-            fold, total = self._fold(k), self._weights(k)[0].sum()
+            fold, total = self._fold(k), self.totals[k]
             for part in slices(len(lams), self.tile):
                 ridge = self.bands.ridge(fold.factor, lams[part])
                 squares, slopes = self._evaluate(fold, total, ridge, targets[part])
@@ -204,7 +206,8 @@ class BandedRidge:
         coef, intercept = coef * unit[..., None], (intercept + self.targets.shift[:, None]) * unit
         sound = np.stack([converged, verified]) & (problem.tol >= problem.finest)
         status = np.where(sound, Status.CONVERGED, Status.ROUNDING)
-        return Refit(loss / self.held_out, coef, intercept, *status, np.ones(len(lams), int))  # type: ignore[call-arg]
+        loss = problem.hosts.sum(loss) / self.held_out
+        return Refit(loss, coef, intercept, *status, np.ones(len(lams), int))  # type: ignore[call-arg]
 
     def _polish(self, fold: Fold, factor: Host, lams: Host, part: slice) -> tuple[Host, Host]:
         """θ in the design's coordinates, and whether it met `tol`.
@@ -215,7 +218,7 @@ class BandedRidge:
         basis, units = fold.basis, np.vstack([self.problem.design.units, np.ones(len(factor))])
         solve = self._solver(fold, self.bands.ridge(fold.factor, lams[part]))
         ridge, coords = self.bands.ridge(factor, lams[part]), fold.starts[0, part].copy()
-        rng, total = np.random.default_rng(0), self.problem.weight.sum()
+        rng, total = np.random.default_rng(0), self.problem.total
         theta = coords @ basis.T
         for _ in range(6):
             size = total * np.linalg.norm(theta, axis=1) + np.sqrt(total * fold.train.squares[part])

@@ -41,9 +41,7 @@ class Kernels:
                 "exactly whatever λ is. Penalise more of them."
             )
         self.data = Data(problem.design, problem.budget.copies)
-        runs = batches(m, problem.budget.room / width)
-        strips = (problem.design.take(np.r_[some]) for some in runs)
-        self.apart = np.concatenate([strip[:, bands.apart] for strip in strips])
+        self.apart = problem.design.chosen(bands.apart)
         self.floor = bands.floor[bands.apart]
         self.room = (problem.scratch / 4 / (8 * m**2) + problem.budget.spare_squares) // len(bands)
         self.room *= width >= WORTH_KEEPING * len(bands)
@@ -67,9 +65,9 @@ class Kernels:
 
     def gradient(self, kernel: Kernel, left: Host, right: Host, direct: Host) -> Host:
         """(groups,), from pairs α and γ (pairs, rows), and Σ θⱼ·vⱼ for the columns apart."""
-        total = np.zeros(len(kernel.inverse))
+        total, own = np.zeros(len(kernel.inverse)), self.problem.hosts.own
         for some in batches(len(left), self.problem.scratch / 512 / len(total)):
-            combined = self.data.combine(np.concatenate([left[some], right[some]]))
+            combined = self.data.combine(np.concatenate([left[some], right[some]])[:, own])
             total += np.einsum("pj,pj->j", *np.split(combined, 2))
         total *= kernel.inverse
         total[self.bands.apart] = kernel.ridge * direct
@@ -90,11 +88,12 @@ class Root(Frame):
         self.matrix[:, : self.count], self.matrix[order - 1, self.axes] = kernels.apart, lower
         self.ridge = np.concatenate([kernel.ridge + kernels.floor, scale**-2.0])
         design = kernels.problem.design
-        self.shape, self.layout = self.matrix.shape, design.layout.replicated()
+        self.shape, self.layout = self.matrix.shape, design.layout.in_memory()
         self.intercept, self.units = design.intercept, np.ones((2, self.shape[1]))
 
     def load(self, rows: Host, dtype: np.dtype = F64) -> DenseBlock:
-        return DenseBlock(self.layout.put(self.matrix[as_slice(rows)].astype(dtype, copy=False), 0))
+        own = self.matrix[self.layout.hosts.own][as_slice(rows)]
+        return DenseBlock(self.layout.put(own.astype(dtype, copy=False), 0))
 
     def export(self, theta: Host) -> Host:
         """θ apart, then what the rest adds to each row's η, which means the same at any λ."""
@@ -126,8 +125,9 @@ class KernelRidge:
         self.problem, self.folds, self.kernels = problem, folds, kernels
         offset = problem.offsets([target])
         self.y = problem.y([target])[0].astype(np.float64) - (0 if offset is None else offset[0, 0])
+        self.y, weight = map(problem.hosts.gather, (self.y, problem.weight))
         if problem.setup.fit_intercept:
-            self.y -= np.average(self.y, weights=problem.weight)
+            self.y -= np.average(self.y, weights=weight)
 
     def __call__(self, lams: Host, _: Host) -> tuple[Host, Host]:
         """The mean held-out loss at λ (1, groups), and its gradient in log λ."""
@@ -136,6 +136,7 @@ class KernelRidge:
         for batch in slices(size, 1 if problem.setup.standardize else 32):
             pairs = [problem.weight * self.folds.pair(k) for k in range(batch.start, batch.stop)]
             kernel = self.kernels.at(lams[0], batch.start, pairs[0][0])
+            pairs = [problem.hosts.gather(pair, axis=1) for pair in pairs]
             try:
                 found = [self._fold(kernel, train, test) for train, test in pairs]
             except linalg.LinAlgError:
