@@ -194,7 +194,7 @@ def check_fold(case, loss, fold, lam):
 
 
 def judge(seed, route="chosen"):
-    compressed = route == "matrix-free" and np.random.default_rng([seed, 1]).random() < 0.5
+    compressed = "matrix-free" in route and np.random.default_rng([seed, 1]).random() < 0.5
     return judge_case(draw(seed), seed, route, sparse.csr_array if compressed else np.asarray)
 
 
@@ -205,7 +205,7 @@ def judge_case(case, seed, route, hold):
     rng = np.random.default_rng([seed, 1])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        if route == "matrix-free":
+        if "matrix-free" in route:
             case = case._replace(lams=np.maximum(case.lams, 1e-6))
         with routes.forced(route):
             fits, result = run(case._replace(X=hold(case.X)))

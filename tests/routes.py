@@ -6,7 +6,7 @@ from unittest import mock
 from scipy import sparse
 
 from jaxreg.data import kinds, passes
-from jaxreg.fitting import budget, problem
+from jaxreg.fitting import budget, memory, problem
 from jaxreg.solvers import bound, curvature, lanes
 from jaxreg.solvers.curvature import Curvatures, Kind
 
@@ -41,8 +41,14 @@ ROUTES = {
         (bound, "ROWS_PER_COLUMN", 2),
     ],
     "matrix-free": [(problem, "plan", without_matrices)],
-    "device": [(kinds, "HOST_PLATFORMS", ()), (problem, "SMALL", 0)],
+    "device": [
+        (kinds, "HOST_PLATFORMS", ()),
+        (problem, "SMALL", 0),
+        (memory, "free_on_cards", lambda devices: 4e9),
+    ],
 }
+ROUTES["device, matrix-free"] = ROUTES["device"] + ROUTES["matrix-free"]
+ROUTES["device, large"] = ROUTES["device"] + ROUTES["large"]
 
 
 @contextmanager

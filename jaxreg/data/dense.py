@@ -89,5 +89,5 @@ def scaled_on_device(raw: Tensor, scaling: Scaling, dtype: np.dtype) -> DenseBlo
 
 
 def _scaled(intercept: bool, dtype: np.dtype, raw: Tensor, centre: Host, inverse: Host) -> Tensor:
-    features = ((raw - centre) * inverse).astype(dtype)
+    features = ((raw.astype(centre.dtype) - centre[None]) * inverse[None]).astype(dtype)
     return jnp.pad(features, ((0, 0), (int(intercept), 0)), constant_values=1)

@@ -95,11 +95,10 @@ class Design(Frame):
     def bytes_per_row(self, dtype: np.dtype) -> float:
         return self.layout.bytes_per_row(dtype)
 
-    def columns(self, part: Any, multiplier: Host) -> Host:
+    def columns(self, part: Host, multiplier: Host) -> Tensor:
         """(all the hosts' rows, features): some features of A, each times its multiplier."""
         scaling = Scaling(self.centre[part], multiplier[part] / self.scale[part], False)
-        strip = self.hosts.gather(self.layout.strip(part))
-        return scaled(strip, np.arange(len(strip)), scaling, F64)
+        return self.layout.columns(part, scaling)
 
     def chosen(self, mask: Host) -> Host:
         """(all the hosts' rows, columns): a few columns of A."""

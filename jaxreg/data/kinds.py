@@ -1,7 +1,6 @@
 """Which kind of X this is, and so how it is read."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ from scipy.sparse import issparse
 from jaxreg.data.layout import Layout
 from jaxreg.data.sharded import Sharded
 from jaxreg.data.sources import Source, Stream
-from jaxreg.data.sparse import Compressed, Sparse
+from jaxreg.data.sparse import Compressed, Scattered, Sparse
 from jaxreg.runtime.hosts import Hosts
 
 HOST_PLATFORMS = ("cpu",)
@@ -25,6 +24,7 @@ class Split(NamedTuple):
     names: list[Any] | None
     entries: int | None  # of all the processes, if X is sparse
     streamed: bool  # whether any process streams its rows
+    arrays: bool  # whether each has a NumPy array
     memory: Any  # the least that any process has, like the threads
     threads: int
 
@@ -44,6 +44,11 @@ def hosts_of(X: Any) -> Hosts:
 def entries(X: Any) -> int | None:
     """How many values a sparse X stores, or None for a dense one."""
     return X.entries if isinstance(X, Split) else X.nnz if issparse(X) else None
+
+
+def is_array(X: Any) -> bool:
+    """Whether it is a NumPy array or memory map, which can move to a device as it is."""
+    return X.arrays if isinstance(X, Split) else isinstance(X, np.ndarray)
 
 
 def is_streamed(X: Any) -> bool:
@@ -74,11 +79,13 @@ def open_source(X: Any, layout: Layout, compressed: bool, resident: bool) -> Sou
     """With `compressed`, blocks stay sparse. With `resident`, X moves to the devices whole."""
     X = X.own if isinstance(X, Split) else X
     if compressed:
-        return Compressed(X, layout)
+        return (Scattered if layout.mesh else Compressed)(X, layout)
     if isinstance(X, jax.Array):
         if layout.mesh and len(X) % layout.devices == 0:
             return Sharded(X, layout)
         X = np.asarray(X)  # JAX cannot shard uneven rows.
+    if resident:
+        return Sharded(X, layout)
     if is_streamed(X):
-        return Stream(X, replace(layout, threads=1))
+        return Stream(X, layout)
     return Sparse(X, layout) if issparse(X) else Source(X, layout)

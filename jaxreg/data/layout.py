@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -70,8 +70,8 @@ class Layout:
         assert self.mesh is not None
         return NamedSharding(self.mesh, PartitionSpec() if axis is None else along(axis))
 
-    def put(self, array: Host, axis: int | None = None) -> Tensor:
-        """Move an array to the devices, sharded along its axis of rows if it has one."""
+    def put(self, array: Any, axis: int | None = None) -> Tensor:
+        """Move arrays to the devices, sharded along their axis of rows if they have one."""
         return array if self.mesh is None else jax.device_put(array, self.sharding(axis))
 
     def in_memory(self) -> "Layout":

@@ -146,9 +146,12 @@ class Data:
     @cached_property
     def row_squares(self) -> list[Tensor]:
         """Each row's squared length, laid out as by `split`."""
-        dtype = next(iter(self._copies), F32)
-        ones = np.ones(self.shape[1], dtype)
-        return self.map(staged(_squares), dtype, None, ones, piece=max(65536 // len(ones), 16))
+        return self.squares(np.ones(self.shape[1], next(iter(self._copies), F32)))
+
+    def squares(self, weights: Host) -> list[Tensor]:
+        """The same with each of some weights (..., width) on the columns, in their precision."""
+        piece = max(65536 // self.shape[1], 16, weights[..., 0].size)
+        return self.map(staged(_squares), weights.dtype, None, weights, piece=piece)
 
 
 def _combined(block: Any, amounts: Tensor) -> Tensor:
@@ -164,5 +167,5 @@ def _grams(block: DenseBlock, weights: Tensor) -> Tensor:
     return grams
 
 
-def _squares(block: Any, _: None, ones: Tensor) -> Tensor:
-    return block.squared().predict(ones)
+def _squares(block: Any, _: None, weights: Tensor) -> Tensor:
+    return block.squared().predict(weights)

@@ -1,5 +1,7 @@
-"""An X that is already on one device, or sharded by rows over several. Its rows stay there."""
+"""An X that is whole on one device, or sharded by rows over several. Its rows stay there."""
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 import jax
@@ -11,7 +13,7 @@ from jax.sharding import Mesh
 from jaxreg.data.dense import Scaling, scaled_on_device
 from jaxreg.data.layout import Layout, Part, along, filled
 from jaxreg.data.sources import Source, Summary
-from jaxreg.runtime.arrays import Host, slices
+from jaxreg.runtime.arrays import F64, Host, Tensor, slices
 from jaxreg.runtime.programs import compiled
 
 
@@ -21,29 +23,46 @@ def _own_rows(mesh: Mesh, X: Array, places: Array) -> Array:
 
 
 def _sums(block: Array, shift: Array, weight: Array) -> Array:
-    moved = block - shift
+    moved = block.astype(F64) - shift[None]
     return jnp.stack([(weight[:, None] * x).sum(axis=0) for x in (moved, moved**2)])
 
 
-class Sharded(Source):
-    """Every block takes each device's share from that device's own rows."""
+def _strip(m: int, X: Array, columns: Array, centre: Array, inverse: Array) -> Array:
+    return (X[:m, columns].astype(F64) - centre[None]) * inverse[None]
 
-    def __init__(self, X: Array, layout: Layout) -> None:
+
+class Sharded(Source):
+    """Every block takes each device's share from that device's own rows.
+
+    An X on the host moves there once, in its own dtype, and zeros fill up the last shares.
+    """
+
+    def __init__(self, X: Any, layout: Layout) -> None:
         super().__init__(X, layout)
-        self.X = jax.device_put(X, self.sharding(0))
-        self.span = len(X) // self.devices
+        self.span = -(-len(X) // self.devices)
+        if isinstance(X, Array):
+            self.placed = self.put(X, 0)
+        else:
+            shape = self.span * self.devices, X.shape[1]
+            self.placed = jax.make_array_from_callback(shape, self.sharding(0), self._share)
+
+    def _share(self, index: Any) -> Host:
+        rows = np.asarray(self.X[index], self.X.dtype.newbyteorder("="))
+        short = self.span - len(rows)
+        return np.pad(rows, ((0, short), (0, 0))) if short else rows
 
     def parts(self, index: Host, size: int) -> list[Part]:
-        starts, share = range(0, self.shape[0], self.span), size // self.devices
+        starts, share = self.span * np.arange(self.devices), size // self.devices
+        spares = np.minimum(starts, self.shape[0] - 1)
         owned = np.split(index, np.searchsorted(index, starts[1:]))
         blocks = (
-            [filled(own[some], share, start) for own, start in zip(owned, starts, strict=True)]
+            [filled(own[some], share, spare) for own, spare in zip(owned, spares, strict=True)]
             for some in slices(max(map(len, owned)), share)
         )
         return [Part(*map(np.concatenate, zip(*block, strict=True))) for block in blocks]
 
     def _raw(self, rows: Host) -> Array:
-        return compiled(_own_rows, self.mesh)(self.X, self.put(rows % self.span, 0))
+        return compiled(_own_rows, self.mesh)(self.placed, self.put(rows % self.span, 0))
 
     def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
         return scaled_on_device(self._raw(rows), scaling, dtype)
@@ -53,13 +72,20 @@ class Sharded(Source):
 
     def summary(self, weight: Host) -> Summary:
         shift = self.read(weight.argmax(0, keepdims=True))[0].astype(np.float64)
-        sums = sum(
-            np.asarray(compiled(_sums)(self._raw(part.rows), shift, self.put(part.take(weight), 0)))
+        parts = (
+            compiled(_sums)(self._raw(part.rows), shift, self.put(part.take(weight), 0))
             for part in self._blocks(np.arange(len(weight)))
         )
-        return Summary.about(shift, weight.sum(), *sums)  # type: ignore[misc]
+        return Summary.about(shift, weight.sum(), *np.asarray(reduce(add, parts)))
+
+    def columns(self, part: Host, scaling: Scaling) -> Tensor:
+        if self.hosts.link:
+            return super().columns(part, scaling)
+        return compiled(_strip, self.shape[0])(self.placed, part, *scaling[:2])
 
     def read(self, index: Host) -> Host:
+        if not isinstance(self.X, Array):
+            return super().read(index)
         distinct, places = np.unique(index, return_inverse=True)
         out = np.empty((len(distinct), self.shape[1]), self.dtype)
         for rows, real in self._blocks(distinct):

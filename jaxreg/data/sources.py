@@ -2,16 +2,16 @@
 
 import math
 import mmap
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import reduce
+import threading
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.data.dense import PIECE, DenseBlock, Scaling, scaled, scaled_on_device
 from jaxreg.data.layout import Layout, Part
-from jaxreg.runtime.arrays import Host, as_slice, slices
-from jaxreg.runtime.threads import shares, side_by_side
+from jaxreg.runtime.arrays import F64, Host, Tensor, as_slice, slices
+from jaxreg.runtime.threads import ahead, shares, side_by_side
 
 
 class Summary(NamedTuple):
@@ -69,12 +69,17 @@ class Source(Layout):
         """Some columns of every row, on the host."""
         return np.asarray(self.X[:, columns])
 
+    def columns(self, part: Host, scaling: Scaling) -> Tensor:
+        """Some columns of all the hosts' rows, scaled, where the products run."""
+        strip = self.hosts.gather(self.strip(as_slice(part)))
+        return self.put(scaled(strip, np.arange(len(strip)), scaling, F64))
+
     def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
         """The rows of one of `parts`, as a block of A."""
         X, rows = self._holding(rows)
         if self.mesh is None:
             return DenseBlock(scaled(X, rows, scaling, dtype))
-        raw = np.ascontiguousarray(X[as_slice(rows)], self.dtype)
+        raw = np.ascontiguousarray(X[as_slice(rows)], X.dtype.newbyteorder("="))
         return scaled_on_device(self.put(raw, 0), scaling, dtype)
 
     def _holding(self, rows: Host) -> tuple[Host, Host]:
@@ -86,28 +91,31 @@ class Source(Layout):
 
 
 class Stream(Source):
-    """Anything that can be sliced by rows. The next window is read while this one is used."""
+    """Anything that can be sliced by rows. Each thread's next window is read while it uses one."""
 
     def __init__(self, X: Any, layout: Layout) -> None:
         super().__init__(X, layout)
         self.span = max(int(self.room / self.shape[1]), 1)
         self.windows = slices(self.shape[0], self.span)
-        self.reader = ThreadPoolExecutor(1)
-        self.held: dict[int, Future[Host]] = {}
+        self.reading = threading.Lock()  # A caller's object may not suit several threads.
+        self.own = threading.local()
 
     def _fetch(self, number: int) -> Host:
-        rows = self.X[self.windows[number]]
-        if isinstance(rows, np.memmap) and rows.flags.c_contiguous and rows.dtype == self.dtype:
+        with self.reading:
+            rows = self.X[self.windows[number]]
+            rows = rows if isinstance(rows, np.memmap) else np.array(rows, order="C", copy=None)
+        if isinstance(rows, np.memmap) and rows.flags.c_contiguous:
             # A map is used in place. It reads a page when one of its values is first touched.
             rows.ravel()[:: mmap.PAGESIZE // rows.itemsize].copy()
             return np.asarray(rows)
-        return np.ascontiguousarray(rows, self.dtype)
+        return np.ascontiguousarray(rows)
 
     def _window(self, number: int) -> Host:
         wanted = range(number, min(number + 2, len(self.windows)))
-        self.held = {k: self.held[k] for k in wanted if k in self.held}
-        self.held |= {k: self.reader.submit(self._fetch, k) for k in wanted if k not in self.held}
-        return self.held[number].result()
+        held = getattr(self.own, "held", {})
+        self.own.held = held = {k: held[k] for k in wanted if k in held}
+        held |= {k: cache(ahead(partial(self._fetch, k))) for k in wanted if k not in held}
+        return held[number]()
 
     def size(self, count: int, width: int, most: float = np.inf) -> int:
         # A random fold has a little more than its share of some windows.
@@ -124,11 +132,17 @@ class Stream(Source):
         return int(part.rows[0]) // self.span
 
     def summary(self, weight: Host) -> Summary:
-        parts = (summarise(self._window(k), weight[rows]) for k, rows in enumerate(self.windows))
-        return reduce(Summary.merge, parts)
+        def one(k: int) -> Summary:
+            return summarise(self._window(k), weight[self.windows[k]])
+
+        def run(share: slice) -> Summary:
+            return reduce(Summary.merge, map(one, range(share.start, share.stop)))
+
+        runs = shares(len(self.windows), self.threads)
+        return reduce(Summary.merge, side_by_side(run, runs, self.threads))
 
     def read(self, index: Host) -> Host:
-        out = np.empty((len(index), self.shape[1]), self.dtype)
+        out = np.empty((len(index), self.shape[1]), self.X.dtype)
         numbers, places = np.divmod(index, self.span)
         cuts = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
         for run in map(slice, cuts, cuts[1:]):

@@ -4,13 +4,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 from scipy import sparse
 
 from jaxreg.data.dense import DenseBlock, Scaling
-from jaxreg.data.layout import Layout
+from jaxreg.data.entries import Entries
+from jaxreg.data.layout import ROWS, Layout
 from jaxreg.data.sources import Source, Summary
 from jaxreg.data.strips import Strips
-from jaxreg.runtime.arrays import Host, as_slice
+from jaxreg.runtime.arrays import Host, as_slice, bucket
+from jaxreg.runtime.programs import compiled
 
 
 class Sparse(Source):
@@ -60,17 +63,52 @@ class Compressed(Sparse):
     def bytes_per_row(self, dtype: np.dtype) -> float:
         return 0  # The budget has counted them.
 
-    def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> "SparseBlock":
-        (centre, inverse, intercept), X = scaling, self.X[as_slice(rows)]
-        # Implicit centring would cancel where the mean is large. Such a column is hardly sparse.
-        large = np.abs(centre) * inverse >= 1
-        if large.any():
-            ones = sparse.csr_array(np.ones((X.shape[0], 1)))
-            X = X - ones @ sparse.csr_array(centre[None] * large)
-        common = np.concatenate([np.ones(int(intercept)), -centre * inverse * ~large])
-        arrays = (X.data * inverse[X.indices]).astype(dtype), X.indices + int(intercept), X.indptr
+    def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
+        (X, common), first = (
+            _partly_centred(self.X[as_slice(rows)], scaling),
+            int(scaling.intercept),
+        )
+        arrays = (X.data * scaling.inverse[X.indices]).astype(dtype), X.indices + first, X.indptr
         stored = sparse.csr_array(arrays, (X.shape[0], len(common)))
         return SparseBlock(Strips.of(stored, self.strips), common.astype(dtype))
+
+
+class Scattered(Compressed):
+    """The same on the first device, where the entries move once."""
+
+    def __init__(self, X: sparse.csr_array, layout: Layout) -> None:
+        super().__init__(X, layout)
+        assert layout.mesh
+        self.mesh = Mesh(layout.mesh.devices[:1], (ROWS,))
+        self.moved: Any = None
+
+    def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Entries:
+        if not self.moved:
+            (X, common), first = _partly_centred(self.X, scaling), int(scaling.intercept)
+            parts = X.data, X.tocoo(copy=False).row, X.indices + first
+            spare = bucket(X.nnz + 1) - X.nnz
+            by_column = np.pad(scaling.inverse, (first, 0)), common
+            self.moved = self.put((*(np.pad(part, (0, spare)) for part in parts), *by_column))
+        place = np.full(self.shape[0], len(rows))
+        place[rows] = np.arange(len(rows))
+        values, row, column, inverse, common = self.moved
+        values, common = compiled(_scaled, dtype)(values, column, inverse, common)
+        return Entries(values, row, column, common, *self.put((place, rows)))
+
+
+def _scaled(dtype: np.dtype, values: Any, columns: Any, inverse: Any, common: Any) -> Any:
+    return (values.astype(inverse.dtype) * inverse[columns]).astype(dtype), common.astype(dtype)
+
+
+def _partly_centred(X: sparse.csr_array, scaling: Scaling) -> tuple[sparse.csr_array, Host]:
+    """X, and what every row of A has besides its scaled entries.
+
+    Implicit centring would cancel where the mean is large. Such a column is hardly sparse.
+    """
+    centre, inverse, intercept = scaling
+    if (large := np.abs(centre) * inverse >= 1).any():
+        X = X - sparse.csr_array(np.ones((X.shape[0], 1))) @ sparse.csr_array(centre[None] * large)
+    return X, np.concatenate([np.ones(int(intercept)), -centre * inverse * ~large])
 
 
 class SparseBlock:

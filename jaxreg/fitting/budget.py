@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.data.kinds import Split, entries, hosts_of, is_streamed
+from jaxreg.data.kinds import Split, entries, hosts_of, is_array, is_streamed
 from jaxreg.fitting.memory import Memory, amount
 from jaxreg.runtime.threads import cpu_threads
 
@@ -18,6 +18,8 @@ PER_ENTRY = 64
 PER_ROW, PER_FEATURE, FOLD_PER_ROW = 12, 16, 4
 # A lane on the matrix-free route keeps so many numbers for each class of each row and feature.
 LANE_PER_ROW, LANE_PER_FEATURE = 6, 20
+# What a thread's tiles and other temporaries take.
+THREAD = 1 << 25
 # An X with fewer numbers than this repays neither threads nor a device.
 SMALL = 5e4
 
@@ -35,12 +37,12 @@ class Budget(NamedTuple):
     copies: float  # for copies of X's blocks
     matrices: float  # for the Hessians and their stand-ins
     streamed: bool  # whether each pass reads X from its storage
-    threads: int  # each with its own scratch and square matrices
+    threads: int  # each with its own square matrices, and its share of the scratch
 
     @property
     def room(self) -> float:
         """How many numbers one block may hold."""
-        return self.scratch / 8 / 12
+        return self.scratch / 8 / 12 / self.threads
 
     def has_room_for_care(self, shape: tuple[int, int]) -> bool:
         return not self.matrix_free and careful_bytes(shape) <= self.memory.host
@@ -86,7 +88,7 @@ def plan(X: Any, classes: int, memory: Memory, factorise: bool = False) -> Budge
     batch = on_card / 4 if has_card else SCRATCH
     left = on_card - batch if has_card else spare - min(batch, spare / 2)
     whole = rows * n * np.dtype(X.dtype).itemsize
-    resident = has_card and stored is None and whole <= left
+    resident = has_card and whole <= left and is_array(X)
     # Float32 serves a search, and float64 the proofs. A sparse X is made dense block by block.
     copy = rows * (n + 1) * (stored is None)
     fits = [size * copy for size in (12, 8, 4) if size * copy <= left - resident * whole]
@@ -96,9 +98,9 @@ def plan(X: Any, classes: int, memory: Memory, factorise: bool = False) -> Budge
     scratch = min(spare, on_card, max(batch, 8 * 8 * FOLD_PER_ROW * rows * 4, 24 * lane))
     spare_squares = int(min((spare - scratch) / square, 6))
     spare -= scratch + spare_squares * square
-    spare_threads = int(spare / (SCRATCH + SQUARES * square * (not matrix_free)))
+    spare_threads = int((spare + scratch / 4) / (THREAD + SQUARES * square * (not matrix_free)))
     most = X.threads if isinstance(X, Split) else cpu_threads()
-    threads = min(most, 1 + spare_threads) if m * n * classes > SMALL else 1
+    threads = min(most, 1 + spare_threads) if m * n * classes > SMALL and not has_card else 1
     spare = min(spare, on_card - scratch)
     matrices = SQUARES / 2 * square * (not matrix_free) + min(spare / 4, 16 * SCRATCH)
     budget = Budget(

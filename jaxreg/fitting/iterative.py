@@ -33,8 +33,8 @@ from jaxreg.solvers.status import Status
 # A search's fits also keep this relative error, and this share of their own held-out loss, so that
 # the curve has a shape however far below the intercept-only model's it lies.
 SEARCH_TOL, OWN_LOSS_ERROR = 2e-2, 1e-3
-# Beyond so many columns of θ, wider products are no faster.
-WIDEST = 512
+# Beyond so many columns of θ, wider products are no faster: on the host, and on a device.
+WIDEST, WIDEST_ON_DEVICE = 512, 4096
 
 
 def driver_for(
@@ -83,7 +83,8 @@ class Iterative:
         numbers, rows = 3 * PerClass.memory + 16, min(m, 512)
         numbers, rows = (LANE_PER_FEATURE, m) if budget.matrix_free else (numbers, rows)
         lane = numbers * self.theta_bytes + 8 * LANE_PER_ROW * problem.columns * rows
-        self.most_lanes = max(min(problem.scratch / 3 / lane, max(WIDEST / problem.columns, 8)), 1)
+        widest = WIDEST_ON_DEVICE if problem.devices else WIDEST
+        self.most_lanes = max(min(problem.scratch / 3 / lane, max(widest / problem.columns, 8)), 1)
         # Streamed data has no walk to remember, and each further batch would read it all again.
         share = 7 / 12 if budget.streamed else 1 / 4
         most = min(self.most_lanes, share * problem.scratch / (8 * FOLD_PER_ROW * m))

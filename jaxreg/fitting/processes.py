@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.data.kinds import Split, entries, is_streamed, working_devices
+from jaxreg.data.kinds import Split, entries, is_array, is_streamed, working_devices
 from jaxreg.fitting import inputs
 from jaxreg.fitting.memory import Memory, available
 from jaxreg.runtime.hosts import Hosts
@@ -24,6 +24,7 @@ class Share(NamedTuple):
     rows: int
     entries: int | None
     streamed: bool
+    array: bool
     memory: Memory
     threads: int
     common: dict[str, Any]  # what must be the same in every process
@@ -41,14 +42,16 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
     """The same arguments, with an X that knows of the other processes' rows."""
     X, names = inputs.as_matrix(arguments["X"])
     shares = list(map(Share._make, link.collect(_share(X, names, arguments))))
-    rows, stored, streamed, memory, threads, (first, *others) = zip(*shares, strict=True)
+    rows, stored, streamed, arrays, memory, threads, (first, *others) = zip(*shares, strict=True)
     for process, common in enumerate(others, 1):
         for name in sorted(common.keys() | first.keys()):
             if common.get(name) != first.get(name):
                 raise ValueError(f"Processes 0 and {process} differ in {name}. They must agree.")
     total = None if stored[0] is None else sum(stored)
     least = Memory(*np.min(memory, axis=0).tolist())
-    whole = Split(X, Hosts(rows, link), names, total, any(streamed), least, min(threads))
+    whole = Split(
+        X, Hosts(rows, link), names, total, any(streamed), all(arrays), least, min(threads)
+    )
     return arguments | {"X": whole}
 
 
@@ -67,7 +70,7 @@ def _share(X: Any, names: inputs.Names, arguments: dict[str, Any]) -> Share:
         elif name not in ("X", "memory", "devices"):
             common[name] = _fingerprint(value)
     memory = available(inputs.as_bytes(arguments.get("memory")), devices)
-    return Share(X.shape[0], entries(X), is_streamed(X), memory, cpu_threads(), common)
+    return Share(X.shape[0], entries(X), is_streamed(X), is_array(X), memory, cpu_threads(), common)
 
 
 def _has_rows(name: str, value: Any) -> bool:

@@ -9,8 +9,10 @@ from jaxreg.data.dense import DenseBlock
 from jaxreg.data.layout import Part
 from jaxreg.fitting.paths import Piece
 from jaxreg.fitting.problem import Problem
+from jaxreg.model.families import Likelihood
 from jaxreg.model.metrics import Scored, Scorer
-from jaxreg.runtime.arrays import Host, as_slice, batches, weighted_sum
+from jaxreg.runtime.arrays import Host, Tensor, as_slice, batches, namespace, weighted_sum
+from jaxreg.runtime.programs import staged
 from jaxreg.runtime.threads import shares, side_by_side
 
 # A tile has about so many rows and numbers, which keeps its temporaries in the cache.
@@ -58,7 +60,7 @@ class Tiles:
         for lams, some in groups:
             first = self.piece.targets.start
             targets = slice(first + some.start, first + some.stop)
-            eta = np.asarray(path.predictor(lams, some)(rows))
+            eta = path.predictor(lams, some)(rows)
             offset = problem.offsets(targets, index)
             weight = part.masked(problem.weights(self.multiplicity, targets, index))
             y = np.ascontiguousarray(problem.y(targets, index), np.float64)
@@ -67,15 +69,17 @@ class Tiles:
 
 
 def _joined(tiles: list[Scored]) -> Scored:
-    return Scored(*(np.concatenate(parts, axis=-1) for parts in zip(*tiles, strict=True)))
+    return Scored(
+        *(namespace(*parts).concatenate(parts, axis=-1) for parts in zip(*tiles, strict=True))
+    )
 
 
 @np.errstate(all="ignore")
-def _loss_sums(problem: Problem, tile: Scored) -> Host:
+def _loss_sums(likelihood: Likelihood, tile: Scored) -> Tensor:
     """(3, λ, targets): of the weighted loss, its square, and the weight."""
-    loss = problem.likelihood.losses(tile.eta, tile.y)
+    xp, loss = namespace(tile.eta), likelihood.losses(tile.eta, tile.y)
     sums = weighted_sum(loss, tile.weight), weighted_sum(loss * loss, tile.weight)
-    return np.stack(np.broadcast_arrays(*sums, tile.weight.sum(axis=-1)))
+    return xp.stack(xp.broadcast_arrays(*sums, tile.weight.sum(axis=-1)))
 
 
 def tally(
@@ -88,12 +92,13 @@ def tally(
     """Without `loss`, only the score is found."""
     tiles, shape = Tiles(problem, piece, multiplicity, whole=scorer is not None), piece.status.shape
     layout, score = tiles.layout, np.zeros(shape)
+    loss_sums = staged(_loss_sums, problem.likelihood)
 
     def by_rows(share: slice) -> Host:
         sums = np.zeros((3, *shape))
         for part in tiles.parts[share]:
             for group, tile in zip(tiles.groups, tiles.tiles(part, tiles.groups), strict=True):
-                sums[:, *group] += _loss_sums(problem, tile)
+                sums[:, *group] += np.asarray(loss_sums(tile))
         return sums
 
     sums = np.zeros((3, *shape))
@@ -107,7 +112,7 @@ def tally(
             own = [
                 next(tiles.tiles(p, [group], x)) for p, x in zip(tiles.parts, loaded, strict=True)
             ]
-            sums[:, *group] += sum(_loss_sums(problem, tile) for tile in own if loss)
+            sums[:, *group] += sum(np.asarray(loss_sums(tile)) for tile in own if loss)
             eta, y, weight = _joined([x for some in problem.hosts.collect(own) for x in some])
             unit = problem.unit[piece.targets][group[1], None]
             score[group] = scorer(Scored(eta * unit, y * unit, weight))

@@ -1,4 +1,4 @@
-"""Preconditioned conjugate gradients for a batch of lanes, on the host or under a trace."""
+"""Preconditioned conjugate gradients for a batch of lanes, wherever they are, or traced."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxreg.runtime.arrays import Tensor, dot, each, namespace, on_host
+from jaxreg.runtime.programs import staged
 
-# Maps the vectors of some lanes, given their numbers. Under a trace, that is all of them.
+# Maps the vectors of some lanes, given their numbers. Off the host, that is all of them.
 Linear = Callable[[Tensor, Any], Tensor]
 
 
@@ -20,17 +21,38 @@ class _Progress(NamedTuple):
     goal: Tensor
 
 
-def _step(product: Linear, precondition: Linear, now: _Progress, lanes: Any) -> _Progress:
-    xp, image, active = namespace(now.energy), product(now.direction, lanes), now.energy > now.goal
-    bend = dot(now.direction, image)
-    moves = active & (bend > 0)
-    length = each(xp.where(moves, now.energy / bend, 0))
-    residual = now.residual - length * image
-    smoothed = precondition(residual, lanes)
-    energy = dot(residual, smoothed)
-    smoothed += each(xp.where(moves, energy / now.energy, 0)) * now.direction
-    energy = xp.where(moves, energy, xp.where(active, xp.nan, now.energy))
-    return _Progress(now.solution + length * now.direction, residual, smoothed, energy, now.goal)
+def _begin(rhs: Tensor, first: Tensor, reduction: Any, ceiling: Any) -> _Progress:
+    xp, energy = namespace(rhs), dot(rhs, first)
+    goal = reduction**2 * xp.abs(energy)
+    goal = goal if ceiling is None else xp.minimum(goal, ceiling**2)
+    return _Progress(xp.zeros_like(first), rhs.copy(), first, energy, goal)
+
+
+def _move(now: _Progress, image: Tensor) -> tuple[_Progress, Tensor]:
+    """Along the direction, for the lanes that can. The host works in place."""
+    (solution, residual, direction, energy, goal), bend = now, dot(now.direction, image)
+    moves = (energy > goal) & (bend > 0)
+    length = each(namespace(bend).where(moves, energy / bend, 0))
+    image *= length
+    residual -= image
+    solution += length * direction
+    return now._replace(solution=solution, residual=residual), moves
+
+
+def _turn(now: _Progress, moves: Tensor, smoothed: Tensor) -> _Progress:
+    xp, direction, energy = namespace(smoothed), now.direction, dot(now.residual, smoothed)
+    direction *= each(xp.where(moves, energy / now.energy, 0))
+    direction += smoothed
+    energy = xp.where(moves, energy, xp.where(now.energy > now.goal, xp.nan, now.energy))
+    return now._replace(direction=direction, energy=energy)
+
+
+def _going(now: _Progress) -> Tensor:
+    return now.energy > now.goal
+
+
+def _done(now: _Progress) -> Tensor:
+    return (now.energy <= now.goal) & namespace(now.goal).isfinite(now.goal)
 
 
 @np.errstate(all="ignore")
@@ -46,30 +68,32 @@ def conjugate_gradients(
 
     A lane is done when its residual, in the preconditioner's norm, has shrunk by `reduction` and
     is under `ceiling`. Each is a number or (lanes,). The squares of rhs must be within range.
+    Both maps must return new arrays.
     """
-    xp, lanes = namespace(rhs), np.arange(len(rhs))
-    first = precondition(rhs, lanes)
-    energy = dot(rhs, first)
-    goal = reduction**2 * xp.abs(energy)
-    now = _Progress(
-        0 * first, rhs, first, energy, goal if ceiling is None else xp.minimum(goal, ceiling**2)
-    )
-    if not on_host(rhs):
+    lanes, traced = np.arange(len(rhs)), isinstance(rhs, jax.core.Tracer)
+    parts: Any = (_begin, _move, _turn, _going, _done)
+    begin, move, turn, going, done = parts if traced or on_host(rhs) else map(staged, parts)
+
+    def step(now: _Progress) -> _Progress:
+        now, moves = move(now, product(now.direction, lanes))
+        return turn(now, moves, precondition(now.residual, lanes))
+
+    now = begin(rhs, precondition(rhs, lanes), reduction, ceiling)
+    if traced:
         now, _ = jax.lax.while_loop(
-            lambda both: (both[0].energy > both[0].goal).any() & (both[1] < limit),
-            lambda both: (_step(product, precondition, both[0], lanes), both[1] + 1),
+            lambda both: going(both[0]).any() & (both[1] < limit),
+            lambda both: (step(both[0]), both[1] + 1),
             (now, 0),
         )
-        return now.solution, (now.energy <= now.goal) & xp.isfinite(now.goal)
+        return now.solution, done(now)
 
-    solution, done = now.solution, np.zeros(len(rhs), bool)
+    solution, found = now.solution, np.zeros(len(rhs), bool)
     for count in range(limit + 1):
-        going = (now.energy > now.goal) & (count < limit)
-        if not going.all():  # A lane that has ended costs nothing more.
-            solution[lanes[~going]] = now.solution[~going]
-            done[lanes] = (now.energy <= now.goal) & np.isfinite(now.goal)
-            lanes, now = lanes[going], _Progress(*(part[going] for part in now))
-        if not len(lanes):
+        active = np.asarray(going(now)) & (count < limit)
+        if on_host(rhs) and not active.all():  # A lane that has ended costs nothing more.
+            solution[lanes[~active]], found[lanes] = now.solution[~active], done(now)
+            lanes, now = lanes[active], _Progress(*(part[active] for part in now))
+        if not active.any():
             break
-        now = _step(product, precondition, now, lanes)
-    return solution, done
+        now = step(now)
+    return (solution, found) if on_host(rhs) else (now.solution, done(now))

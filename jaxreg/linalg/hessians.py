@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.data.dense import DenseBlock, outer
 from jaxreg.linalg.factor import Inverse
-from jaxreg.runtime.arrays import Tensor, matmul, namespace, on_host, weighted
+from jaxreg.runtime.arrays import Tensor, centred, matmul, namespace, on_host, weighted
 
 
 def own_curvature(curvature: Tensor) -> Tensor:
@@ -60,6 +60,11 @@ def joint_inverse(hessians: Tensor, ridge: Tensor) -> Inverse:
         charge = charge * xp.eye(width, dtype=bool)[:, None]
         hessians = hessians.reshape(count, classes, width, classes, width) + charge
     return Inverse.of(hessians.reshape(count, classes * width, -1), xp.tile(ridge, classes))
+
+
+def joint_step(inverse: Inverse, grad: Tensor) -> Tensor:
+    """One from `joint_inverse`, times each lane's gradient."""
+    return centred(inverse.times(grad.reshape(len(grad), 1, -1)).reshape(grad.shape))
 
 
 def leverages(block: DenseBlock, root: Tensor) -> Tensor:

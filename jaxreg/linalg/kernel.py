@@ -21,12 +21,13 @@ UNEVEN = 1e3
 def kernel_matrix(design: Design, inverse: Host) -> Host:
     """A·diag(inverse)·Aᵀ over the features. A column with a weight of 0 costs nothing."""
     layout, m, root = design.layout, design.shape[0], np.sqrt(inverse[design.first :])
-    columns, most = np.flatnonzero(root), max(min(layout.room, 1 << 21) // m, min(m, 1024))
+    numbers = layout.room if layout.mesh else min(layout.room, 1 << 21)
+    columns, most = np.flatnonzero(root), max(numbers // m, min(m, 1024))
     threads = 1 if design.hosts.link else layout.threads  # Exchanges must keep their order.
     strips = [columns[x] for x in batches(len(columns), min(most, len(columns) / threads + 1))]
 
     def total(share: slice) -> Tensor:
-        parts = (layout.put(design.columns(as_slice(strip), root)) for strip in strips[share])
+        parts = (design.columns(strip, root) for strip in strips[share])
         return reduce(add_trees, map(staged(outer), parts))
 
     sums = side_by_side(total, shares(len(strips), threads), threads)

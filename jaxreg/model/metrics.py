@@ -3,14 +3,15 @@
 import difflib
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy.special import log_softmax
 
 from jaxreg.model.families import Likelihood
-from jaxreg.runtime.arrays import Host, weighted_sum
+from jaxreg.runtime.arrays import Host, Tensor, namespace, on_host, weighted_sum
+from jaxreg.runtime.programs import staged
 
 
 class Scored(NamedTuple):
@@ -20,21 +21,25 @@ class Scored(NamedTuple):
     y: Any  # (targets, rows)
     weight: Any  # (targets or 1, rows)
 
-    def total(self, values: Host) -> Host:
+    @property
+    def xp(self) -> Any:
+        return namespace(self.eta)
+
+    def total(self, values: Tensor) -> Tensor:
         return weighted_sum(values, self.weight)
 
-    def mean(self, values: Host) -> Host:
+    def mean(self, values: Tensor) -> Tensor:
         return self.total(values) / self.weight.sum(axis=-1)
 
-    def centred(self, values: Host) -> Host:
+    def centred(self, values: Tensor) -> Tensor:
         """Less the mean. Starting from one row's value leaves a constant exactly zero."""
         first = self.weight.argmax(axis=-1).reshape(*[1] * (values.ndim - 2), -1, 1)
-        values = values - np.take_along_axis(values, first, axis=-1)
+        values = values - self.xp.take_along_axis(values, first, axis=-1)
         return values - self.mean(values)[..., None]
 
-    def of_several(self, score: Host) -> Host:
+    def of_several(self, score: Tensor) -> Tensor:
         """NaN in place of a score that compares rows with each other, where there is just one."""
-        return np.where((self.weight > 0).sum(axis=-1) > 1, score, np.nan)
+        return self.xp.where((self.weight > 0).sum(axis=-1) > 1, score, np.nan)
 
     @property
     def label(self) -> Any:
@@ -45,79 +50,89 @@ class Scored(NamedTuple):
 Scorer = Callable[[Scored], Any]
 
 
-def _accuracy(likelihood: Likelihood, data: Scored) -> Host:
+def _accuracy(likelihood: Likelihood, data: Scored) -> Tensor:
     return data.mean(data.label == data.y)
 
 
-def _balanced_accuracy(likelihood: Likelihood, data: Scored) -> Host:
-    codes = data.y.astype(int)
-    weight = np.broadcast_to(data.weight, codes.shape)
-    totals = np.stack(
-        list(map(partial(np.bincount, minlength=max(len(data.eta), 2)), codes, weight))
-    )
-    share = np.take_along_axis(totals, codes, axis=1)
+def _bin_sums(places: Tensor, weight: Tensor, size: int) -> Tensor:
+    if on_host(places):
+        return np.bincount(places.ravel(), weight.ravel(), size)
+    return jax.ops.segment_sum(weight.ravel(), places.ravel(), size)
+
+
+def _running_max(values: Tensor) -> Tensor:
+    if on_host(values):
+        return np.maximum.accumulate(values, axis=-1)
+    return jax.lax.cummax(values, values.ndim - 1)
+
+
+def _balanced_accuracy(likelihood: Likelihood, data: Scored) -> Tensor:
+    xp, codes, classes = data.xp, data.y.astype(int), max(len(data.eta), 2)
+    places = codes + classes * xp.arange(len(codes))[:, None]
+    totals = _bin_sums(places, xp.broadcast_to(data.weight, codes.shape), classes * len(codes))
+    share, totals = totals[places], totals.reshape(-1, classes)
     return data.total((data.label == data.y) / share) / (totals > 0).sum(axis=-1)
 
 
-def _f1(likelihood: Likelihood, data: Scored) -> Host:
+def _f1(likelihood: Likelihood, data: Scored) -> Tensor:
     claimed = data.total(data.label + data.y)
-    return np.where(claimed > 0, 2 * data.total(data.label * data.y) / claimed, 0)
+    return data.xp.where(claimed > 0, 2 * data.total(data.label * data.y) / claimed, 0)
 
 
-def _error(likelihood: Likelihood, data: Scored) -> Host:
+def _error(likelihood: Likelihood, data: Scored) -> Tensor:
     return likelihood.means(data.eta)[0] - data.y
 
 
-def _neg_mean_squared_error(likelihood: Likelihood, data: Scored) -> Host:
+def _neg_mean_squared_error(likelihood: Likelihood, data: Scored) -> Tensor:
     return -data.mean(_error(likelihood, data) ** 2)
 
 
-def _neg_root_mean_squared_error(likelihood: Likelihood, data: Scored) -> Host:
-    return -np.sqrt(-_neg_mean_squared_error(likelihood, data))
+def _neg_root_mean_squared_error(likelihood: Likelihood, data: Scored) -> Tensor:
+    return -data.xp.sqrt(-_neg_mean_squared_error(likelihood, data))
 
 
-def _neg_mean_absolute_error(likelihood: Likelihood, data: Scored) -> Host:
-    return -data.mean(np.abs(_error(likelihood, data)))
+def _neg_mean_absolute_error(likelihood: Likelihood, data: Scored) -> Tensor:
+    return -data.mean(data.xp.abs(_error(likelihood, data)))
 
 
-def _neg_loss(likelihood: Likelihood, data: Scored) -> Host:
+def _neg_loss(likelihood: Likelihood, data: Scored) -> Tensor:
     return -data.mean(likelihood.losses(data.eta, data.y))
 
 
-def _r2(likelihood: Likelihood, data: Scored) -> Host:
+def _r2(likelihood: Likelihood, data: Scored) -> Tensor:
     missed = -_neg_mean_squared_error(likelihood, data)
     spread = data.mean(data.centred(data.y) ** 2)
     # A constant target scores 1 if it is hit and 0 otherwise, as in scikit-learn.
-    return data.of_several(np.where(spread > 0, 1 - missed / spread, missed == 0))
+    return data.of_several(data.xp.where(spread > 0, 1 - missed / spread, missed == 0))
 
 
-def _pearson(likelihood: Likelihood, data: Scored) -> Host:
+def _pearson(likelihood: Likelihood, data: Scored) -> Tensor:
     guess, truth = data.centred(likelihood.means(data.eta)[0]), data.centred(data.y)
-    spread = np.sqrt(data.total(guess**2)) * np.sqrt(data.total(truth**2))
-    return data.of_several(np.where(spread == 0, 0, data.total(guess * truth) / spread))
+    spread = data.xp.sqrt(data.total(guess**2)) * data.xp.sqrt(data.total(truth**2))
+    return data.of_several(data.xp.where(spread == 0, 0, data.total(guess * truth) / spread))
 
 
-def _roc_auc(likelihood: Likelihood, data: Scored) -> Host:
+def _roc_auc(likelihood: Likelihood, data: Scored) -> Tensor:
     """For softmax, the mean over classes of one against the rest. NaN where y has one class."""
     value, y = data.eta, data.y
     positive = y > 0
     if len(value) > 1:
-        value = log_softmax(value, axis=0)
-        positive = y == np.arange(len(value))[:, None, None, None]
+        value = (log_softmax if on_host(value) else jax.nn.log_softmax)(value, axis=0)
+        positive = y == data.xp.arange(len(value))[:, None, None, None]
     order = value.argsort(axis=-1)
     value, hits, misses = (
-        np.take_along_axis(np.broadcast_to(x, order.shape), order, axis=-1)
+        data.xp.take_along_axis(data.xp.broadcast_to(x, order.shape), order, axis=-1)
         for x in (value, data.weight * positive, data.weight * ~positive)
     )
     # A positive row beats the negative weight below its run of ties, and half of that within it.
     through = misses.cumsum(axis=-1)
-    starts = np.diff(value, axis=-1, prepend=-np.inf) != 0
-    below = np.maximum.accumulate(np.where(starts, through - misses, 0), axis=-1)
-    ends = np.where(np.roll(starts, -1, axis=-1), through, np.inf)
-    upto = np.minimum.accumulate(ends[..., ::-1], axis=-1)[..., ::-1]
+    starts = data.xp.diff(value, axis=-1, prepend=-np.inf) != 0
+    below = _running_max(data.xp.where(starts, through - misses, 0))
+    ends = data.xp.where(data.xp.roll(starts, -1, axis=-1), through, np.inf)
+    upto = -_running_max(-ends[..., ::-1])[..., ::-1]
     pairs = hits.sum(axis=-1) * through[..., -1]
     with np.errstate(invalid="ignore"):
-        areas = np.where(pairs > 0, (hits * (below + upto)).sum(axis=-1) / 2 / pairs, 0)
+        areas = data.xp.where(pairs > 0, (hits * (below + upto)).sum(axis=-1) / 2 / pairs, 0)
         return areas.sum(axis=0) / (pairs > 0).sum(axis=0)
 
 
@@ -160,7 +175,7 @@ def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: 
             + (f"Did you mean {close[0]!r}? " if close else "")
             + f"Use one of {', '.join(usable)}, or a function of (y_true, y_pred)."
         )
-    return np.errstate(all="ignore")(partial(functions[metric], likelihood))
+    return np.errstate(all="ignore")(staged(functions[metric], likelihood))
 
 
 def _wrap(
@@ -176,6 +191,7 @@ def _wrap(
     soft = classes is None or bool({"y_score", "y_prob", "y_proba"} & signature.parameters.keys())
 
     def score(data: Scored) -> Host:
+        data = jax.device_get(data)
         y = data.y if classes is None else classes[data.y.astype(int)]
         if soft:
             guess = likelihood.means(data.eta)

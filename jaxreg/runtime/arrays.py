@@ -66,6 +66,28 @@ def add_trees(a: Any, b: Any) -> Any:
     return jax.tree.map(operator.add, a, b)
 
 
+def flattened(tree: Any) -> Tensor:
+    """All its numbers as one vector, in float64."""
+    leaves = jax.tree.leaves(tree)
+    xp = namespace(*leaves)
+    return xp.concatenate([xp.ravel(leaf).astype(F64) for leaf in leaves])
+
+
+def unflattened(vector: Host, like: Any) -> Any:
+    leaves, tree = jax.tree.flatten(like)
+    parts = np.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    pairs = zip(parts, leaves, strict=True)
+    return jax.tree.unflatten(tree, [a.reshape(b.shape).astype(b.dtype)[()] for a, b in pairs])
+
+
+def assigned(array: Tensor, index: Any, values: Tensor) -> Tensor:
+    """With `values` at `index`. The host works in place."""
+    if not on_host(array):
+        return array.at[index].set(values)
+    array[index] = values
+    return array
+
+
 def aligned(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Host:
     """An empty array on a 64-byte boundary, which JAX's CPU backend uses in place."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

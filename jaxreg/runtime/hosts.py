@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg.runtime.arrays import Host, Tensor
+from jaxreg.runtime.arrays import Host, Tensor, flattened, unflattened
 from jaxreg.runtime.link import Link
 
 
@@ -31,11 +31,8 @@ class Hosts:
         """Turn sums over this process's rows into sums over all of them."""
         if not self.link:
             return tree
-        leaves, shape = jax.tree.flatten(jax.device_get(tree))
-        total = self.link.sum(np.concatenate([np.ravel(x) for x in leaves], dtype=np.float64))
-        parts = np.split(total, np.cumsum([np.size(x) for x in leaves])[:-1])
-        pairs = zip(parts, map(np.asarray, leaves), strict=True)
-        return jax.tree.unflatten(shape, [a.reshape(b.shape).astype(b.dtype)[()] for a, b in pairs])
+        tree = jax.tree.map(np.asarray, tree)
+        return unflattened(self.link.sum(flattened(tree)), tree)
 
     def total(self, values: Host) -> Any:
         """The sum over all the rows, which are the last axis. Of a mask, the count."""

@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.runtime.arrays import F64, Host, Tensor, aligned, bucket, on_host
+from jaxreg.runtime.arrays import (
+    F64,
+    Host,
+    Tensor,
+    aligned,
+    bucket,
+    flattened,
+    on_host,
+    unflattened,
+)
 
 MOST_PROGRAMS = 64
 # The numbers in a tile. Fewer would not repay the call, and more would outgrow the cache.
@@ -43,6 +52,11 @@ def staged(function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
         return function(*static, *args)
 
     return call
+
+
+def fetched(tree: Any) -> Any:
+    """Some small arrays on the host, in one transfer."""
+    return unflattened(np.asarray(staged(flattened)(tree)), tree)
 
 
 class Tile(NamedTuple):

@@ -44,7 +44,8 @@ _blas = cache(_Blas)
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MOST_THREADS, "jaxreg")
+    """With room for each task to read ahead."""
+    return ThreadPoolExecutor(2 * MOST_THREADS, "jaxreg")
 
 
 if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
@@ -76,6 +77,12 @@ def serial_blas() -> Iterator[None]:
 def shares(count: int, threads: int) -> list[slice]:
     """A run of so many items for each thread."""
     return slices(count, max(-(-count // threads), 1))
+
+
+def ahead(function: Callable[[], T]) -> Callable[[], T]:
+    """Start it now, and get what gives its result. If the pool is busy, that runs it."""
+    future = _pool().submit(function)
+    return lambda: function() if future.cancel() else future.result()
 
 
 def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:

@@ -7,13 +7,15 @@ all rows.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.data.dense import DenseBlock
 from jaxreg.data.design import row_blocks
 from jaxreg.data.folds import Folds, all_rows
 from jaxreg.data.layout import Layout
+from jaxreg.data.passes import Data
 from jaxreg.fitting.engine import solver_for
 from jaxreg.fitting.hessian import Hessians
 from jaxreg.fitting.linear import ClosedForm, Targets
@@ -22,7 +24,8 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.scoring import predictions
 from jaxreg.linalg.kernel import KernelSpectrum
 from jaxreg.linalg.spectral import FACTORED, Axes, GramSpectrum
-from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.arrays import Host, Tensor, batches, namespace
+from jaxreg.runtime.programs import staged
 from jaxreg.solvers.status import Status
 
 # Limits on leave-one-out by refitting: rows, and rows × targets.
@@ -169,8 +172,8 @@ class LeftOut(RidgePath):
 
     def _leverage(self, filters: Host) -> Host:
         """(filters, rows)."""
-        blocks = row_blocks(np.arange(len(self.weight)), filters.shape[1] + len(filters))
-        return self.weight * np.hstack([filters @ self.frame.take(rows).T ** 2 for rows in blocks])
+        data = Data(self.frame, beside=len(filters))
+        return self.weight * data.join(data.squares(filters))
 
     def _filters(self, lams: Host) -> Host:
         """(*λ, axes): what each axis adds to the residual and the gap, per unit of its own."""
@@ -195,33 +198,54 @@ class LeftOut(RidgePath):
         )
 
     def rows(self, index: Host) -> Any:
-        matrix = np.asarray(self.frame.load(index).matrix)
-        y = residual = np.ascontiguousarray(self.targets.take(index))
-        if self.exact and self.gap.any():
-            residual = y - self.coords / self.frame.fit @ matrix.T
-        residual = residual * (self.gap[index] != 0)
-        return index, matrix, self.weight[index] * matrix.T**2, y + self.shift[:, None], residual
+        block, put = self.frame.load(index), self.layout.put
+        y, gap = np.ascontiguousarray(self.targets.take(index)), self.gap[index]
+        fitted = self.coords / self.frame.fit if self.exact and self.gap.any() else None
+        rows = put(y, 1), put(gap, 0), put(self.weight[index], 0)
+        return index, staged(_prepared)(block, *rows, self.shift, fitted)
 
-    def predictor(self, lams: slice, targets: slice) -> Callable[[Any], Host]:
+    def predictor(self, lams: slice, targets: slice) -> Callable[[Any], Tensor]:
         filters = self._filters(for_targets(self.lams[lams], targets))
-        changes = (self.coords[targets] * filters).reshape(-1, filters.shape[-1])
+        changes = self.coords[targets] * filters
 
-        def predict(rows: Any) -> Host:
-            index, matrix, squares, y, residual = rows
-            gap = self.gap[index] + filters.reshape(-1, len(squares)) @ squares
+        def predict(rows: Any) -> Tensor:
+            index, own = rows
+            own = own._replace(y=own.y[targets], residual=own.residual[targets])
             with np.errstate(all="ignore"):
-                inverse = np.where(self.weight[index] > 0, -1 / gap, 0)
-                eta = (changes @ matrix.T).reshape(1, len(filters), -1, len(index))
-                eta += residual[targets]
-                eta *= inverse.reshape(*filters.shape[:2], -1)
-                eta += y[targets]
-            for place in (
-                np.flatnonzero(np.isin(index, list(self.refitted))) if self.refitted else ()
-            ):
-                eta[..., place] = self.refitted[index[place]][:, lams, targets]
+                eta = staged(_left_out)(own, filters, changes)
+            if self.refitted:
+                eta = np.array(eta)
+                for place in np.flatnonzero(np.isin(index, list(self.refitted))):
+                    eta[..., place] = self.refitted[index[place]][:, lams, targets]
             return eta
 
         return predict
+
+
+class _Rows(NamedTuple):
+    """What all λ share."""
+
+    block: DenseBlock
+    squares: DenseBlock
+    weight: Tensor
+    gap: Tensor
+    y: Tensor
+    residual: Tensor
+
+
+def _prepared(
+    block: DenseBlock, y: Tensor, gap: Tensor, weight: Tensor, shift: Tensor, fitted: Tensor
+) -> _Rows:
+    residual = (y if fitted is None else y - block.predict(fitted)) * (gap != 0)
+    return _Rows(block, block.squared(), weight, gap, y + shift[:, None], residual)
+
+
+def _left_out(rows: _Rows, filters: Tensor, changes: Tensor) -> Tensor:
+    gap, eta = rows.gap + rows.weight * rows.squares.predict(filters), rows.block.predict(changes)
+    eta += rows.residual
+    eta *= namespace(gap).where(rows.weight > 0, -1 / gap, 0)
+    eta += rows.y
+    return eta[None]
 
 
 class ByLeverage(_Scheme):

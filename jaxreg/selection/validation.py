@@ -149,7 +149,7 @@ class Validation:
             for part in tiles.parts:
                 own = tiles.tiles(part, tiles.groups)
                 for (_, some), tile in zip(tiles.groups, own, strict=True):
-                    means = problem.likelihood.means(tile.eta)[:, 0].T
+                    means = problem.likelihood.means(np.asarray(tile.eta))[:, 0].T
                     found[part.rows[part.real], some] += means[part.real]
         times = sum(self._predicted(k).astype(int) for k in range(self.folds.size))
         total *= problem.unit[:, None] / np.where(times, times, np.nan)[:, None, None]

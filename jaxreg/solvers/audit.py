@@ -8,14 +8,14 @@ penalty hides the least at the lowest λ, so that one is checked.
 
 import numpy as np
 
-from jaxreg.linalg.conjugate import conjugate_gradients
 from jaxreg.runtime.arrays import Host, centred, dot
 from jaxreg.runtime.threads import serial_blas
+from jaxreg.solvers.adjoint import adjoint
 from jaxreg.solvers.curvature import Kind
 from jaxreg.solvers.driver import Driver
-from jaxreg.solvers.goals import LOOSE
+from jaxreg.solvers.iterates import LOOSE
 from jaxreg.solvers.lanes import Lanes
-from jaxreg.solvers.matrix_free import MOST_WITH_MATRIX, Hessian
+from jaxreg.solvers.matrix_free import MOST_WITH_MATRIX
 from jaxreg.solvers.path import Path
 
 # Cauchy-Schwarz leaves room for a σ² that is understated so many times.
@@ -45,20 +45,14 @@ def _misled(driver: Driver, kind: Kind, lam: float, theta: Host, share: float) -
     grad = centred(sums.held_out_grad).astype(driver.dtype)
     stand_in = driver.curvatures.build(kind, lanes, rough, driver.dtype)
 
-    def by_stand_in(residual: Host, places: Host) -> Host:
-        return stand_in.solve(places, rough, residual, np.ones(len(places)))
-
     # The residual must fall below what one row adds to it, where that row alone gives curvature.
     weight = problems.total / hosts.total(problems.rows.weight > 0)
     row = np.sqrt(null.slopes / null.curvature * weight)[own].astype(driver.dtype)
-    hessian = Hessian(problems, lanes, rough)
-    exact, _ = conjugate_gradients(
-        hessian.times, by_stand_in, grad, LOOSE, MOST_WITH_MATRIX, LOOSE * row
-    )
+    exact = adjoint(problems, lanes, rough, grad, stand_in, LOOSE, MOST_WITH_MATRIX, LOOSE * row)
     squares, target = dot(grad, exact), driver.curvatures.target[own]
     # Even a fold's own stand-in lags in such a direction, so its σ is also held to the others'.
     typical = {t: np.median(squares[target == t]) for t in set(target)}
-    assumed = dot(grad, by_stand_in(grad, np.arange(len(own))))
+    assumed = dot(grad, stand_in.solve(np.arange(len(own)), rough, grad, np.ones(len(own))))
     understated = squares / np.minimum(assumed, [typical[t] for t in target])
     error = dot(sums.grad, exact) * problems.likelihood.measure.scale / problems.held_out_total[own]
     error /= share * problems.reported(lanes, null.value[own], held_out=False)

@@ -42,6 +42,7 @@ class Split(NamedTuple):
     effort: Host
     leading: Host  # (lanes,): how many lead
     give: Host  # (lanes, width): 1 / ridge for the rest, and 0 for those
+    slack: Host  # (lanes,): the sum of that
     stretch: Host  # (lanes, 2): turns the rest's error in the penalty's norm into the two norms
     blur: Host  # (lanes, 2): the error that a gradient with entries of 1 leaves there
     level: Host  # (lanes,): a guess at the intercept's entry in B
@@ -100,13 +101,15 @@ class Bound:
         stretch = np.sqrt(np.stack([(give * unit**2).max(axis=1) for unit in self.frame.units], 1))
         blur = stretch * np.sqrt(give @ self.frame.rounding[1] ** 2)[:, None]
         level = curvature * np.where(thorough, 1, self._share)
-        return Split(effort, count, give, stretch, blur, level)
+        return Split(effort, count, give, give.sum(axis=1), stretch, blur, level)
 
-    def forecast(self, split: Split, place: Host, grad: Host) -> Host:
-        """(lanes, 2): about what the bound will be in each norm, if only the intercept leads."""
-        squares, give = (grad * grad).sum(axis=1), split.give[place]
-        g_a, g_b = np.sqrt(squares[:, 0] * self.frame.intercept), np.sqrt(np.vecdot(squares, give))
-        coupled = g_b + g_a * np.sqrt(min(grad.shape[1], 2) * give.sum(axis=1))
+    def forecast(self, split: Split, place: Host, pull: Host) -> Host:
+        """(lanes, 2): about what the bound will be in each norm, if only the intercept leads.
+
+        `pull` is the squared gradient of the first column, and that of all columns times `give`.
+        """
+        g_a, g_b = np.sqrt(pull * [self.frame.intercept, 1]).T
+        coupled = g_b + g_a * np.sqrt(min(self.problems.classes, 2) * split.slack[place])
         alone = 0 if self._share == 1 else g_a / np.sqrt(split.level[place])
         return np.hypot(alone, coupled)[:, None] * split.stretch[place]
 

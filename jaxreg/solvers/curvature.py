@@ -3,15 +3,19 @@
 Every kind serves the same step. A lane that is slow with one kind gets the next.
 """
 
-from collections.abc import Hashable
+import math
+from collections.abc import Callable, Hashable
 from enum import IntEnum
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from jaxreg.data.dense import PIECE
+from jaxreg.data.layout import Layout
 from jaxreg.linalg.factor import Inverse
-from jaxreg.linalg.hessians import joint_hessians, joint_inverse, own_curvature
+from jaxreg.linalg.hessians import joint_hessians, joint_inverse, joint_step, own_curvature
 from jaxreg.runtime.arrays import (
     Host,
     Tensor,
@@ -22,8 +26,9 @@ from jaxreg.runtime.arrays import (
     matmul,
     namespace,
     noise,
+    on_host,
 )
-from jaxreg.runtime.programs import staged
+from jaxreg.runtime.programs import compiled, staged
 from jaxreg.runtime.threads import shares, side_by_side
 from jaxreg.solvers.lanes import Lanes, Loss, Problems, Rows, predictors
 from jaxreg.solvers.matrix_free import Conjugate
@@ -54,10 +59,11 @@ class Kind(IntEnum):
 
 class Curvature(Protocol):
     memory: int  # the steps that L-BFGS should remember
-    work: float  # the passes that the last solve took
+    iterative: bool  # whether a solve takes passes
+    work: float  # how many the last one took
 
-    def solve(self, places: Host, theta: Host, grad: Host, reduction: Host) -> Host:
-        """About H⁻¹·grad, for these places among the lanes that it was built for.
+    def solve(self, places: Host, theta: Tensor, grad: Tensor, reduction: Host) -> Tensor:
+        """About H⁻¹·grad, where `grad` is, for these places among the lanes it was built for.
 
         An iterative method need only shrink each residual by `reduction`.
         """
@@ -78,24 +84,32 @@ class PerClass:
     Each lane stretches them to its own diagonal, which is exact where the penalty dominates.
     """
 
-    memory, work = 8, 0.0
+    memory, iterative, work = 8, False, 0.0
 
-    def __init__(self, matrices: list[Matrices], group: Host, ridge: Host, threads: int) -> None:
+    def __init__(self, matrices: list[Matrices], group: Host, ridge: Host, layout: Layout) -> None:
         self.roots: list[Any] = [found.roots for found in matrices]
         self.group = group
         self.scale = (np.stack([found.diagonal for found in matrices])[group] + ridge) ** -0.5
         self.scale = self.scale.astype(matrices[0].diagonal.dtype)
-        self.threads = (
-            threads if self.scale[0].size * ridge.shape[-1] * len(matrices) > CALL / 4 else 1
-        )
+        work = self.scale[0].size * ridge.shape[-1] * len(matrices)
+        self.layout, self.threads = layout, layout.threads if work > CALL / 4 else 1
 
-    def solve(self, places: Host, theta: Host, grad: Host, reduction: Host) -> Host:
-        scale, group, size = self.scale[places], self.group[places], None
-        if grad.dtype != scale.dtype:  # Its entries may be too small for float32.
-            size = each(np.sqrt(dot(grad, grad)) + np.finfo(grad.dtype).tiny)
-            grad = (grad / size).astype(scale.dtype)
-        step = grad * scale
+    @cached_property
+    def _on_device(self) -> tuple[Tensor, ...]:
+        """The roots are repeated up to one of a few counts, as lanes are."""
+        _, classes, width = self.scale.shape
+        identity = np.broadcast_to(np.eye(width, dtype=self.scale.dtype), (classes, width, width))
+        roots = [identity if root is None else root for root in self.roots]
+        roots += roots[: (1 << (len(roots) - 1).bit_length()) - len(roots)]
+        lanes = np.arange(1 << (len(self.group) - 1).bit_length()) % len(self.group)
+        return self.layout.put((np.stack(roots), self.group[lanes], self.scale[lanes]))
 
+    def solve(self, places: Host, theta: Tensor, grad: Tensor, reduction: Host) -> Tensor:
+        if on_host(grad):
+            return _stretched(partial(self._times, self.group[places]), self.scale[places], grad)
+        return compiled(_by_group)(*self._on_device, places, grad)
+
+    def _times(self, group: Host, step: Host) -> Host:
         def some(task: tuple[Any, Host, slice]) -> None:
             lanes, roots, classes = task
             root, vectors = roots[classes], step[lanes, classes].swapaxes(0, 1)
@@ -105,11 +119,28 @@ class PerClass:
         for lane, own in enumerate(group.tolist()):
             if self.roots[own] is not None:
                 members.setdefault(own, []).append(lane)
-        runs = shares(grad.shape[1], self.threads)
+        runs = shares(step.shape[1], self.threads)
         tasks = [(lanes, self.roots[own], run) for run in runs for own, lanes in members.items()]
         side_by_side(some, tasks, self.threads)
-        step *= scale
-        return centred(step) if size is None else centred(step * size)
+        return step
+
+
+def _stretched(times: Callable[[Tensor], Tensor], scale: Tensor, grad: Tensor) -> Tensor:
+    if grad.dtype == scale.dtype:
+        return centred(times(grad * scale) * scale)
+    # Its entries may be too small for float32.
+    size = each(dot(grad, grad) ** 0.5 + np.finfo(grad.dtype).tiny)
+    return centred(times((grad / size).astype(scale.dtype) * scale) * scale * size)
+
+
+def _by_group(roots: Tensor, group: Tensor, scale: Tensor, places: Tensor, grad: Tensor) -> Tensor:
+    """Each group's matrices multiply all the lanes, since a copy for each lane would not fit."""
+
+    def one(i: Tensor, step: Tensor) -> Tensor:
+        bent = matmul(matmul(step.swapaxes(0, 1), roots[i].mT), roots[i]).swapaxes(0, 1)
+        return namespace(step).where(each(group[places] == i), bent, step)
+
+    return _stretched(partial(jax.lax.fori_loop, 0, len(roots), one), scale[places], grad)
 
 
 def hessian_sums(loss: Loss, block: Any, rows: Rows, problem: Tensor, theta: Tensor) -> Tensor:
@@ -125,16 +156,20 @@ def hessian_piece(size: int) -> int:
 
 
 class Exact:
-    memory, work = 0, 0.0
+    memory, iterative, work = 0, False, 0.0
 
     def __init__(self, problems: Problems, lanes: Lanes) -> None:
         self.problems, self.lanes = problems, lanes
 
-    def solve(self, places: Host, theta: Host, grad: Host, reduction: Host) -> Host:
+    def solve(self, places: Host, theta: Tensor, grad: Tensor, reduction: Host) -> Tensor:
         problems, lanes = self.problems, self.lanes.only(places)
-        hessians = problems.sum(hessian_sums, lanes, theta, piece=hessian_piece(theta[0].size))
-        inverse = joint_inverse(hessians, problems.ridge(lanes)[:, 0])
-        return centred(inverse.times(grad.reshape(len(grad), 1, -1)).reshape(grad.shape))
+        piece = hessian_piece(math.prod(theta.shape[1:]))
+        hessians = problems.sum(hessian_sums, lanes, theta, piece=piece)
+        return staged(_newton_step)(hessians, problems.ridge(lanes)[:, 0], grad)
+
+
+def _newton_step(hessians: Tensor, ridge: Tensor, grad: Tensor) -> Tensor:
+    return joint_step(joint_inverse(hessians, ridge), grad)
 
 
 def _pooled(
@@ -299,9 +334,7 @@ class Curvatures:
             self.lowest, self.least = lam, max(least, TINY)
             self.flat = max(self.flat, lam) if lam < least else TINY
 
-        curvature = PerClass(
-            [*matrices.values()], group, problems.ridge(lanes), data.layout.threads
-        )
+        curvature = PerClass([*matrices.values()], group, problems.ridge(lanes), data.layout)
         fits = data.keep and 8 * theta[..., 0].size * data.most <= self.room
         if far and theta.dtype != dtype and self.tall and fits:
             return Conjugate(problems, lanes, dtype, curvature)

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxreg.runtime.arrays import EPS, F32, F64, Host, centred, dot, each
+from jaxreg.runtime.arrays import EPS, F32, F64, Host, centred, each
 from jaxreg.runtime.threads import serial_blas
 from jaxreg.solvers.bound import Bound, Effort
 from jaxreg.solvers.curvature import Curvatures, Kind
-from jaxreg.solvers.goals import Goal, Judge, LossJudge, Proof
-from jaxreg.solvers.lanes import Lanes, Sums
+from jaxreg.solvers.goals import ROUGH, Goal, Judge, LossJudge, Proof
+from jaxreg.solvers.iterates import Iterates
+from jaxreg.solvers.lanes import Lanes
 from jaxreg.solvers.separation import falls_for_ever
 from jaxreg.solvers.status import GOING, Status
-from jaxreg.solvers.step import STALL, Point, advance, begin
+from jaxreg.solvers.step import STALL, begin, rounding
 
 # After so many passes, progress is weighed against the price of better curvature.
 REVIEW = 5
@@ -158,7 +158,7 @@ class Driver:
 
 
 class _Run:
-    """One attempt. What it finds goes into `found`. Lanes leave `place` and `state` as they end."""
+    """One attempt. What it finds goes into `found`. Lanes leave `place` as they end."""
 
     def __init__(
         self, driver: Driver, attempt: _Attempt, lanes: Lanes, goal: Goal, found: Solution
@@ -167,19 +167,21 @@ class _Run:
         (self.index, self.kind, self.fresh), exact = attempt, attempt.kind == Kind.EXACT
         dtype, count = F64 if exact else driver.gradient_dtype(goal), len(self.index)
         theta = found.theta[self.index].astype(dtype, copy=False)
+        safe, cost = (part[self.index] for part in driver.fallback)
+        cost += WORSE * np.abs(cost - self.problems.saturated[0, lanes.problem])
+        cost += 2 * rounding(cost, self.problems.null.negative[lanes.problem], F32)
+        self.start = begin(safe.astype(dtype, copy=False), cost, theta)
+        self.iterates = iterates = Iterates(self.problems, lanes, self.start)
         self.judge: Judge
         if goal.proved:
             self.judge = Proof(
-                driver.bound, lanes, theta, goal, Effort.THOROUGH if exact else Effort.FREE
+                driver.bound, iterates, goal, Effort.THOROUGH if exact else Effort.FREE
             )
         else:
-            self.judge = (LossJudge if goal.loss else Judge)(driver.bound, lanes, theta, goal)
+            self.judge = (LossJudge if goal.loss else Judge)(driver.bound, iterates, goal)
 
-        self.negative = self.problems.null.negative[lanes.problem]
-        self.place, self.ridge = np.arange(count), self.problems.ridge(lanes).astype(dtype)
-        safe, cost = (part[self.index] for part in driver.fallback)
-        cost += WORSE * np.abs(cost - self.problems.saturated[0, lanes.problem])
-        self.state = begin(safe.astype(dtype, copy=False), cost + 2 * self._slack(cost, F32), theta)
+        self.unread = np.zeros(count, bool)  # lanes that have ended, and whose θ is yet to be read
+        self.travelled = np.zeros(count)
         # How many times its goal each lane's error is: now, and at the last review.
         self.distance, self.reviewed = np.full((2, count), np.inf)
         self.idle = np.zeros(count, int)  # passes without progress
@@ -187,63 +189,69 @@ class _Run:
         self.stalled, self.cause = np.zeros(count, bool), np.full(count, Status.ROUNDING)
         self.stale = False
 
+    @property
+    def place(self) -> Host:
+        return self.iterates.live
+
     def finish(self) -> tuple[Host, Host]:
         """Returns the lanes that stalled, and those that are too slow."""
-        self._drop(self._step(*self._begin()))
+        self._begin()
+        self._drop(self._step())
         self.reviewed[:], work, reviewed_at = self.distance, 0.0, 0.0
         while len(self.place):
             work += 1 + self.curvature.work
-            self._drop(self._step(*self._evaluate()))
+            self.iterates.evaluate(self.judge.measuring)
+            self._drop(self._step())
             if work >= reviewed_at + REVIEW and len(self.place):
                 if self._review(work - reviewed_at, work):
                     break
                 reviewed_at = work
+        self.unread[self.place] = True
+        self._read()
         if len(slow := self.index[self.place]):
-            self.found.theta[slow] = self.state.trial
-            self._fall_back_on(slice(None))
+            (self.found.theta[slow],) = self.iterates.read(
+                self.place, self.iterates.held.state.trial
+            )
         return self.index[self.stalled], slow
 
-    def _begin(self) -> tuple[Host, Sums]:
+    def _begin(self) -> None:
         """The first pass, and then the curvature. That at a wild guess would hide every error."""
-        (theta, sums), safe, driver = self._evaluate(), self.state.best, self.driver
-        self.first = np.where(each(sums.value <= safe.value), theta, safe.theta)
+        iterates, safe, driver = self.iterates, self.start.best, self.driver
+        iterates.evaluate(self.judge.measuring)
+        tame = iterates.report(iterates.seen.value) <= safe.value
+        first = np.where(each(tame), np.asarray(self.start.trial), np.asarray(safe.theta))
+        iterates.hold(first=first)
         self.curvature = driver.curvatures.build(
-            self.kind, self.lanes, self.first, driver.dtype, self.fresh, self.judge.goal.far
+            self.kind, self.lanes, first, driver.dtype, self.fresh, self.judge.goal.far
         )
-        return theta, sums
+        del self.start
 
-    def _evaluate(self) -> tuple[Host, Sums]:
-        lanes, theta = self.lanes.only(self.place), self.state.trial
-        return theta, self.problems.evaluate(lanes, theta, self.ridge, self.judge.measuring)
-
-    def _step(self, theta: Host, sums: Sums) -> Host:
-        """One step, from the pass at θ. Returns which lanes leave the run."""
-        place, found, judge, old = self.place, self.found, self.judge, self.state.best.value
+    def _step(self) -> Host:
+        """One step, from the last pass. Returns which lanes leave the run."""
+        place, found, judge, iterates = self.place, self.found, self.judge, self.iterates
         lanes, where = self.lanes.only(place), self.index[place]
-        reduction = judge.see(place, self.state, theta, sums, self.curvature)
-        trial = Point(
-            theta, sums.value, sums.grad, self.curvature.solve(place, theta, sums.grad, reduction)
-        )
-        slack = self._slack(sums.value, theta.dtype)
-        self.state, accept = state, _ = advance(self.curvature.memory, self.state, trial, slack)
+        if self.curvature.iterative:  # Only such a step must wait to hear how exact to be.
+            seen, moved = iterates.step(
+                self.curvature, judge.see(place, iterates.report(iterates.seen))
+            )
+        else:
+            seen, moved = iterates.step(self.curvature, ROUGH)
+            judge.see(place, seen)
+        accept, loss = moved.accept, self.problems.reported(lanes, seen.held_out)
         found.passes[where] += 1
-        found.loss[where] = np.where(
-            accept, self.problems.reported(lanes, sums.held_out), found.loss[where]
-        )
+        found.loss[where] = loss = np.where(accept, loss, found.loss[where])
         self.driver.tick()
 
-        self.misled[place] |= ~(sums.value <= old + slack)
-        before = self.distance[place]
-        distance = np.where(accept, judge.distance(place, state, found.loss[where]), before)
-        progress = accept & ((sums.value < old - slack) | (distance < 0.9 * before))
-        self.idle[place] = idle = np.where(
-            progress, 0, self.idle[place] + (sums.value <= old + slack)
-        )
-        stalled = (idle >= STALL) | np.isnan(distance) | (state.length < 1e-30)
+        self.misled[place] |= moved.rose
+        self.travelled[place], before = moved.travelled, self.distance[place]
+        distance = np.where(accept, judge.distance(place, seen, moved, loss), before)
+        progress = accept & (moved.fell | (distance < 0.9 * before))
+        self.idle[place] = idle = np.where(progress, 0, self.idle[place] + ~moved.rose)
+        stalled = (idle >= STALL) | np.isnan(distance) | (moved.length < 1e-30)
         # A lane within its goal may be waiting to share a proof with the others. It stays within
         # its goal while it idles, and waits no longer than its last pass.
         last = found.passes[where] >= self.driver.max_iter
-        status = judge.verdict(place, state, distance, stalled | (last & (distance <= 1)))
+        status = judge.verdict(place, distance, stalled | (last & (distance <= 1)))
         self.distance[place] = np.where(
             progress | (distance <= 1), distance, np.maximum(np.minimum(distance, before), 1.001)
         )
@@ -254,26 +262,25 @@ class _Run:
         found.status[where] = status
         return stalled | (status != GOING)
 
-    def _slack(self, value: Host, dtype: np.dtype) -> Host:
-        """The rounding of a cost in this precision."""
-        return 64 * np.finfo(dtype).eps * (np.abs(value) + 2 * self.negative[self.place])
-
     def _diagnose(self, stalled: Host) -> Host:
         """Notes in `cause` why these lanes stalled. Returns those that have no minimum."""
         if self.problems.likelihood.rate is None:
             # A smooth, convex cost can be lowered until its gradient is mere rounding.
-            rounding = self.driver.bound.rounding(self.judge.slopes[self.place])
-            steep = np.abs(self.state.best.grad).max(axis=(1, 2)) > rounding / EPS**0.5
+            noise = self.driver.bound.rounding(self.judge.slopes[self.place])
+            (grad,) = self.iterates.read(self.place, self.iterates.held.state.best.grad)
+            steep = np.abs(grad).max(axis=(1, 2)) > noise / EPS**0.5
             self.cause[self.place[stalled & steep]] = Status.NOT_SMOOTH
         return self._unbounded(stalled)
 
     def _unbounded(self, some: Host) -> Host:
         """With a penalty on all but the intercept, a built-in family always has a minimum."""
         problems, rate = self.problems, self.problems.likelihood.rate
-        free = np.count_nonzero(self.ridge[:, 0] == 0, axis=1) > problems.data.frame.intercept
+        lanes, state = self.lanes.only(self.place), self.iterates.held.state
+        free = np.count_nonzero(problems.factor == 0, axis=1) > problems.data.frame.intercept
+        free = free[lanes.problem] | (lanes.lam == 0)
         if (found := some & (free | (rate is None)) & (rate != 0)).any():
-            at = self.state.best.theta[found], self.state.direction[found]
-            found[found] = falls_for_ever(problems, self.lanes.only(self.place[found]), *at)
+            at = self.iterates.read(self.place[found], state.best.theta, state.direction)
+            found[found] = falls_for_ever(problems, lanes.only(found), *at)
         return found
 
     def _review(self, since: float, work: float) -> bool:
@@ -289,13 +296,12 @@ class _Run:
         if ended.all() or self.kind > Kind.OWN:
             return False
 
-        theta, curvatures = self.state.best.theta, self.driver.curvatures
-        lanes, moved = self.lanes.only(self.place), theta - self.first[self.place]
+        lanes, curvatures = self.lanes.only(self.place), self.driver.curvatures
         prices = [curvatures.price(kind, lanes) for kind in curvatures.kinds if kind > self.kind]
         again, better = curvatures.price(self.kind, lanes, fresh=True), min(prices, default=np.inf)
         # The pace may pick up, so no more is spent than a few times what has been already.
         saved = (min(np.median(remaining[~ended]), 4 * work) - REVIEW) / 2
-        if np.median(dot(moved, moved) / dot(theta, theta)) > STALE**2:
+        if np.median(self.travelled[self.place]) > STALE**2:
             # Rebuilding is given up once it has cost as much as the next kind would.
             spent = np.median(self.found.passes[self.index[self.place]])
             self.stale = not self.fresh or spent < better
@@ -303,22 +309,22 @@ class _Run:
             self.stale = not self.fresh and saved <= better
         return saved > (again if self.stale else better)
 
-    def _fall_back_on(self, some: Host | slice) -> None:
-        """Make these lanes' best points their fallback."""
-        (theta, cost), best = self.driver.fallback, self.state.best
-        where = self.index[self.place[some]]
-        theta[where], cost[where] = best.theta[some], best.value[some]
-
     def _drop(self, leaving: Host) -> None:
-        if not leaving.any():
+        if leaving.any():
+            self.unread[self.place[leaving]] = True
+            if not self.problems.data.layout.mesh:
+                self._read()
+            self.iterates.keep(~leaving)
+
+    def _read(self) -> None:
+        """Make the best points of the lanes that have ended their results, and their fallback."""
+        if not len(own := np.flatnonzero(self.unread)):
             return
-        found, where = self.found, self.index[self.place]
-        found.theta[where[leaving]] = self.state.best.theta[leaving]
-        self._fall_back_on(leaving)
-        if (done := leaving & (found.status[where] == Status.CONVERGED)).any():
-            step, change = self.judge.last_step(self.place[done], self.state.direction[done])
+        found, where, state = self.found, self.index[own], self.iterates.held.state
+        theta, cost, step = self.iterates.read(own, *state.best[:2], state.direction)
+        found.theta[where], self.unread[:] = theta, False
+        self.driver.fallback.theta[where], self.driver.fallback.cost[where] = theta, cost
+        if (done := found.status[where] == Status.CONVERGED).any():
+            step, change = self.judge.last_step(own[done], step[done])
             found.theta[where[done]] += step
             found.loss[where[done]] += change
-        self.place = self.place[staying := ~leaving]
-        if len(self.place):
-            self.ridge, self.state = jax.tree.map(lambda x: x[staying], (self.ridge, self.state))

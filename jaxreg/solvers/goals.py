@@ -8,15 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.data.frame import norms
-from jaxreg.runtime.arrays import Host, centred, dot, each
+from jaxreg.runtime.arrays import Host, each
 from jaxreg.solvers.bound import Bound, Effort
-from jaxreg.solvers.curvature import Curvature
-from jaxreg.solvers.lanes import Lanes, Sums
+from jaxreg.solvers.iterates import LOOSE, Iterates, Moved, Seen
 from jaxreg.solvers.status import GOING, Status
-from jaxreg.solvers.step import State
 
-# How much of the gradient an iterative step may leave: at most, and where no proof is near.
-LOOSE, ROUGH = 0.3, 0.05
+# How much of the gradient an iterative step may leave where no proof is near.
+ROUGH = 0.05
 # Such a rough step leaves this share of the error, which is more than of the gradient.
 LEFT = 3 * ROUGH
 # A bound is given more effort where rounding is over this part of `tol`.
@@ -44,36 +42,32 @@ class Judge:
 
     measuring = False  # whether the next pass should give the held-out loss's gradient
 
-    def __init__(self, bound: Bound, lanes: Lanes, theta: Host, goal: Goal) -> None:
-        self.bound, self.problems, self.lanes, self.goal = bound, bound.problems, lanes, goal
-        self.units, self.slopes = bound.frame.units, bound.problems.null.slopes[lanes.problem]
-        self.ridge = bound.problems.ridge(lanes)
-        self.floor = norms(bound.zero(lanes), self.units) + np.finfo(float).tiny
+    def __init__(self, bound: Bound, iterates: Iterates, goal: Goal) -> None:
+        self.bound, self.problems, self.goal = bound, bound.problems, goal
+        self.iterates, self.lanes = iterates, iterates.lanes
+        self.slopes = bound.problems.null.slopes[self.lanes.problem]
+        self.floor = norms(bound.zero(self.lanes), bound.frame.units) + np.finfo(float).tiny
 
-    def allowed(self, place: Host, theta: Host) -> Host:
+    def allowed(self, place: Host, seen: Seen) -> Host:
         """(lanes, 2): the error in each norm. Where θ is zero, rounding sets it."""
-        return self.goal.tol * norms(theta, self.units) + self.floor[place]
+        return self.goal.tol * seen.size + self.floor[place]
 
-    def see(self, place: Host, state: State, theta: Host, sums: Sums, curvature: Curvature) -> Host:
+    def see(self, place: Host, seen: Seen) -> Host | float:
         """Note a pass, and say how much of the gradient an iterative step may leave."""
-        self.seen = sums.slopes
-        return np.full(len(place), ROUGH)
+        return ROUGH
 
-    def distance(self, place: Host, state: State, loss: Host) -> Host:
-        """How many times its goal each lane's error is."""
-        theta, step = state.best.theta, state.direction
-        self.slopes[place] = np.where(state.length == 1, self.seen, self.slopes[place])
+    def distance(self, place: Host, seen: Seen, moved: Moved, loss: Host) -> Host:
+        """How many times its goal the error is, for each lane that has accepted its trial."""
+        self.slopes[place] = np.where(moved.accept, seen.slopes, self.slopes[place])
         # The intercept must have settled too, even where there is nothing else.
-        whole = np.sqrt(dot(step, step) / (dot(theta, theta) + 1e-6)) / self.goal.tol
+        whole = np.sqrt(moved.squares / (seen.squares + 1e-6)) / self.goal.tol
         if self.problems.likelihood.classifies:
             # Too large a θ saturates the loss, and steps from borrowed curvature then look small.
-            stiffness = dot(theta, self.ridge[place] * theta) + self.slopes[place]
-            whole = np.maximum(
-                whole, np.abs(dot(theta, state.best.grad)) / stiffness / self.goal.tol
-            )
-        return np.maximum((norms(step, self.units) / self.allowed(place, theta)).max(axis=1), whole)
+            stiffness = 2 * seen.penalty + self.slopes[place]
+            whole = np.maximum(whole, np.abs(seen.outward) / stiffness / self.goal.tol)
+        return np.maximum((moved.size / self.allowed(place, seen)).max(axis=1), whole)
 
-    def verdict(self, place: Host, state: State, distance: Host, stalled: Host) -> Host:
+    def verdict(self, place: Host, distance: Host, stalled: Host) -> Host:
         """Each lane's status. It may revise `distance`."""
         return np.where(distance <= 1, Status.CONVERGED, GOING)
 
@@ -92,72 +86,71 @@ class LossJudge(Judge):
 
     measuring = True
 
-    def __init__(self, bound: Bound, lanes: Lanes, theta: Host, goal: Goal) -> None:
-        super().__init__(bound, lanes, theta, goal)
+    def __init__(self, bound: Bound, iterates: Iterates, goal: Goal) -> None:
+        super().__init__(bound, iterates, goal)
         assert goal.loss
-        problems, own = self.problems, lanes.problem
+        problems, lanes, own = self.problems, self.lanes, self.lanes.problem
         null = problems.reported(lanes, problems.null.value[own], held_out=False)
         self.most, self.share = goal.loss[0] * np.abs(null), goal.loss[1]
         self.per_row = problems.likelihood.measure.scale / problems.held_out_total[own]
         self.ratio = (problems.held_out_total / problems.total)[own]
-        self.grad, (self.sigma, self.drift) = np.zeros_like(theta), np.zeros((2, len(own)))
+        self.change, self.sigma, self.drift = np.zeros((3, len(own)))
 
-    def see(self, place: Host, state: State, theta: Host, sums: Sums, curvature: Curvature) -> Host:
-        self.newton = not curvature.memory
-        if self.measuring:
-            self.grad[place] = grad = np.nan_to_num(centred(sums.held_out_grad), posinf=0, neginf=0)
-            step = curvature.solve(place, theta, grad, np.full(len(place), LOOSE))
-            self.sigma[place], self.drift[place] = np.sqrt(np.abs(dot(grad, step))), 0
-        return super().see(place, state, theta, sums, curvature)
-
-    def distance(self, place: Host, state: State, loss: Host) -> Host:
-        estimate, sigma = super().distance(place, state, loss), self.sigma[place]
-        nu = np.sqrt(np.abs(dot(state.best.grad, state.direction)))
+    def distance(self, place: Host, seen: Seen, moved: Moved, loss: Host) -> Host:
+        if moved.sigma is not None:
+            self.sigma[place], self.drift[place] = moved.sigma, 0
+        estimate, sigma = super().distance(place, seen, moved, loss), self.sigma[place]
+        nu, self.change[place] = np.sqrt(np.abs(moved.gain)), moved.change
         self.drift[place] += self.ratio[place] * nu  # σ changes as θ moves.
         drift = self.drift[place]
-        self.measuring = bool((drift > sigma).any() or not state.started.all())
-        known = np.abs(dot(self.grad[place], state.direction))
+        self.measuring = bool((drift > sigma).any() or not moved.started.all())
+        known = np.abs(self.change[place])
         error = known + sigma * nu
-        if self.newton:  # A known change that is larger still shows that σ is out of date.
+        if not self.iterates.memory:  # A larger known change shows that σ is out of date.
             error = np.where(known > 2 * sigma * nu, error, LEFT * sigma * nu)
         error = (error + drift * nu) * self.per_row[place]
         allowed = np.fmin(self.most[place], self.share * np.abs(loss))
         return np.maximum(estimate, np.fmin(error / allowed, estimate * self.goal.tol / LAST_DIGIT))
 
     def last_step(self, place: Host, step: Host) -> tuple[Host, Host]:
-        change = dot(self.grad[place], step) * self.per_row[place]
+        change = self.change[place] * self.per_row[place]
         return step, np.where(LEFT * np.abs(change) <= self.most[place], change, 0)
 
 
 class Proof(Judge):
     """Bounds the error of each lane once a cheap forecast of the bound is within `tol`."""
 
-    def __init__(self, bound: Bound, lanes: Lanes, theta: Host, goal: Goal, effort: Effort) -> None:
-        super().__init__(bound, lanes, theta, goal)
-        self.split = bound.split(lanes, goal.tol, np.full(len(theta), effort))
-        self.factor = np.ones(len(theta))  # how far the forecast has fallen short
-        self.forecast, self.spare = np.zeros((2, len(theta)))
+    def __init__(self, bound: Bound, iterates: Iterates, goal: Goal, effort: Effort) -> None:
+        super().__init__(bound, iterates, goal)
+        count = len(self.slopes)
+        self._divide(np.full(count, effort))
+        self.factor = np.ones(count)  # how far the forecast has fallen short
+        self.forecast, self.spare = np.zeros((2, count))
+        self.stride = np.full((count, 2), np.nan)  # the last step's norms, once there is one
+
+    def _divide(self, effort: Host) -> None:
+        self.split = self.bound.split(self.lanes, self.goal.tol, effort)
+        self.iterates.hold(give=self.split.give)
 
     def _try_harder(self, places: Host) -> None:
         self.split.effort[places] += 1
-        self.split = self.bound.split(self.lanes, self.goal.tol, self.split.effort)
+        self._divide(self.split.effort)
         self.factor[places] = 1
 
-    def see(self, place: Host, state: State, theta: Host, sums: Sums, curvature: Curvature) -> Host:
-        super().see(place, state, theta, sums, curvature)
-        allowed = self.allowed(place, theta)
-        noise = self.bound.rounding(np.fmin(sums.slopes, self.slopes[place])) * SWAMPED / allowed.T
+    def see(self, place: Host, seen: Seen) -> Host:
+        allowed, split = self.allowed(place, seen), self.split
+        noise = self.bound.rounding(np.fmin(seen.slopes, self.slopes[place])) * SWAMPED / allowed.T
         # Where rounding would swamp the bound, no step could bring it under `tol`. A start from
         # the intercept alone does not yet show θ's size.
-        noise *= theta[..., self.bound.frame.intercept :].any(axis=(1, 2))
+        noise *= seen.size.any(axis=1)
         while (weak := (noise * self.split.blur[place].T > 1).any(axis=0) & self._lax(place)).any():
             self._try_harder(place[weak])
-        forecast = self.bound.forecast(self.split, place, sums.grad)
-        self.forecast[place] = (forecast / allowed).max(axis=1)
+        pull = seen.pull if self.split is split else self.iterates.pull()
+        self.forecast[place] = (self.bound.forecast(self.split, place, pull) / allowed).max(axis=1)
 
-        moved = (norms(state.direction, self.units) / allowed).max(axis=1)
         # Newton's model is wrong by about the size of its step: the square of the one before.
-        model = np.where(state.started, (moved * self.goal.tol) ** 2, 1e-3).clip(0, ROUGH)
+        moved = (self.stride[place] / allowed).max(axis=1) * self.goal.tol
+        model = np.where(np.isnan(moved), 1e-3, moved**2).clip(0, ROUGH)
         distance = self.forecast[place] * self.factor[place]
         blind = self.split.leading[place] > self.bound.frame.intercept  # The forecast omits those.
         needed = np.where(blind, 0, LOOSE / self.goal.margin / distance)
@@ -167,19 +160,22 @@ class Proof(Judge):
     def _lax(self, place: Host) -> Host:
         return self.split.effort[place] < Effort.THOROUGH
 
-    def distance(self, place: Host, state: State, loss: Host) -> Host:
-        estimate = super().distance(place, state, loss)
+    def distance(self, place: Host, seen: Seen, moved: Moved, loss: Host) -> Host:
+        estimate, self.started = super().distance(place, seen, moved, loss), moved.started
+        self.stride[place] = np.where(moved.started[:, None], moved.size, np.nan)
         return np.maximum(estimate, self.forecast[place]) * self.factor[place]
 
-    def verdict(self, place: Host, state: State, distance: Host, stalled: Host) -> Host:
+    def verdict(self, place: Host, distance: Host, stalled: Host) -> Host:
         status, tol, near = np.full(len(place), GOING), self.goal.tol, distance <= 1
-        due = near | (stalled & state.started)
-        if not self.problems.data.keep and not due.all():  # A bound would read all of X again.
+        due, data = near | (stalled & self.started), self.problems.data
+        # A bound would read all of X again, or all of θ from a device.
+        if (data.layout.mesh or not data.keep) and not due.all():
             due &= stalled
         while due.any():
-            own, (theta, _, grad, _) = place[due], state.best
+            own, best = place[due], self.iterates.held.state.best
+            theta, grad = self.iterates.read(own, best.theta, best.grad)
             error, rounding = self.bound.relative(
-                self.lanes.only(own), self.split.only(own), theta[due], grad[due], self.slopes[own]
+                self.lanes.only(own), self.split.only(own), theta, grad, self.slopes[own]
             )
             self.spare[own] = tol - error - distance[due] / self.factor[own] * tol
             short = np.fmax(np.minimum(error / tol / distance[due], 1e3), 2)

@@ -142,6 +142,12 @@ def gradient_sums(
 _both_gradients = partial(gradient_sums, both=True)
 
 
+def penalised(ridge: Tensor, theta: Tensor, sums: Sums) -> Sums:
+    """So that `value` is m·J, and `grad` its gradient."""
+    grad = centred(sums.grad + pull(ridge, theta))
+    return sums._replace(value=sums.value + penalty(ridge, theta), grad=grad)
+
+
 class Problems:
     """`factor` is (problems, width): the penalty on each column at λ = 1."""
 
@@ -181,34 +187,36 @@ class Problems:
             self._split[key] = key[0].split(self.rows, dtype)
         return self._split[key]
 
+    def padded(self, count: int) -> Host:
+        """So many lanes' numbers. On a device each count is a program, so repeats round it up."""
+        return np.arange(1 << (count - 1).bit_length() if self.data.layout.mesh else count) % count
+
     def sum(
         self,
         term: Callable[..., Any],
         lanes: Lanes,
-        *by_lane: Host,
+        *by_lane: Tensor,
         data: Data | None = None,
         shared: tuple[Any, ...] = (),
         piece: int | None = None,
     ) -> Any:
-        """Σ term(loss, block, rows, the lanes' problems, θ, ...) on the host, in θ's precision.
+        """Σ term(loss, block, rows, the lanes' problems, θ, ...), where θ is and in its precision.
 
         Its arguments after the rows, and its results, have an axis of lanes. Then come `shared`.
         """
         data, count, dtype = data or self.data, len(lanes.lam), by_lane[0].dtype
         arguments = lanes.problem, *by_lane
-        if data.layout.mesh:  # Each number of lanes is a program there.
-            size = 1 << (count - 1).bit_length()
-            arguments = tuple(x[np.arange(size) % count] for x in arguments)
+        if travels := data.layout.mesh and on_host(by_lane[0]):
+            arguments = tuple(x[self.padded(count)] for x in arguments)
         rows, piece = self.split(dtype, data), piece or self.loss.tile.rows(count)
         sums = data.sum(staged(term, self.loss), dtype, rows, *arguments, *shared, piece=piece)
-        return jax.tree.map(lambda x: np.asarray(x)[:count], sums) if data.layout.mesh else sums
+        return jax.tree.map(lambda x: np.asarray(x)[:count], sums) if travels else sums
 
-    def evaluate(self, lanes: Lanes, theta: Host, ridge: Any = None, both: bool = False) -> Sums:
-        """With the penalty, so that `value` is m·J and `grad` its gradient."""
-        ridge = self.ridge(lanes) if ridge is None else ridge
-        sums = self.sum(_both_gradients if both else gradient_sums, lanes, theta)
-        grad = centred(sums.grad + pull(ridge, theta))
-        return sums._replace(value=sums.value + penalty(ridge, theta), grad=grad)
+    def gradients(self, lanes: Lanes, theta: Tensor, both: bool = False) -> Sums:
+        return self.sum(_both_gradients if both else gradient_sums, lanes, theta)
+
+    def evaluate(self, lanes: Lanes, theta: Host, both: bool = False) -> Sums:
+        return penalised(self.ridge(lanes), theta, self.gradients(lanes, theta, both))
 
     def reported(self, lanes: Lanes, sums: Host, held_out: bool = True) -> Host:
         """A summed loss as the family reports it: a mean, from the least that y allows."""

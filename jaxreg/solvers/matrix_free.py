@@ -1,26 +1,39 @@
 """Each lane's own Hessian without its matrix: a step is solved for by conjugate gradients.
 
 They need only the two products with X, in float32. Their preconditioner is a stand-in for the
-Hessian or, where there is no room for one, its diagonal with a block for the free columns.
+Hessian or, where there is no room for one, its diagonal once the free columns are eliminated.
 """
 
-from collections.abc import Callable
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.linalg.conjugate import conjugate_gradients
+from jaxreg.linalg.conjugate import Linear, conjugate_gradients
 from jaxreg.linalg.factor import Inverse
 from jaxreg.linalg.hessians import bend, own_curvature
 from jaxreg.model.penalty import pull
-from jaxreg.runtime.arrays import Host, Tensor, as_slice, centred, dot, each, namespace, weighted
+from jaxreg.runtime.arrays import (
+    Host,
+    Tensor,
+    as_slice,
+    assigned,
+    centred,
+    dot,
+    each,
+    matmul,
+    namespace,
+    on_host,
+    weighted,
+)
 from jaxreg.runtime.programs import staged
 from jaxreg.solvers.lanes import Lanes, Loss, Problems, Rows, predictors
 
 # The most steps of a solve. With a stand-in, the driver should soon have a chance to improve it.
 MOST_STEPS, MOST_WITH_MATRIX = 500, 40
-# The most free columns that get a block. Any more have only their diagonal.
-MOST_FREE = 256
+# The most free columns that get a block: any more have only their diagonal. To eliminate them costs
+# a vector for each, so past a few the block stands apart from the other columns.
+MOST_FREE, MOST_ELIMINATED = 256, 8
 
 
 def _curvature(loss: Loss, block: Any, rows: Rows, problem: Tensor, theta: Tensor) -> Tensor:
@@ -45,68 +58,113 @@ def _product(block: Any, curvature: Tensor, lanes: Any, vector: Tensor) -> Tenso
     return block.combine(along)
 
 
-def _diagonal(block: Any, curvature: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
-    joint = curvature.shape[1] > 1
+def _diagonal_sums(block: Any, curvature: Tensor, free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The Hessian's diagonal, the free columns' block, and their whole rows if they are few."""
+    xp, joint = namespace(curvature), curvature.shape[1] > 1
     own = own_curvature(curvature[:, :-1]) * curvature[:, -1:] if joint else curvature.clip(0)
-    columns = block.columns(free)
-    grams = [columns.gram(weight) for weight in own.reshape(-1, own.shape[-1])]
-    return block.squared().combine(own), namespace(own).stack(grams)
+    diagonal, columns = block.squared().combine(own), block.columns(free)
+    if 0 < len(free) <= MOST_ELIMINATED:
+        rows = xp.stack([block.combine(own * column) for column in columns.matrix.T], axis=2)
+        return diagonal, rows[..., free], rows
+    grams = xp.stack([columns.gram(weight) for weight in own.reshape(-1, own.shape[-1])])
+    return (
+        diagonal,
+        grams.reshape(*own.shape[:2], len(free), len(free)),
+        diagonal[:, :, None][:, :, :0],
+    )
+
+
+class _Diagonal(NamedTuple):
+    """For each lane and class, with B the free columns' block and C the rest of their rows."""
+
+    inverse: Tensor  # of the diagonal of B's Schur complement, and 0 for the free columns
+    block: Tensor  # B⁻¹
+    coupling: Tensor  # (lanes, classes, free columns or 0, width): B⁻¹C
+
+    @staticmethod
+    def of(rank: float, sums: tuple[Tensor, ...], ridge: Tensor, free: Tensor) -> "_Diagonal":
+        (diagonal, grams, rows), limits = sums, np.finfo(ridge.dtype)
+        # Free columns may depend on each other, or be constant.
+        floor = diagonal[..., free].max(axis=-1, keepdims=True, initial=0)
+        root = Inverse.of(grams, ridge[..., free] + 64 * len(free) * limits.eps * floor).whitening
+        xp, block, coupling = namespace(diagonal), matmul(root.mT, root), rows
+        if rows.shape[2]:
+            coupling = assigned(matmul(block, rows), (..., free), 0)
+            diagonal = xp.maximum(
+                diagonal - (coupling * rows).sum(axis=2), 64 * limits.eps * diagonal
+            )
+        inverse = 1 / xp.maximum(rank * diagonal + ridge, limits.tiny)
+        return _Diagonal(assigned(inverse, (..., free), 0), block, coupling)
+
+    def times(self, residual: Tensor, free: Tensor) -> Tensor:
+        own = residual[..., free]
+        first = (self.block * own[:, :, None]).sum(axis=-1)
+        if not self.coupling.shape[2]:
+            return centred(assigned(residual * self.inverse, (..., free), first))
+        step = -own[..., :1] * self.coupling[:, :, 0]
+        for i in range(1, len(free)):
+            step -= own[..., i, None] * self.coupling[:, :, i]
+        step += residual
+        step *= self.inverse
+        first -= matmul(self.coupling, step[..., None])[..., 0]
+        return centred(assigned(step, (..., free), first))
+
+
+def _with_penalty(bent: Tensor, ridge: Tensor, vector: Tensor) -> Tensor:
+    bent += pull(ridge, vector)
+    return bent
 
 
 class Hessian:
-    """That of m·J at θ, as a product in θ's precision."""
+    """That of m·J at θ, as a product in θ's precision. Its vectors are where the data is."""
 
-    def __init__(self, problems: Problems, lanes: Lanes, theta: Host) -> None:
+    def __init__(self, problems: Problems, lanes: Lanes, theta: Tensor) -> None:
         self.data, self.dtype, self.tile = problems.data, theta.dtype, problems.loss.tile
-        self.ridge = problems.ridge(lanes).astype(self.dtype)
+        ridge = problems.ridge(lanes).astype(self.dtype)
+        self.free = np.flatnonzero((ridge == 0).any(axis=(0, 1)))[:MOST_FREE]
+        self.ridge, self.products = self.data.layout.put(ridge), 0
         term = staged(_curvature, problems.loss)
         rows = problems.split(self.dtype)
         piece = self.tile.rows(len(theta))
         self.curvature = self.data.map(term, self.dtype, rows, lanes.problem, theta, piece=piece)
-        self.products = 0
 
-    def times(self, vector: Host, lanes: Host) -> Host:
+    def times(self, vector: Tensor, lanes: Host) -> Tensor:
         """For the vectors of some of the lanes."""
         self.products += 1
-        own, piece = as_slice(lanes), max((1 << 17) // vector[..., 0].size, 512)
-        some = lanes if self.data.layout.mesh else own
-        bent = self.data.sum(
-            staged(_product), self.dtype, self.curvature, some, vector, piece=piece
-        )
-        return np.asarray(bent) + pull(self.ridge[own], vector)
+        own = as_slice(lanes) if on_host(vector) else lanes
+        piece = max((1 << 17) // math.prod(vector.shape[:2]), 512)
+        bent = self.data.sum(staged(_product), self.dtype, self.curvature, own, vector, piece=piece)
+        return staged(_with_penalty)(bent, _of(self.ridge, lanes), vector)
 
-    def diagonal(self) -> Callable[[Host, Host], Host]:
+    def diagonal(self) -> Linear:
         """A preconditioner that needs no matrix."""
-        free = np.flatnonzero((self.ridge == 0).any(axis=(0, 1)))[:MOST_FREE]
-        sums = self.data.sum(staged(_diagonal), self.dtype, self.curvature, free, piece=1024)
-        diagonal, grams = map(np.asarray, sums)
+        data, free = self.data, self.free
+        sums = data.sum(staged(_diagonal_sums), self.dtype, self.curvature, free, piece=1024)
         # On wide data the diagonal overstates: most directions have only the penalty's curvature.
-        rank = float(np.clip(self.data.shape[0] / self.data.shape[1], 1 / 4, 1))
-        inverse = 1 / np.maximum(rank * diagonal + self.ridge, np.finfo(self.dtype).tiny)
-        grams = grams.reshape(*diagonal.shape[:2], len(free), len(free))
-        # Free columns may depend on each other, or be constant.
-        floor = (
-            64
-            * len(free)
-            * np.finfo(self.dtype).eps
-            * diagonal[..., free].max(axis=-1, keepdims=True, initial=0)
+        rank = float(np.clip(data.shape[0] / data.shape[1], 1 / 4, 1))
+        found = staged(_Diagonal.of, rank)(sums, self.ridge, free)
+        return lambda residual, lanes: staged(_Diagonal.times)(
+            _Diagonal(*(_of(part, lanes) for part in found)), residual, free
         )
-        block = Inverse.of(grams, self.ridge[..., free] + floor)
 
-        def precondition(residual: Host, lanes: Host) -> Host:
-            step = residual * inverse[as_slice(lanes)]
-            if len(free):
-                own = Inverse(*(part[lanes] for part in block))
-                step[..., free] = own.times(residual[:, :, None, free])[:, :, 0]
-            return centred(step)
 
-        return precondition
+def _of(values: Tensor, lanes: Host) -> Tensor:
+    return values if len(lanes) == len(values) else values[as_slice(lanes)]
+
+
+def _unit(dtype: np.dtype, theta: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    size = each(dot(grad, grad) ** 0.5 + np.finfo(grad.dtype).tiny)
+    return theta.astype(dtype), (grad / size).astype(dtype), size
+
+
+def _scaled_back(step: Tensor, size: Tensor, moving: Tensor, others: Tensor) -> Tensor:
+    return namespace(step).where(each(moving), centred(step * size), others)
 
 
 class Conjugate:
     """With `matrices`, a `Curvature` for the same lanes, those precondition it."""
 
-    memory = 0
+    memory, iterative = 0, True
 
     def __init__(
         self, problems: Problems, lanes: Lanes, dtype: np.dtype, matrices: Any = None
@@ -114,29 +172,36 @@ class Conjugate:
         self.problems, self.lanes, self.dtype, self.matrices = problems, lanes, dtype, matrices
         self.work = 0.0
 
-    def solve(self, places: Host, theta: Host, grad: Host, reduction: Host) -> Host:
+    def solve(self, places: Host, theta: Tensor, grad: Tensor, reduction: Host) -> Tensor:
         """A lane with a reduction of 1 needs no step, but gets one where that takes no pass."""
-        step, moving, self.work = np.zeros_like(grad), reduction < 1, 0
+        layout, moving, self.work = self.problems.data.layout, reduction < 1, 0
+        step = namespace(grad).zeros_like(grad)
         if self.matrices and not moving.all():
-            step[~moving] = self.matrices.solve(places[~moving], theta, grad[~moving], reduction)
-        if moving.any():
-            some = as_slice(np.flatnonzero(moving))
-            step[some] = self._solve(places[some], theta[some], grad[some], reduction[some])
+            step = self.matrices.solve(places, theta, grad, reduction)
+        if not moving.any():
+            return step
+        if layout.mesh:
+            found = self._solve(places, theta, layout.put(grad), reduction, step)
+            return np.asarray(found) if on_host(grad) else found
+        some = as_slice(np.flatnonzero(moving))
+        step[some] = self._solve(*(x[some] for x in (places, theta, grad, reduction, step)))
         return step
 
-    def _solve(self, places: Host, theta: Host, grad: Host, reduction: Host) -> Host:
-        hessian = Hessian(self.problems, self.lanes.only(places), theta.astype(self.dtype))
+    def _solve(
+        self, places: Host, theta: Tensor, grad: Tensor, reduction: Host, others: Tensor
+    ) -> Tensor:
+        theta, grad, size = staged(_unit, self.dtype)(theta, grad)
+        hessian = Hessian(self.problems, self.lanes.only(places), theta)
 
-        def by_matrices(residual: Host, lanes: Host) -> Host:
+        def by_matrices(residual: Tensor, lanes: Host) -> Tensor:
             return self.matrices.solve(places[lanes], theta, residual, reduction)
 
-        size = each(np.sqrt(dot(grad, grad)) + np.finfo(grad.dtype).tiny)
         step, _ = conjugate_gradients(
             hessian.times,
             by_matrices if self.matrices else hessian.diagonal(),
-            (grad / size).astype(self.dtype),
+            grad,
             np.maximum(reduction, 100 * np.finfo(self.dtype).eps).astype(self.dtype),
             MOST_WITH_MATRIX if self.matrices else MOST_STEPS,
         )
         self.work = hessian.products / 2
-        return centred(step * size)
+        return staged(_scaled_back)(step, size, reduction < 1, others)

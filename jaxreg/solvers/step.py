@@ -4,7 +4,9 @@
 can spoil another. The same code runs in NumPy and under `jit`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxreg.runtime.arrays import Tensor, dot, each, namespace, on_host
 
@@ -51,6 +53,11 @@ def begin(safe: Tensor, ceiling: Tensor, guess: Tensor) -> State:
     return State(Point(safe, ceiling, zero, zero), ones < 0, guess - safe, ones, ones, ())
 
 
+def rounding(value: Tensor, negative: Tensor, dtype: Any) -> Tensor:
+    """Of a cost in this precision, whose negative terms come to so much."""
+    return 64 * float(np.finfo(dtype).eps) * (abs(value) + 2 * negative)
+
+
 def advance(memory: int, state: State, trial: Point, slack: Tensor) -> tuple[State, Tensor]:
     """Judge the trial point and choose the next. Returns which lanes accepted theirs.
 
@@ -80,14 +87,14 @@ def advance(memory: int, state: State, trial: Point, slack: Tensor) -> tuple[Sta
     # The slope's secant finds a parabola's minimum. After an overflow, it says nothing.
     wild = ~finite | (trial.value - old.value > 1e3 * xp.abs(state.length * before))
     shrink = xp.where(wild, 0.1, xp.clip(before / (before - after), 0.1, 0.5))
-    direction = chosen(-_two_loop(best, pairs, stretch), state.direction)
+    direction = chosen(-two_loop(best.grad, best.step, pairs, stretch), state.direction)
     length = xp.where(accept, 1, state.length * shrink).astype(stretch.dtype)
     return State(best, state.started | accept, direction, length, stretch, pairs), accept
 
 
-def _two_loop(point: Point, pairs: tuple[Pair, ...], stretch: Tensor) -> Tensor:
+def two_loop(grad: Tensor, step: Tensor, pairs: tuple[Pair, ...], stretch: Tensor) -> Tensor:
     """The L-BFGS estimate of H⁻¹·grad. By linearity it needs no second preconditioning."""
-    grad, step, amounts = point.grad, point.step, []
+    amounts = []
     for pair in pairs:
         amounts.append(each(pair.gain * dot(pair.theta, grad)))
         grad, step = grad - amounts[-1] * pair.grad, step - amounts[-1] * pair.step

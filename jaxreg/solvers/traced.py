@@ -7,7 +7,7 @@ cannot choose its next method, and is often in float32, so here the error is est
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jax import Array
 from jaxreg.data.dense import DenseBlock
 from jaxreg.data.frame import norms
 from jaxreg.linalg.conjugate import conjugate_gradients
-from jaxreg.linalg.hessians import bend, joint_hessians, joint_inverse, own_curvature
+from jaxreg.linalg.hessians import bend, joint_hessians, joint_inverse, joint_step, own_curvature
 from jaxreg.linalg.spectral import diagonalise
 from jaxreg.model.families import Likelihood, Weights
 from jaxreg.model.penalty import penalty, pull
@@ -85,9 +85,7 @@ class Hessian:
     def _exact(self) -> Callable[[Array], Array]:
         hessians = self._by_blocks(joint_hessians, self.weight, self.curvature)
         inverse = joint_inverse(hessians, self.newton.ridge[:, 0])
-        return lambda grad: centred(
-            inverse.times(grad.reshape(len(grad), 1, -1)).reshape(grad.shape)
-        )
+        return partial(joint_step, inverse)
 
     def _shared(self) -> Callable[[Array], Array]:
         """One Gram matrix G serves each target and class as curvature·G + λF."""

@@ -14,16 +14,15 @@ from jax import Array
 from jaxreg.data.passes import Data
 from jaxreg.fitting.iterative import driver_for
 from jaxreg.fitting.problem import Problem
-from jaxreg.linalg.conjugate import conjugate_gradients
 from jaxreg.linalg.hessians import joint_inverse, leverages
 from jaxreg.model.families import Likelihood
 from jaxreg.runtime.arrays import F64, Host, Tensor, centred, weighted
 from jaxreg.runtime.programs import by_lanes, staged
 from jaxreg.runtime.threads import serial_blas
+from jaxreg.solvers.adjoint import adjoint
 from jaxreg.solvers.curvature import hessian_piece, hessian_sums
 from jaxreg.solvers.goals import Goal
 from jaxreg.solvers.lanes import Lanes, Loss, Rows, predictors
-from jaxreg.solvers.matrix_free import Hessian
 from jaxreg.solvers.status import Status
 
 # The error that a fit aims at, and the one that will do where rounding stops it first.
@@ -105,14 +104,9 @@ class Fits:
         sums = problems.evaluate(lanes, theta, both=True)
         loss = problems.reported(lanes, sums.held_out) @ problems.held_out_total
         curvature = driver.curvatures.build(driver.kind, lanes, theta, driver.dtype)
-        adjoint, _ = conjugate_gradients(
-            Hessian(problems, lanes, theta).times,
-            lambda residual, some: curvature.solve(some, theta, residual, 0 * lanes.lam),
-            problems.likelihood.measure.scale * centred(sums.held_out_grad),
-            ADJOINT_REDUCTION,
-            driver.max_iter,
-        )
-        return Sensitivity(float(loss), theta, adjoint)
+        grad = problems.likelihood.measure.scale * centred(sums.held_out_grad)
+        found = adjoint(problems, lanes, theta, grad, curvature, ADJOINT_REDUCTION, driver.max_iter)
+        return Sensitivity(float(loss), theta, found)
 
     @serial_blas()
     def left_out(self, theta: Host) -> Sensitivity:

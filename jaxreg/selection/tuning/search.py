@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.runtime.arrays import Host
+from jaxreg.solvers.step import Pair, two_loop
 
 # From λ (targets, groups) and the targets' places, to their loss and its gradient in log λ.
 Objective = Callable[[Host, Host], tuple[Host, Host]]
@@ -99,13 +100,9 @@ def _step(walk: _Walk) -> Host:
     diagonal = _ratio(walk.stride, walk.bend)
     gains = _ratio(1.0, _dot(moves, changes))
 
-    vector, amounts = grad, []
-    for i in range(HISTORY):
-        amounts.append(gains[:, i] * _dot(moves[:, i], vector))
-        vector = vector - amounts[i] * changes[:, i]
-    vector = vector * diagonal
-    for i in reversed(range(HISTORY)):
-        vector += (amounts[i] - gains[:, i] * _dot(changes[:, i], vector)) * moves[:, i]
+    ring = (x.swapaxes(0, 1)[:, :, None] for x in (moves, changes, changes * diagonal[:, None]))
+    pairs = tuple(map(Pair, *ring, gains[..., 0].T))
+    vector = two_loop(grad[:, None], (grad * diagonal)[:, None], pairs, np.ones(len(grad)))[:, 0]
 
     step, plain = (np.clip(-x, -LONGEST, LONGEST) for x in (vector, grad * diagonal))
     step = np.where(_dot(step, grad) < 0, step, plain)
