@@ -40,6 +40,7 @@ def without_copies(X, *args, **kwargs):
 # How X is held, and the route that it is made to take.
 KINDS = {
     "sparse": (sparse.csc_array, "chosen"),
+    "sparse blocks": (sparse.csr_array, "sparse blocks"),
     "sparse, matrix-free": (sparse.csr_array, "matrix-free"),
     "sparse frame, matrix-free": (sparse_frame, "matrix-free"),
     "dense, matrix-free": (np.asfortranarray, "matrix-free"),

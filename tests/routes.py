@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+import numpy as np
 from scipy import sparse
 
 from jaxreg.data import kinds, passes
@@ -41,6 +42,7 @@ ROUTES = {
         (bound, "ROWS_PER_COLUMN", 2),
     ],
     "matrix-free": [(problem, "plan", without_matrices)],
+    "sparse blocks": [(budget, "ENTRY", 1e-9), (budget, "PRODUCTS", np.inf)],
     "device": [
         (kinds, "HOST_PLATFORMS", ()),
         (problem, "SMALL", 0),

@@ -45,6 +45,9 @@ class DenseBlock(NamedTuple):
         root = np.sqrt(weight[rows], dtype=matrix.dtype)[:, None]
         return outer((matrix[rows] if (root == 1).all() else matrix[rows] * root).T)
 
+    def dense(self) -> "DenseBlock":
+        return self
+
     def squared(self) -> "DenseBlock":
         return DenseBlock(self.matrix**2)
 

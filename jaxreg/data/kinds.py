@@ -75,11 +75,13 @@ def working_devices(X: Any, devices: Sequence[Any] | None) -> Sequence[Any] | No
     return None if len(devices) == 1 and devices[0].platform in HOST_PLATFORMS else devices
 
 
-def open_source(X: Any, layout: Layout, compressed: bool, resident: bool) -> Source:
+def open_source(
+    X: Any, layout: Layout, compressed: bool, resident: bool, matrix_free: bool
+) -> Source:
     """With `compressed`, blocks stay sparse. With `resident`, X moves to the devices whole."""
     X = X.own if isinstance(X, Split) else X
     if compressed:
-        return (Scattered if layout.mesh else Compressed)(X, layout)
+        return Scattered(X, layout) if layout.mesh else Compressed(X, layout, one=matrix_free)
     if isinstance(X, jax.Array):
         if layout.mesh and len(X) % layout.devices == 0:
             return Sharded(X, layout)

@@ -158,12 +158,13 @@ def _combined(block: Any, amounts: Tensor) -> Tensor:
     return block.combine(amounts)
 
 
-def _grams(block: DenseBlock, weights: Tensor) -> Tensor:
+def _grams(block: Any, weights: Tensor) -> Tensor:
     if not on_host(weights):
         return jax.lax.map(block.gram, weights)
-    grams = np.empty((len(weights), *[block.matrix.shape[1]] * 2), block.matrix.dtype)
-    for gram, weight in zip(grams, weights, strict=True):
-        gram[:] = block.gram(weight)
+    first = block.gram(weights[0])
+    grams = np.empty((len(weights), *first.shape), first.dtype)
+    for i, weight in enumerate(weights):
+        grams[i] = block.gram(weight) if i else first
     return grams
 
 

@@ -1,5 +1,6 @@
-"""A SciPy sparse X. It is made dense a block at a time, or never."""
+"""A SciPy sparse X. Its blocks are sparse, unless dense ones are faster."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,14 +11,15 @@ from scipy import sparse
 from jaxreg.data.dense import DenseBlock, Scaling
 from jaxreg.data.entries import Entries
 from jaxreg.data.layout import ROWS, Layout
+from jaxreg.data.normal import Normal
 from jaxreg.data.sources import Source, Summary
 from jaxreg.data.strips import Strips
-from jaxreg.runtime.arrays import Host, as_slice, bucket
+from jaxreg.runtime.arrays import F64, Host, as_slice, bucket
 from jaxreg.runtime.programs import compiled
 
 
 class Sparse(Source):
-    """Takes the same routes as dense data, where a Gram matrix or kernel is affordable."""
+    """In dense blocks."""
 
     def __init__(self, X: sparse.csr_array, layout: Layout) -> None:
         if not X.has_canonical_format:
@@ -51,25 +53,28 @@ class Sparse(Source):
 
 
 class Compressed(Sparse):
-    """One sparse block of all the rows that are asked for. Its products use the threads."""
+    """In sparse blocks, which are small enough to be made dense for a Hessian.
 
-    def __init__(self, X: sparse.csr_array, layout: Layout) -> None:
-        super().__init__(X, Layout(layout.hosts, None, layout.room))
-        self.strips = layout.threads
+    If none will be formed, all the rows are `one` block, and it is the products that use threads.
+    """
+
+    def __init__(self, X: sparse.csr_array, layout: Layout, one: bool) -> None:
+        super().__init__(X, replace(layout, threads=1) if one else layout)
+        self.one, self.strips = one, layout.threads if one else 1
 
     def size(self, count: int, width: int, most: float = np.inf) -> int:
-        return max(count, 1)
+        return max(count, 1) if self.one else super().size(count, width, most)
 
     def bytes_per_row(self, dtype: np.dtype) -> float:
         return 0  # The budget has counted them.
 
     def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
-        (X, common), first = (
-            _partly_centred(self.X[as_slice(rows)], scaling),
-            int(scaling.intercept),
-        )
-        arrays = (X.data * scaling.inverse[X.indices]).astype(dtype), X.indices + first, X.indptr
-        stored = sparse.csr_array(arrays, (X.shape[0], len(common)))
+        X, common = _partly_centred(self.X[as_slice(rows)], scaling)
+        values = (X.data * scaling.inverse[X.indices]).astype(dtype)
+        stored = sparse.csr_array((values, X.indices, X.indptr), X.shape)
+        if scaling.intercept:
+            ones, common[0] = sparse.csr_array(np.ones((len(rows), 1), dtype)), 0
+            stored = sparse.hstack([ones, stored], "csr")
         return SparseBlock(Strips.of(stored, self.strips), common.astype(dtype))
 
 
@@ -77,7 +82,7 @@ class Scattered(Compressed):
     """The same on the first device, where the entries move once."""
 
     def __init__(self, X: sparse.csr_array, layout: Layout) -> None:
-        super().__init__(X, layout)
+        super().__init__(X, layout, one=True)
         assert layout.mesh
         self.mesh = Mesh(layout.mesh.devices[:1], (ROWS,))
         self.moved: Any = None
@@ -114,22 +119,45 @@ def _partly_centred(X: sparse.csr_array, scaling: Scaling) -> tuple[sparse.csr_a
 class SparseBlock:
     """The products of a `DenseBlock`, with the centring left implicit.
 
-    They run in SciPy, which on a CPU is several times faster than XLA's gather and scatter.
+    Each row is its stored entries plus `common`. Only an intercept brings centring, and its ones
+    are stored, so the first coefficient can take that part over. The products run in SciPy, which
+    on a CPU is several times faster than XLA's gather and scatter.
     """
 
     def __init__(self, stored: Strips, common: Host) -> None:
-        self.stored = stored
-        self.common = common  # what every row has besides its stored entries
+        self.stored, self.common = stored, common
+        self._single: dict[bytes, DenseBlock] = {}
+
+    def _into_first(self, theta: Host, dtype: np.dtype) -> Host:
+        flat = theta.reshape(-1, theta.shape[-1]).astype(dtype)
+        flat[:, 0] += flat @ self.common
+        return flat
+
+    def _from_first(self, sums: Host) -> Host:
+        sums += sums[:, :1] * self.common
+        return sums
 
     def predict(self, theta: Host) -> Host:
-        flat = theta.reshape(-1, theta.shape[-1]).astype(self.common.dtype, copy=False)
-        eta = self.stored.times(flat, False, (flat @ self.common, np.ones(self.stored.shape[0])))
+        eta = self.stored.times(self._into_first(theta, self.common.dtype), False)
         return eta.reshape(*theta.shape[:-1], -1)
 
     def combine(self, amounts: Host) -> Host:
         flat = amounts.reshape(-1, amounts.shape[-1]).astype(self.common.dtype, copy=False)
-        found = self.stored.times(flat, True, (flat.sum(axis=1), self.common))
-        return found.reshape(*amounts.shape[:-1], -1)
+        return self._from_first(self.stored.times(flat, True)).reshape(*amounts.shape[:-1], -1)
+
+    def there_and_back(self, normal: Normal, which: Host, vectors: Host) -> Host:
+        """`combine` of `predict` times some of the weights of a `Normal` of `stored`."""
+        flat = self._into_first(vectors, F64 if normal.grams else vectors.dtype)
+        found = self._from_first(normal.times(flat, which))
+        return found.astype(vectors.dtype, copy=False).reshape(vectors.shape)
+
+    def gram(self, weight: Host) -> Host:
+        """For a stand-in. Its centring may cancel digits that a proof needs: use `dense` there."""
+        gram = self.stored.gram(weight.astype(F64)).toarray()
+        return self._from_first(self._from_first(gram).T).astype(self.common.dtype, copy=False)
+
+    def dense(self) -> DenseBlock:
+        return DenseBlock(self.stored.whole().toarray() + self.common)
 
     @cached_property
     def _squared(self) -> "SparseBlock":
@@ -140,4 +168,8 @@ class SparseBlock:
         return self._squared
 
     def columns(self, index: Host) -> DenseBlock:
-        return DenseBlock(self.stored.columns(index) + self.common[index])
+        if len(index) > 1:
+            return DenseBlock(self.stored.columns(index) + self.common[index])
+        if (key := index.tobytes()) not in self._single:  # Nearly every step asks for the ones.
+            self._single = {key: DenseBlock(self.stored.columns(index) + self.common[index])}
+        return self._single[key]

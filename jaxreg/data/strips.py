@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from functools import partial, reduce
 from itertools import pairwise
-from operator import iadd
+from operator import iadd, imul
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.arrays import Host, batches, slices
 from jaxreg.runtime.threads import side_by_side
 
-# So many vectors share each visit to an entry. Fewer wait on memory, and more outgrow the cache.
-GROUP = 8
+# So many vectors share each visit to an entry, or more where the short ones fit a cache of so many
+# bytes. Fewer would wait on memory.
+GROUP, LARGEST_GROUP, CACHED = 8, 16, 1 << 20
+# They are transposed by runs of so many entries, which stay in the cache.
+RUN = 1 << 14
 
 
 class Strips(NamedTuple):
@@ -25,6 +28,7 @@ class Strips(NamedTuple):
     shape: tuple[int, int]
     strips: list[sparse.csr_array]
     spans: list[slice]
+    turned: list[sparse.csc_array]  # the strips' transposes, which share their entries
 
     @property
     def wide(self) -> bool:
@@ -36,7 +40,8 @@ class Strips(NamedTuple):
         work = tall.indptr + 4 * np.arange(len(tall.indptr))
         cuts = np.unique(np.searchsorted(work, np.linspace(0, work[-1], count + 1)))
         spans = [slice(*pair) for pair in pairwise(cuts)]
-        return Strips(matrix.shape, [tall[span] for span in spans], spans)
+        strips = [tall[span] for span in spans] if len(spans) > 1 else [tall]
+        return Strips(matrix.shape, strips, spans, [x.T for x in strips])
 
     def changed(self, change: Callable[[Host, Host], Host]) -> "Strips":
         """With `change(values, their columns)` in place of the stored values."""
@@ -45,7 +50,8 @@ class Strips(NamedTuple):
             j = np.repeat(np.r_[span], np.diff(x.indptr)) if self.wide else x.indices
             return sparse.csr_array((change(x.data, j), x.indices, x.indptr), x.shape)
 
-        return self._replace(strips=list(map(one, self.strips, self.spans)))
+        strips = list(map(one, self.strips, self.spans))
+        return self._replace(strips=strips, turned=[x.T for x in strips])
 
     def columns(self, index: Host) -> Host:
         """(rows, columns), dense."""
@@ -57,38 +63,78 @@ class Strips(NamedTuple):
             out[inside] = x[index[inside] - span.start].toarray()
         return out.T
 
-    def times(self, vectors: Host, transposed: bool, outer: tuple[Host, Host]) -> Host:
-        """Each of `vectors` times the matrix, plus its row of the outer product of `outer`."""
-        amounts, pattern = outer[0], outer[1].astype(vectors.dtype, copy=False)
-        out, numbers = np.empty((len(vectors), len(pattern)), vectors.dtype), range(len(self.spans))
+    @property
+    def entries(self) -> int:
+        return sum(x.nnz for x in self.strips)
 
-        def store(group: slice, span: slice, found: Host) -> None:
-            for place, lane in enumerate(range(group.start, group.stop)):
-                into = np.multiply(pattern[span], amounts[lane], out=out[lane, span])
-                into += found[:, place]
+    def groups(self, vectors: Host) -> list[slice]:
+        small = LARGEST_GROUP * min(self.shape) * vectors.itemsize <= CACHED
+        return batches(len(vectors), LARGEST_GROUP if small else GROUP)
 
-        def spread(group: slice, short: Host, i: int) -> None:
-            store(group, self.spans[i], self.strips[i] @ short)
+    def whole(self) -> sparse.csr_array:
+        stacked = self.strips[0] if len(self.strips) == 1 else sparse.vstack(self.strips, "csr")
+        return stacked.T.tocsr() if self.wide else stacked
 
-        def collect(group: slice, i: int) -> Host:
-            return self.strips[i].T @ _interleaved(vectors[group, self.spans[i]])
+    def pairs(self) -> float:
+        """How many multiplications `gram` takes."""
+        if self.wide:
+            counts = sum(np.bincount(x.indices, minlength=self.shape[0]) for x in self.strips)
+        else:
+            counts = np.concatenate([np.diff(x.indptr) for x in self.strips])
+        return np.square(counts, dtype=float).sum()
 
-        for group in batches(len(vectors), GROUP):
+    def gram(self, weight: Host) -> sparse.csr_array:
+        """Sᵀ·diag(weight)·S. A weight of 0 costs nothing."""
+        rows = np.flatnonzero(weight)
+        matrix = self.whole()[rows].astype(weight.dtype, copy=False)
+        transposed = matrix.T.tocsr()
+        matrix.data *= np.repeat(weight[rows], np.diff(matrix.indptr))
+        return transposed @ matrix
+
+    def _spread(self, short: Host, store: Callable[[slice, Host], None]) -> None:
+        def one(i: int) -> None:
+            store(self.spans[i], self.strips[i] @ short)
+
+        side_by_side(one, range(len(self.spans)), len(self.spans))
+
+    def _collect(self, long: Callable[[int], Host]) -> Host:
+        count = len(self.spans)
+        return reduce(iadd, side_by_side(lambda i: self.turned[i] @ long(i), range(count), count))
+
+    def _collect_from(self, vectors: Host) -> Host:
+        return self._collect(lambda i: interleaved(vectors[:, self.spans[i]]))
+
+    def times(self, vectors: Host, transposed: bool) -> Host:
+        """Each of `vectors` times the matrix."""
+        out = np.empty((len(vectors), self.shape[transposed]), vectors.dtype)
+        for group in self.groups(vectors):
             if transposed == self.wide:
-                task = partial(spread, group, _interleaved(vectors[group]))
-                side_by_side(task, numbers, len(numbers))
+                self._spread(interleaved(vectors[group]), partial(_store, out[group]))
             else:
-                sums = side_by_side(partial(collect, group), numbers, len(numbers))
-                store(group, slice(None), reduce(iadd, sums))
+                _store(out[group], slice(None), self._collect_from(vectors[group]))
         return out
 
+    def there_and_back(self, vectors: Host, weights: Host, out: Host) -> None:
+        """Sᵀ·diag(w)·S times one group of vectors, each with its own interleaved weights."""
+        if self.wide:
+            return self._spread(imul(self._collect_from(vectors), weights), partial(_store, out))
+        short = interleaved(vectors)
+        found = self._collect(lambda i: imul(self.strips[i] @ short, weights[self.spans[i]]))
+        _store(out, slice(None), found)
 
-def _interleaved(vectors: Host) -> Host:
+
+def _store(out: Host, span: slice, found: Host) -> None:
+    for some in slices(len(found), RUN):
+        out[:, span][:, some] = found[some, : len(out)].T
+
+
+def interleaved(vectors: Host) -> Host:
     """The transpose, filled up with zeros to whole registers, which is faster than without."""
     count, size = len(vectors), vectors.itemsize
     width = 1 if count == 1 else -(-count * size // 16) * 16 // size
-    out = np.zeros((vectors.shape[1], width), vectors.dtype)
-    # NumPy's own transposition is slower, with so short an inner loop.
-    for place, vector in enumerate(vectors):
-        out[:, place] = vector
+    out = np.empty((vectors.shape[1], width), vectors.dtype)
+    for some in slices(len(out), RUN):
+        # NumPy's own transposition is slower, with so short an inner loop.
+        for place in range(width):
+            out[some, place] = vectors[place, some] if place < count else 0
     return out

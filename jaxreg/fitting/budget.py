@@ -18,6 +18,9 @@ PER_ENTRY = 64
 PER_ROW, PER_FEATURE, FOLD_PER_ROW = 12, 16, 4
 # A lane on the matrix-free route keeps so many numbers for each class of each row and feature.
 LANE_PER_ROW, LANE_PER_FEATURE = 6, 20
+# A product with a stored entry costs as much as so many dense ones, and a row as four entries. The
+# matrix-free route takes about so many products with each.
+ENTRY, PRODUCTS = 25, 12_000
 # What a thread's tiles and other temporaries take.
 THREAD = 1 << 25
 # An X with fewer numbers than this repays neither threads nor a device.
@@ -65,7 +68,9 @@ def careful_bytes(shape: tuple[int, int]) -> float:
     return 8 * 8 * min(shape) * shape[1]
 
 
-def plan(X: Any, classes: int, memory: Memory, factorise: bool = False) -> Budget:
+def plan(
+    X: Any, classes: int, memory: Memory, factorise: bool = False, on_host: bool = True
+) -> Budget:
     """With `factorise`, sparse data gets a Gram matrix or kernel even where that is slower."""
     (m, n), stored, rows = X.shape, entries(X), hosts_of(X).most
     side, has_card = min(m, n + 1), memory.card < np.inf
@@ -74,10 +79,14 @@ def plan(X: Any, classes: int, memory: Memory, factorise: bool = False) -> Budge
     square = 8 * side**2
     squares = Memory(fixed + least + SQUARES * square, least + SQUARES_ON_CARD * square)
 
-    # A product with a sparse entry costs as much as tens of dense ones, and thousands are taken.
-    worthwhile = factorise or stored is None or m * n * side <= 1e6 * (stored + n)
+    worthwhile = factorise or stored is None or m * n * side <= PRODUCTS * ENTRY * (stored + n)
     matrix_free = squares.host > memory.host or squares.card > memory.card or not worthwhile
-    compressed = matrix_free and stored is not None
+    compressed = stored is not None and matrix_free
+    if stored is not None and on_host and not matrix_free:
+        # Without room for dense copies, each pass would have to make them.
+        cramped = squares.host + 12 * rows * n + SCRATCH > memory.host and 4 * stored < m * n
+        compressed = cramped or ENTRY * (stored + 4 * m) < m * n
+        compressed &= squares.host + PER_ENTRY * rows / m * stored <= memory.host
     lane = 8 * classes * (LANE_PER_FEATURE * n + LANE_PER_ROW * rows) * matrix_free
     of_entries = PER_ENTRY * rows / m * (stored or 0) * compressed
     fixed += of_entries + SQUARES * square * (not matrix_free)
@@ -89,8 +98,8 @@ def plan(X: Any, classes: int, memory: Memory, factorise: bool = False) -> Budge
     left = on_card - batch if has_card else spare - min(batch, spare / 2)
     whole = rows * n * np.dtype(X.dtype).itemsize
     resident = has_card and whole <= left and is_array(X)
-    # Float32 serves a search, and float64 the proofs. A sparse X is made dense block by block.
-    copy = rows * (n + 1) * (stored is None)
+    # Float32 serves a search, and float64 the proofs.
+    copy = rows * (n + 1) * (not compressed)
     fits = [size * copy for size in (12, 8, 4) if size * copy <= left - resident * whole]
     copies = max(fits, default=0)
     spare -= 0 if has_card else copies

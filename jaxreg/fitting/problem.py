@@ -50,7 +50,7 @@ class Problem:
         budget, setup = self.budget, self.setup
         mesh = Mesh(self.devices, (ROWS,)) if self.devices else None
         layout = Layout(self.hosts, mesh, budget.room, 1 if mesh else budget.threads)
-        source = open_source(self.X, layout, budget.compressed, budget.resident)
+        source = open_source(self.X, layout, budget.compressed, budget.resident, budget.matrix_free)
         return Design(source, self.weight, setup.fit_intercept, setup.feature_names)
 
     @contextmanager
@@ -67,7 +67,7 @@ class Problem:
             remedy = "or use fewer rows or features. K folds at a positive λ need no factorisation"
             host, card = self.budget.squares
             self.budget.require(host, f"{what} factorises X, which", remedy, card)
-            self.budget = plan(self.X, self.columns, self.budget.memory, factorise=True)
+            self.budget = plan(self.X, self.columns, self.budget.memory, True, not self.devices)
             self.scratch = self.budget.scratch
             vars(self).pop("design", None)
 
@@ -237,7 +237,8 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
     asked = inputs.as_bytes(given["memory"])
     # Processes have already agreed on theirs.
     memory = X.memory if isinstance(X, Split) else available(asked, devices)
-    budget = plan(X, 1, memory)  # A job that is far too large is refused before y is read.
+    # A job that is far too large is refused before y is read.
+    budget = plan(X, 1, memory, on_host=not devices)
     response = encode(likelihood, y, m, hosts=hosts)
     weight = inputs.as_weights(given["sample_weight"], m, hosts)
     by_class = class_weights(given["class_weight"], response, weight, hosts)
@@ -245,7 +246,7 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         weight, by_class = weight * by_class[0, response.values[:, 0]], None
     outputs = len(response.classes) if likelihood.joint else response.values.shape[1]  # type: ignore[arg-type]
     if likelihood.joint:
-        budget = plan(X, outputs, memory)
+        budget = plan(X, outputs, memory, on_host=not devices)
     tol = given["tol"]
     tol = (1e-6 if dtype == np.float64 else 1e-3) if tol is None else positive_number("tol", tol)
     setup = Setup(

@@ -4,6 +4,8 @@ Those come as `Likelihood.curvature` gives them, (..., classes, rows): the secon
 class, and for several the probabilities p, which stand for diag(p) − p·pᵀ.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -29,8 +31,9 @@ def bend(curvature: Tensor, along: Tensor) -> Tensor:
     return curvature * along
 
 
-def joint_hessians(block: DenseBlock, curvature: Tensor, weight: Tensor) -> Tensor:
+def joint_hessians(block: Any, curvature: Tensor, weight: Tensor) -> Tensor:
     """(lanes, classes·width, classes·width): a block's share, for weights (lanes, rows)."""
+    block = block.dense()
     xp, classes, columns = namespace(curvature), curvature.shape[1], block.matrix.T
 
     def one(lane: tuple[Tensor, Tensor]) -> Tensor:

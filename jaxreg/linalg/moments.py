@@ -46,7 +46,7 @@ def moments(
         sums: dict[int, Moments] = {}
         for i, part in some:
             rows = layout.put(part.masked(response(part.rows)), 1), layout.put(part.take(weight), 0)
-            found = staged(_of_block, gram)(frame.load(part.rows), *rows)
+            found = staged(_of_block, gram)(frame.load(part.rows).dense(), *rows)
             # On a device, the next block is read while this one is summed, and no more pile up.
             sums[i] = add_trees(jax.block_until_ready(sums[i]), found) if i in sums else found
             tick()

@@ -111,7 +111,7 @@ class Spectrum(Axes):
 
     def load(self, rows: Host, dtype: np.dtype = F64) -> DenseBlock:
         return DenseBlock(
-            matmul(self.design.load(rows).matrix, self.basis).astype(dtype, copy=False)
+            matmul(self.design.load(rows).dense().matrix, self.basis).astype(dtype, copy=False)
         )
 
     def lift(self, coords: Tensor) -> Host:

@@ -172,6 +172,7 @@ class Problems:
         # A caller's η may need all its digits.
         self.suits_float32 = not cancels and likelihood.rate is not None
         self._split: dict[Any, list[Rows]] = {}
+        self.constant: dict[np.dtype, Any] = {}  # the rows' curvature, where θ does not change it
 
     def ridge(self, lanes: Lanes) -> Host:
         return (lanes.lam[:, None] * self.factor[lanes.problem])[:, None]

@@ -5,10 +5,13 @@ Hessian or, where there is no room for one, its diagonal once the free columns a
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.data.normal import Normal
+from jaxreg.data.sparse import Compressed, SparseBlock
 from jaxreg.linalg.conjugate import Linear, conjugate_gradients
 from jaxreg.linalg.factor import Inverse
 from jaxreg.linalg.hessians import bend, own_curvature
@@ -48,8 +51,19 @@ def _curvature(loss: Loss, block: Any, rows: Rows, problem: Tensor, theta: Tenso
     return xp.concatenate([curvature, xp.broadcast_to(weight, curvature[:, :1].shape)], axis=1)
 
 
-def _product(block: Any, curvature: Tensor, lanes: Any, vector: Tensor) -> Tensor:
-    curvature, along = curvature[lanes], block.predict(vector)
+def _prepared(room: float, block: Any, curvature: Tensor) -> Any:
+    """A sparse block on the host takes both products at once."""
+    fused = isinstance(block, SparseBlock) and curvature.shape[1] == 1
+    return Normal(block.stored, curvature[:, 0], room) if fused else curvature
+
+
+def _product(block: Any, curvature: Any, lanes: Any, vector: Tensor) -> Tensor:
+    if isinstance(curvature, Normal):
+        return block.there_and_back(curvature, lanes, vector)
+    curvature, along = (
+        curvature[as_slice(lanes) if on_host(vector) else lanes],
+        block.predict(vector),
+    )
     if curvature.shape[1] == 1:
         along *= curvature
         return block.combine(along)
@@ -82,8 +96,8 @@ class _Diagonal(NamedTuple):
     coupling: Tensor  # (lanes, classes, free columns or 0, width): B⁻¹C
 
     @staticmethod
-    def of(rank: float, sums: tuple[Tensor, ...], ridge: Tensor, free: Tensor) -> "_Diagonal":
-        (diagonal, grams, rows), limits = sums, np.finfo(ridge.dtype)
+    def of(rank: float, sums: Any, own: Tensor, ridge: Tensor, free: Tensor) -> "_Diagonal":
+        (diagonal, grams, rows), limits = (x[own] for x in sums), np.finfo(ridge.dtype)
         # Free columns may depend on each other, or be constant.
         floor = diagonal[..., free].max(axis=-1, keepdims=True, initial=0)
         root = Inverse.of(grams, ridge[..., free] + 64 * len(free) * limits.eps * floor).whitening
@@ -115,34 +129,59 @@ def _with_penalty(bent: Tensor, ridge: Tensor, vector: Tensor) -> Tensor:
     return bent
 
 
+class _Rows:
+    """Some lanes' curvature on the rows, in one precision, and the sums that depend on it alone."""
+
+    def __init__(self, problems: Problems, problem: Host, theta: Tensor, room: float = 0) -> None:
+        data, dtype = self.data, self.dtype = problems.data, theta.dtype
+        term, piece = staged(_curvature, problems.loss), problems.loss.tile.rows(len(theta))
+        self.curvature = data.map(term, dtype, problems.split(dtype), problem, theta, piece=piece)
+        self.prepared, self._sums = self.curvature, {}  # type: ignore[var-annotated]
+        if isinstance(data.layout, Compressed) and not data.layout.mesh:
+            self.prepared = data.map(
+                partial(_prepared, room / len(data.parts)), dtype, self.curvature
+            )
+
+    def diagonal_sums(self, free: Host) -> Any:
+        if (key := free.tobytes()) not in self._sums:
+            term = staged(_diagonal_sums)
+            self._sums[key] = self.data.sum(term, self.dtype, self.curvature, free, piece=1024)
+        return self._sums[key]
+
+
 class Hessian:
     """That of m·J at θ, as a product in θ's precision. Its vectors are where the data is."""
 
     def __init__(self, problems: Problems, lanes: Lanes, theta: Tensor) -> None:
-        self.data, self.dtype, self.tile = problems.data, theta.dtype, problems.loss.tile
+        self.data, self.dtype = problems.data, theta.dtype
         ridge = problems.ridge(lanes).astype(self.dtype)
         self.free = np.flatnonzero((ridge == 0).any(axis=(0, 1)))[:MOST_FREE]
         self.ridge, self.products = self.data.layout.put(ridge), 0
-        term = staged(_curvature, problems.loss)
-        rows = problems.split(self.dtype)
-        piece = self.tile.rows(len(theta))
-        self.curvature = self.data.map(term, self.dtype, rows, lanes.problem, theta, piece=piece)
+        if not problems.likelihood.quadratic:
+            self.rows, self.own = _Rows(problems, lanes.problem, theta), np.arange(len(theta))
+            return
+        if self.dtype not in problems.constant:  # The same at every θ and λ.
+            every, room = np.arange(len(problems.factor)), 32 * self.data.layout.room
+            zero = np.zeros((len(every), *theta.shape[1:]), self.dtype)
+            problems.constant[self.dtype] = _Rows(problems, every, zero, room)
+        self.rows, self.own = problems.constant[self.dtype], lanes.problem
 
     def times(self, vector: Tensor, lanes: Host) -> Tensor:
         """For the vectors of some of the lanes."""
         self.products += 1
-        own = as_slice(lanes) if on_host(vector) else lanes
-        piece = max((1 << 17) // math.prod(vector.shape[:2]), 512)
-        bent = self.data.sum(staged(_product), self.dtype, self.curvature, own, vector, piece=piece)
+        term, piece = staged(_product), max((1 << 17) // math.prod(vector.shape[:2]), 512)
+        bent = self.data.sum(
+            term, self.dtype, self.rows.prepared, self.own[lanes], vector, piece=piece
+        )
         return staged(_with_penalty)(bent, _of(self.ridge, lanes), vector)
 
     def diagonal(self) -> Linear:
         """A preconditioner that needs no matrix."""
-        data, free = self.data, self.free
-        sums = data.sum(staged(_diagonal_sums), self.dtype, self.curvature, free, piece=1024)
         # On wide data the diagonal overstates: most directions have only the penalty's curvature.
-        rank = float(np.clip(data.shape[0] / data.shape[1], 1 / 4, 1))
-        found = staged(_Diagonal.of, rank)(sums, self.ridge, free)
+        rank, free = float(np.clip(self.data.shape[0] / self.data.shape[1], 1 / 4, 1)), self.free
+        found = staged(_Diagonal.of, rank)(
+            self.rows.diagonal_sums(free), self.own, self.ridge, free
+        )
         return lambda residual, lanes: staged(_Diagonal.times)(
             _Diagonal(*(_of(part, lanes) for part in found)), residual, free
         )
@@ -171,6 +210,7 @@ class Conjugate:
     ) -> None:
         self.problems, self.lanes, self.dtype, self.matrices = problems, lanes, dtype, matrices
         self.work = 0.0
+        self.last: tuple[Any, ...] = (None,)  # θ, and its Hessian and preconditioner
 
     def solve(self, places: Host, theta: Tensor, grad: Tensor, reduction: Host) -> Tensor:
         """A lane with a reduction of 1 needs no step, but gets one where that takes no pass."""
@@ -183,6 +223,8 @@ class Conjugate:
         if layout.mesh:
             found = self._solve(places, theta, layout.put(grad), reduction, step)
             return np.asarray(found) if on_host(grad) else found
+        if moving.all():
+            return self._solve(places, theta, grad, reduction, step)
         some = as_slice(np.flatnonzero(moving))
         step[some] = self._solve(*(x[some] for x in (places, theta, grad, reduction, step)))
         return step
@@ -190,15 +232,20 @@ class Conjugate:
     def _solve(
         self, places: Host, theta: Tensor, grad: Tensor, reduction: Host, others: Tensor
     ) -> Tensor:
-        theta, grad, size = staged(_unit, self.dtype)(theta, grad)
-        hessian = Hessian(self.problems, self.lanes.only(places), theta)
+        rough, grad, size = staged(_unit, self.dtype)(theta, grad)
 
         def by_matrices(residual: Tensor, lanes: Host) -> Tensor:
-            return self.matrices.solve(places[lanes], theta, residual, reduction)
+            return self.matrices.solve(places[lanes], rough, residual, reduction)
 
+        if self.last[0] is not theta:  # A step may solve for two gradients.
+            self.last = (None,)  # Or two would count against the memory.
+            hessian = Hessian(self.problems, self.lanes.only(places), rough)
+            self.last = theta, hessian, None if self.matrices else hessian.diagonal()
+        _, hessian, diagonal = self.last
+        hessian.products = 0
         step, _ = conjugate_gradients(
             hessian.times,
-            by_matrices if self.matrices else hessian.diagonal(),
+            diagonal or by_matrices,
             grad,
             np.maximum(reduction, 100 * np.finfo(self.dtype).eps).astype(self.dtype),
             MOST_WITH_MATRIX if self.matrices else MOST_STEPS,

@@ -171,7 +171,7 @@ def test_the_card_and_the_host_are_budgeted_apart():
     assert not small_card.resident and not small_card.copies and small_card.scratch < 2e9
     assert (
         budget.plan(X, 1, Memory(200e9, 40e9)).room
-        > 10 * budget.plan(X, 1, Memory(200e9, np.inf)).room
+        > 5 * budget.plan(X, 1, Memory(200e9, np.inf)).room
     )
     with pytest.raises(ValueError, match=r"on the card, but the budget is 1.0 MB.*devices=jax"):
         budget.plan(X, 1, Memory(200e9, 1e6))

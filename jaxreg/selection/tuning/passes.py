@@ -71,12 +71,12 @@ def _left_out_rows(loss: Loss, block: Any, rows: Rows, theta: Tensor, root: Tens
 
 def _through_inverse(block: Any, parts: Tensor) -> tuple[Tensor, Tensor]:
     """The loss's derivatives in θ and in H⁻¹."""
-    return block.combine(parts[1]), block.combine(block.matrix.T * parts[2])
+    return block.combine(parts[1]), block.combine(block.dense().matrix.T * parts[2])
 
 
 def _through_hessian(block: Any, parts: Tensor, matrix: Tensor) -> Tensor:
     """The derivative of trace(matrix · H) in θ."""
-    return block.combine(parts[3] * (block.predict(matrix) * block.matrix.T).sum(axis=0))
+    return block.combine(parts[3] * (block.predict(matrix) * block.dense().matrix.T).sum(axis=0))
 
 
 class Fits:
