@@ -1,4 +1,4 @@
-"""The GPU run, in under ten minutes: jaxreg's workloads, the tests, then the peers.
+"""The GPU run, in under ten minutes: jaxreg's workloads, the real data, the tests, then the peers.
 
 Whatever does not fit in the time is reported as skipped. scikit-learn and himalaya need PyTorch,
 here or in the environment whose Python is named by JAXREG_TORCH_PYTHON.
@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import machine, tables
+from benchmarks import machine, real, tables
 from benchmarks.libraries import LIBRARIES, Library
 from benchmarks.results import Results
 from benchmarks.runner import Runner
@@ -24,7 +24,7 @@ from benchmarks.supervisor import ROOT, Limits
 from benchmarks.workloads import SHAPES, WORKLOADS, Workload, suite
 
 TOTAL_SECONDS = 560
-TEST_SECONDS = 150
+TEST_SECONDS = REAL_SECONDS = 150
 CALL_SECONDS = 60
 PEER_CALL_SECONDS = 20
 
@@ -55,13 +55,13 @@ def find_device() -> dict[str, Any]:
     return json.loads(found.stdout.splitlines()[-1])
 
 
-def run_tests(paths: list[str], log: Path, seconds: float) -> str:
+def run_module(arguments: list[str], log: Path, seconds: float) -> str:
     """One of "passed", "failed" and "not finished"."""
-    # The tests start processes of their own, which need room on the card.
+    # It starts processes of its own, which need room on the card.
     environment = {"XLA_FLAGS": "", **os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with log.open("w") as file:
-        tests = subprocess.Popen(
-            [sys.executable, "-m", "pytest", "-v", "-n", str(min(machine.cores(), 8)), *paths],
+        child = subprocess.Popen(
+            [sys.executable, "-m", *arguments],
             cwd=ROOT,
             env=environment,
             stdout=file,
@@ -69,12 +69,12 @@ def run_tests(paths: list[str], log: Path, seconds: float) -> str:
             start_new_session=True,
         )
     try:
-        return "failed" if tests.wait(max(seconds, 0)) else "passed"
+        return "failed" if child.wait(max(seconds, 0)) else "passed"
     except subprocess.TimeoutExpired:
         return "not finished"
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(tests.pid, signal.SIGKILL)
+            os.killpg(child.pid, signal.SIGKILL)
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -107,12 +107,18 @@ def main(arguments: list[str] | None = None) -> int:
         matmul_rate=device["rates"].__getitem__,
     )
     runner.path.unlink(missing_ok=True)
+    (typed := options.output / "real.json").unlink(missing_ok=True)
     tests = "not run"
     try:
         runner.run((workload, {"jaxreg": LIBRARIES["jaxreg"]}) for workload in workloads)
+        sets = ["diabetes"] if options.rehearse else list(real.TARGETS)
+        first_calls = ["benchmarks.real", "--libraries", "jaxreg", "--output", str(typed), "--sets"]
+        seconds = min(REAL_SECONDS, deadline - time.monotonic())
+        run_module([*first_calls, *sets], options.output / "real.log", seconds)
         if options.tests != []:
             seconds = min(TEST_SECONDS, deadline - time.monotonic())
-            tests = run_tests(options.tests or [], options.output / "tests.log", seconds)
+            command = ["pytest", "-v", "-n", str(min(machine.cores(), 8)), *(options.tests or [])]
+            tests = run_module(command, options.output / "tests.log", seconds)
         runner.limits = runner.limits._replace(seconds=PEER_CALL_SECONDS)
         runner.run((workload, peers(workload, torch_device)) for workload in workloads)
     finally:
@@ -121,7 +127,12 @@ def main(arguments: list[str] | None = None) -> int:
         results = Results.load(runner.path)
         title = f"{'Rehearsal' if options.rehearse else 'Run'} on {device['kind']}. Tests: {tests}."
         report = "\n\n".join(
-            [title, tables.summary(results, shown), tables.details(results, shown)]
+            [
+                title,
+                tables.summary(results, shown),
+                tables.details(results, shown),
+                real.details(Results.load(typed)),
+            ]
         )
         (options.output / "report.md").write_text(report + "\n", encoding="utf-8")
         print(f"\n{report}")

@@ -7,15 +7,18 @@ With one device, a sharded X takes the devices' path but is not split.
 
 import sys
 from contextlib import ExitStack
+from itertools import pairwise
 from unittest import mock
 
 import fuzz
 import jax
 import numpy as np
 import pandas as pd
+import reference
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from samples import Stored
 from scipy import sparse
+from together import on_hosts
 
 from jaxreg.fitting import budget, problem
 
@@ -46,12 +49,31 @@ KINDS = {
     "dense, matrix-free": (np.asfortranarray, "matrix-free"),
     "stored": (Stored, "chosen"),
     "streamed": (Stored, "chosen"),
+    "three hosts": (np.asarray, "chosen"),
+    "three hosts, sparse": (sparse.csr_array, "matrix-free"),
     "sharded": (sharded, "device"),
+    "moved to a device": (np.asarray, "device"),
+    "sparse on a device": (sparse.csr_array, "device, matrix-free"),
 }
+# A case on a device compiles for some seconds, so those are drawn less often.
+CHANCES = np.array([0.2 if "device" in route else 1 for _, route in KINDS.values()])
 
 
 def kind_of(seed):
-    return list(KINDS)[np.random.default_rng([seed, 2]).integers(len(KINDS))]
+    return np.random.default_rng([seed, 2]).choice(list(KINDS), p=CHANCES / CHANCES.sum()).item()
+
+
+def on_three_hosts(case, run=fuzz.run):
+    """The last host's result."""
+    cuts = np.sort(np.random.default_rng(len(case.Y)).choice(len(case.Y) - 1, 2, replace=False))
+    runs = [slice(*pair) for pair in pairwise([0, *cuts + 1, len(case.Y)])]
+
+    def job(process):
+        rows = runs[process]
+        own = {"X": case.X[rows], "Y": case.Y[rows], "labels": case.labels[rows]}
+        return run(case._replace(**own, options=reference.on_rows(case.options, rows)))
+
+    return [future.result() for future in on_hosts(3, job)[0]][-1]
 
 
 def draw(seed):
@@ -75,6 +97,8 @@ def judge(seed, route="chosen"):
             )
         if kind == "streamed":
             patches.enter_context(mock.patch.object(problem, "plan", without_copies))
+        if "hosts" in kind:
+            patches.enter_context(mock.patch.object(fuzz, "run", on_three_hosts))
         verdict, reason = fuzz.judge_case(
             case, seed, own_route if route == "chosen" else route, hold
         )

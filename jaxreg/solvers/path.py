@@ -112,11 +112,7 @@ class Path:
         rest, solved = np.setdiff1d(np.arange(len(x)), first), []
         fine = len(rest) > len(first)
         cheaper = driver.gradient_dtype(CLOSER) == F32 and not driver.problems.loss.tile.double
-        closer = (
-            [CLOSER]
-            if goal.proved and cheaper and driver.kind <= Kind.OWN and not self.together
-            else []
-        )
+        closer = [CLOSER] * (goal.proved and cheaper and driver.kind <= Kind.OWN)
 
         def solve(some: Host, guess: Host, *goals: Goal) -> Solution:
             return self._minimise(lams[some], problems, guess, spent[some][:, problems], *goals)

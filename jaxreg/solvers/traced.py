@@ -24,7 +24,7 @@ from jaxreg.model.penalty import penalty, pull
 from jaxreg.runtime.arrays import centred, each, even, matmul, noise, weighted, weighted_sum
 from jaxreg.runtime.programs import Tile
 from jaxreg.solvers.lanes import Loss, Rows, gradient_sums, predictors
-from jaxreg.solvers.step import STALL, Point, State, advance, begin
+from jaxreg.solvers.step import STALL, Point, State, advance, begin, rounding
 
 NEWTON_STEPS = 100
 # Conjugate gradient steps: for a Newton step, which may be rough, and for a solve that may not.
@@ -197,7 +197,7 @@ class Newton:
         sizes = weighted_sum(
             jnp.abs(self.loss.slope_and_loss(hessian.eta, self.rows.y)[1]), self.rows.weight
         )
-        slack = jnp.where(now.active, 64 * self.eps * (sizes + jnp.abs(value)), jnp.nan)
+        slack = jnp.where(now.active, rounding(value, sizes / 2, value.dtype), jnp.nan)
         state, accept = advance(0, now.state, Point(theta, value, grad, step), slack)
 
         error = jnp.where(accept, hessian.error(theta, jnp.abs(step) + blur), now.error)

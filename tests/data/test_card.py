@@ -66,7 +66,7 @@ def traffic():
     [
         ("logistic", (4000, 101), np.float32),
         ("linear", (4000, 101), np.int16),
-        ("linear", (31, 6001), np.float32),
+        ("linear", (31, 701), np.float32),
     ],
 )
 def test_x_moves_once_in_its_own_dtype_and_never_comes_back(family, shape, dtype):

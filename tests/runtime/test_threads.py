@@ -65,7 +65,7 @@ def test_threads_give_the_reference_answer(handed_over, family, shape, standardi
 
 def test_a_tight_budget_or_a_limit_on_blas_keeps_to_one_thread(handed_over):
     X, y = reference.make_data("linear", 24, 40)
-    jaxreg.cross_validate(X, y, LAMS, cv=3, memory=6e8)
+    jaxreg.cross_validate(X, y, LAMS, cv=3, memory=6e7)
     with threadpool_limits(1, "blas"):
         jaxreg.cross_validate(X, y, LAMS, cv=3)
     assert not handed_over
