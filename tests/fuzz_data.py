@@ -55,8 +55,11 @@ KINDS = {
     "moved to a device": (np.asarray, "device"),
     "sparse on a device": (sparse.csr_array, "device, matrix-free"),
 }
-# A case on a device compiles for some seconds, so those are drawn less often.
-CHANCES = np.array([0.2 if "device" in route else 1 for _, route in KINDS.values()])
+# A case takes seconds where it compiles for a device, or each product is an exchange, so those are
+# drawn less often.
+CHANCES = np.array(
+    [0.15 if "device" in route or "hosts," in kind else 1 for kind, (_, route) in KINDS.items()]
+)
 
 
 def kind_of(seed):
@@ -86,9 +89,9 @@ def draw(seed):
     return case._replace(X=case.X * (rng.random((m, n)) < density), options=options)
 
 
-def judge(seed, route="chosen"):
+def judge(seed, route="chosen", kind=None):
     """`route` replaces the one that goes with the seed's kind of X."""
-    case, kind = draw(seed), kind_of(seed)
+    case, kind = draw(seed), kind or kind_of(seed)
     hold, own_route = KINDS[kind]
     with ExitStack() as patches:
         if hold is Stored:

@@ -11,9 +11,11 @@ from unittest import mock
 import numpy as np
 
 from jaxreg.fitting import options
-from jaxreg.runtime.link import Link
+from jaxreg.runtime.link import ITEMS, Link, pack, unpack
 
 BY_ROW = ("sample_weight", "offset", "groups", "cv")
+# Python 3.11 cannot parse the headers of two .npy files at once.
+PARSING = threading.Lock()
 
 # Python 3.11 has one lock for a cached property of all instances, which processes do not share.
 for item in gc.get_objects():
@@ -32,6 +34,11 @@ class ThreadLink(Link):
         stacked = np.stack(self.board)
         self.barrier.wait()
         return stacked
+
+    def collect(self, item):
+        messages = self._exchange(ITEMS, pack(item))
+        with PARSING:
+            return list(map(unpack, messages))
 
     def add(self, vector):
         return self.stack(vector).sum(axis=0)

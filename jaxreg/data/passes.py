@@ -104,7 +104,7 @@ class Data:
                 found = term(block, own, *args)
                 # Waiting for the block before lets this one be summed while the next is read.
                 ready = jax.block_until_ready(sums) if self.layout.mesh else sums
-                sums = found if sums is None else add_trees(ready, found)
+                sums = found if sums is None else staged(add_trees)(ready, found)
             return sums
 
         first, *others = self._run(total, dtype, rows, piece)

@@ -19,7 +19,7 @@ from jaxreg.runtime.arrays import (
     unflattened,
 )
 
-MOST_PROGRAMS = 64
+MOST_PROGRAMS = 256  # A search on a device takes about a hundred.
 # The numbers in a tile. Fewer would not repay the call, and more would outgrow the cache.
 TILE, RUN = 1 << 18, 128
 # A tile is one thread's work. Split among XLA's threads, it takes up to twice the CPU time.

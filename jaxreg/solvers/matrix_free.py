@@ -17,6 +17,7 @@ from jaxreg.linalg.factor import Inverse
 from jaxreg.linalg.hessians import bend, own_curvature
 from jaxreg.model.penalty import pull
 from jaxreg.runtime.arrays import (
+    F64,
     Host,
     Tensor,
     as_slice,
@@ -251,4 +252,6 @@ class Conjugate:
             MOST_WITH_MATRIX if self.matrices else MOST_STEPS,
         )
         self.work = hessian.products / 2
+        if hessian.products == MOST_STEPS:  # Rounding delays them, on a Hessian that is so uneven.
+            self.dtype, self.last = F64, (None,)
         return staged(_scaled_back)(step, size, reduction < 1, others)
