@@ -81,7 +81,8 @@ def open_source(
     """With `compressed`, blocks stay sparse. With `resident`, X moves to the devices whole."""
     X = X.own if isinstance(X, Split) else X
     if compressed:
-        return Scattered(X, layout) if layout.mesh else Compressed(X, layout, one=matrix_free)
+        on_card = layout.mesh and layout.mesh.devices[0].platform not in HOST_PLATFORMS
+        return Scattered(X, layout) if on_card else Compressed(X, layout, one=matrix_free)
     if isinstance(X, jax.Array):
         if layout.mesh and len(X) % layout.devices == 0:
             return Sharded(X, layout)

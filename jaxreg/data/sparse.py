@@ -59,7 +59,7 @@ class Compressed(Sparse):
     """
 
     def __init__(self, X: sparse.csr_array, layout: Layout, one: bool) -> None:
-        super().__init__(X, replace(layout, threads=1) if one else layout)
+        super().__init__(X, replace(layout, mesh=None, threads=1) if one else layout)
         self.one, self.strips = one, layout.threads if one else 1
 
     def size(self, count: int, width: int, most: float = np.inf) -> int:

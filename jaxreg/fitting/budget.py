@@ -47,8 +47,11 @@ class Budget(NamedTuple):
         """How many numbers one block may hold."""
         return self.scratch / 8 / 12 / self.threads
 
-    def has_room_for_care(self, shape: tuple[int, int]) -> bool:
-        return not self.matrix_free and careful_bytes(shape) <= self.memory.host
+    def has_room_for_care(self, rows: int, shape: tuple[int, int], free: int) -> bool:
+        """For orthogonal axes, or on the matrix-free route for so many orthogonal free columns."""
+        if self.matrix_free:
+            return free > 1 and 8 * 4 * rows * free <= self.scratch
+        return careful_bytes(shape) <= self.memory.host
 
     def require(self, needed: float, what: str, remedy: str, on_card: float = 0) -> None:
         for size, has, place in zip(

@@ -1,7 +1,7 @@
 """The families without a closed form: the problems in batches that fit the memory, along λ.
 
 A lane that rounding stops is tried again in its fold's own orthogonal axes, where collinear columns
-do no harm.
+do no harm. Without room for those, only the free columns are made orthogonal.
 """
 
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from jaxreg.fitting.paths import LOSS_ERROR, Accuracy, Piece, for_targets, is_de
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.spectra import Spectra
 from jaxreg.linalg.spectral import Axes
+from jaxreg.linalg.whitened import Whitened
 from jaxreg.runtime.arrays import Host, as_slice, batches, even
 from jaxreg.solvers.ahead import Ahead
 from jaxreg.solvers.audit import was_misled
@@ -98,6 +99,7 @@ class Iterative:
         size = folds.size * problem.targets * (8 * FOLD_PER_ROW * m + 16 * self.theta_bytes)
         size += self.apart * len(self.batches) * 8 * 4 * problem.hosts.rows**2
         self.keep = len(self.batches) == 1 or size <= problem.scratch / 2
+        self.free = np.flatnonzero(problem.design.widen(problem.setup.penalty_factor) == 0)
         self.kept: dict[int, _Batch] = {}
         self.last = np.inf  # the λ from which to look ahead
         self.proving = self.misled = False  # whether a search has given up estimates, and should
@@ -189,7 +191,9 @@ class _Batch:
         problem, near = self.solver.problem, self.solver.near
         near = None if near is None else near[self.targets][self.target]
         solved = self.path.solve(lams, problems, goal, near)
-        careful = problem.budget.has_room_for_care(problem.design.shape)
+        careful = problem.budget.has_room_for_care(
+            problem.hosts.most, problem.design.shape, len(self.solver.free)
+        )
         for places, found in (
             self._guesses(lams, problems) if accuracy == Accuracy.AHEAD else solved
         ):
@@ -210,8 +214,12 @@ class _Batch:
 
     def _carefully(self, one: Host, places: Host, lams: Host, goal: Goal) -> Iterator[Piece]:
         problem = self.solver.problem
-        axes = Spectra(problem).careful(self.rows.weight[one[0]])
-        path = self._path(Data(axes, problem.scratch / 2, beside=problem.beside(len(places))), one)
+        frame: Frame
+        if problem.budget.matrix_free:
+            frame = Whitened(problem.design, self.rows.weight[one[0]], self.solver.free)
+        else:
+            frame = Spectra(problem).careful(self.rows.weight[one[0]])
+        path = self._path(Data(frame, problem.scratch / 2, beside=problem.beside(len(places))), one)
         for some, found in path.solve(lams[places][:, one], np.arange(1), goal):
             yield self._piece(path, one, places[some], found, lams)
 

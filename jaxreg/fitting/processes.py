@@ -61,7 +61,7 @@ def _share(X: Any, names: inputs.Names, arguments: dict[str, Any]) -> Share:
         "X's columns": (X.shape[1], names and list(map(str, names))),
         "whether X is sparse": entries(X) is None,
         "X's dtype": np.dtype(X.dtype).str,
-        "their number of devices": len(devices or ()),
+        "whether they use devices": bool(devices),
     }
     for name, value in arguments.items():
         if name in BY_ROW and _has_rows(name, value):

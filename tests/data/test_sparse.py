@@ -1,15 +1,19 @@
 """Sparse X gives the dense answers, by either route, and is never made dense whole."""
 
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 import reference
-from samples import LAMS, any_best_lam, assert_solves, options, sample, thirds
+import routes
+from samples import LAMS, any_best_lam, assert_solves, each_family, options, sample, thirds
 from scipy import sparse
 
 import jaxreg
+from jaxreg.data.normal import Normal
+from jaxreg.data.sparse import SparseBlock
 from jaxreg.estimators import Ridge
 
 pytestmark = any_best_lam
@@ -90,6 +94,53 @@ def test_the_matrix_free_route_solves_every_fold(family, plain):
     coef, intercept = reference.solve(X, y, lams[1], family, weight * (folds != 0), **given)
     losses = reference.held_out_loss(family, X @ coef + intercept + given.get("offset", 0), y)
     assert result.loss[0, 1] == pytest.approx(np.average(losses, weights=weight * (folds == 0)))
+
+
+@each_family
+@pytest.mark.parametrize("others", [0, 9], ids=["eliminated", "in a block"])
+def test_free_columns_that_nearly_depend_on_each_other_are_fitted_to_tol(family, others):
+    X, y = reference.make_data(family, 300, 40)
+    # Over just a decade, softmax's bound on the rounding exceeds `tol`, for dense X too.
+    first = 1990 if family == "softmax" else 2010
+    year = np.random.default_rng(1).integers(first, 2021, (300, 1)) * 1.0
+    X = np.c_[year ** [1, 2, 3], X[:, :others], thinned(X[:, others:], 0.1)]
+    given = {"family": family, "penalty_factor": np.arange(43) >= 3 + others}
+    with routes.forced("matrix-free"):
+        fit = jaxreg.fit(sparse.csr_array(X), y, 1.0, **given)
+    assert_solves(fit, X, y, **given)
+
+
+@each_family
+def test_free_columns_that_depend_on_each_other_are_flagged(family):
+    X, y = reference.make_data(family, 300, 10)
+    X = sparse.csr_array(np.c_[X[:, 0] + X[:, 1], X])
+    with routes.forced("matrix-free"), pytest.warns(jaxreg.ConvergenceWarning):
+        fit = jaxreg.fit(X, y, 1.0, family=family, penalty_factor=np.arange(11) > 2)
+    assert not fit.converged
+
+
+def test_a_few_categorical_columns_are_multiplied_by_their_sparse_gram_matrix():
+    rng = np.random.default_rng(0)
+    X = np.hstack([np.eye(levels)[rng.integers(levels, size=2000)] for levels in (3, 5, 60)])
+    y, weight = X @ rng.standard_normal(68) + rng.standard_normal(2000), rng.uniform(0.5, 2, 2000)
+    given = {"cv": thirds(y), "sample_weight": weight}
+    with routes.forced("matrix-free"), mock.patch.object(Normal, "_by_rows", None):
+        found = jaxreg.cross_validate(sparse.csr_array(X), y, LAMS, **given)
+    assert_solves(found.sweep, X, y, sample_weight=weight)
+    np.testing.assert_allclose(found.loss, jaxreg.cross_validate(X, y, LAMS, **given).loss, 1e-6)
+
+
+@pytest.mark.parametrize(("columns", "dense"), [(40, True), (300, False)])
+def test_blocks_are_dense_only_where_that_is_faster(columns, dense):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((3000, columns), density=4 / columns, format="csr", rng=rng)
+    y = X @ rng.standard_normal(columns) + rng.logistic(size=3000) > 0
+    with mock.patch.object(
+        SparseBlock, "gram", autospec=True, side_effect=SparseBlock.gram
+    ) as gram:
+        fit = jaxreg.fit(X, y, 0.1, family="logistic")
+    assert_solves(fit, X.toarray(), y, "logistic")
+    assert gram.called != dense
 
 
 def test_dense_data_takes_the_matrix_free_route_too():
