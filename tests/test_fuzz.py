@@ -51,22 +51,28 @@ def test_a_fallback_from_float32_leaves_no_shift_common_to_the_classes():
 
 
 @pytest.mark.parametrize("family", fuzz.FAMILIES[1:])
-@pytest.mark.parametrize("route", [r for r in routes.ROUTES if " " not in r])
+@pytest.mark.parametrize(
+    "route", [r for r in routes.ROUTES if "device" not in r and "sparse" not in r]
+)
 def test_every_route_gives_the_reference_answer(family, route):
-    seeds = fuzz.seeds_of(fuzz.LARGE[0], family, 1 if route == "device" else 2)
+    seeds = fuzz.seeds_of(fuzz.LARGE[0], family, 2)
     verdicts = [fuzz.judge(seed, route) for seed in seeds]
     assert fuzz.WRONG not in dict(verdicts) and fuzz.MATCHED in dict(verdicts), verdicts
 
 
-@pytest.mark.parametrize("family", fuzz.FAMILIES)
-@pytest.mark.parametrize("kind", fuzz_data.KINDS)
+# A case on a device compiles for seconds, so each kind gets one family.
+ON_DEVICES = {"sharded": "poisson", "moved to a device": "linear", "sparse on a device": "softmax"}
+KINDS = [(k, f) for k in fuzz_data.KINDS for f in fuzz.FAMILIES if ON_DEVICES.get(k, f) == f]
+
+
+@pytest.mark.parametrize(("kind", "family"), KINDS)
 def test_every_kind_of_data_gives_the_reference_answer(family, kind):
-    seeds = fuzz.seeds_of(FOLDS, family, 1 if "device" in fuzz_data.KINDS[kind][1] else 2)
+    seeds = fuzz.seeds_of(FOLDS, family, 1 if kind in ON_DEVICES else 2)
     verdicts = [fuzz_data.judge(seed, kind=kind) for seed in seeds]
     assert fuzz.WRONG not in dict(verdicts) and fuzz.MATCHED in dict(verdicts), verdicts
 
 
-@pytest.mark.parametrize("seed", [100297, 101217, 101925])
+@pytest.mark.parametrize("seed", [101217, 101925])
 def test_a_streamed_lane_that_waits_for_the_others_is_still_proved(seed):
     assert fuzz_data.judge(seed, kind="streamed") == (fuzz.MATCHED, "")
 

@@ -102,8 +102,8 @@ class Design(Frame):
 
     def chosen(self, mask: Host) -> Host:
         """(all the hosts' rows, columns): a few columns of A."""
-        blocks = row_blocks(np.arange(self.hosts.count), self.shape[1])
-        return self.hosts.gather(np.concatenate([self.take(rows)[:, mask] for rows in blocks]))
+        runs = batches(self.hosts.count, min(self.layout.room, 1 << 21) / self.shape[1])
+        return self.hosts.gather(np.concatenate([self.take(np.r_[run])[:, mask] for run in runs]))
 
     def lift(self, coords: Tensor) -> Host:
         return np.asarray(coords)

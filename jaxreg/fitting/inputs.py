@@ -141,14 +141,18 @@ def as_labels(name: str, value: Any, m: int, hosts: Hosts = ALONE) -> tuple[Host
         absent = type(item).__name__ in ("NoneType", "NAType", "NaTType")
         if absent or (isinstance(item, float) and np.isnan(item)):
             raise ValueError(f"{name} has a missing label at row {row}. Fill it, or drop the row.")
+    labels, codes = _distinct(name, array)
+    if hosts.link:
+        own, (labels, _) = labels, _distinct(name, hosts.gather(labels))
+        codes = np.searchsorted(labels, own.astype(labels.dtype))[codes]
+    return (np.array(labels.tolist()) if labels.dtype == object else labels), codes
+
+
+def _distinct(name: str, labels: Host) -> tuple[Host, Host]:
     try:
-        labels, codes = np.unique(array, return_inverse=True)
-        if hosts.link:
-            own, labels = labels, np.unique(hosts.gather(labels))
-            codes = np.searchsorted(labels, own.astype(labels.dtype))[codes]
+        return np.unique(labels, return_inverse=True)
     except TypeError:
         raise TypeError(f"{name} mixes labels that cannot be sorted. Use one type.") from None
-    return (np.array(labels.tolist()) if labels.dtype == object else labels), codes
 
 
 def _is_sparse_frame(X: Any) -> bool:

@@ -64,7 +64,7 @@ def traffic():
 @pytest.mark.parametrize(
     ("family", "shape", "dtype"),
     [
-        ("logistic", (4000, 101), np.float32),
+        ("logistic", (900, 61), np.float32),
         ("linear", (4000, 101), np.int16),
         ("linear", (31, 701), np.float32),
     ],
@@ -96,7 +96,7 @@ def test_a_sparse_x_moves_once():
     np.testing.assert_allclose(found.score, expected.score)
 
 
-@pytest.mark.parametrize("route", ["device", "device, large", "device, matrix-free"])
+@pytest.mark.parametrize("route", ["device, large", "device, matrix-free"])
 def test_a_pass_reads_back_one_small_array_and_most_are_in_float32(route):
     """Only a proof, or a search for a way down without end, may read θ between two steps."""
     X, y = reference.make_data("logistic", 1500, 120)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 import reference
+import routes
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from samples import LAMS, any_best_lam, assert_solves, sample, thirds
 
@@ -51,16 +52,19 @@ def sharded(X, devices):
 
 
 @in_child
-@pytest.mark.parametrize("family", ["linear", "logistic"])
-@pytest.mark.parametrize("placed", [False, True])
-def test_sharded_rows_are_never_gathered_and_give_the_right_answer(family, placed):
+@pytest.mark.parametrize(
+    ("family", "how"), [("linear", "in blocks"), ("linear", "placed"), ("logistic", "whole")]
+)
+def test_sharded_rows_are_never_gathered_and_give_the_right_answer(family, how):
+    placed = how == "placed"
     # No other array has 37 or 38 columns, and 3001 rows do not divide evenly.
     X, y = reference.make_data(family, 3000 if placed else 3001, 37)
     before, folds = compiled_programs(), np.arange(len(X)) * 3 // len(X)
     given = sharded(X, jax.devices()[::-1]) if placed else X
-    result = jaxreg.cross_validate(
-        given, y, LAMS, cv=folds, family=family, devices=None if placed else jax.devices()
-    )
+    with routes.forced("device" if how == "whole" else "chosen"):
+        result = jaxreg.cross_validate(
+            given, y, LAMS, cv=folds, family=family, devices=None if placed else jax.devices()
+        )
     assert_solves(result.sweep, X, y, family)
     coef, intercept = reference.solve(X[folds != 1], y[folds != 1], LAMS[0], family)
     losses = reference.held_out_loss(family, X @ coef + intercept, y)

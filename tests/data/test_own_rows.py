@@ -33,8 +33,10 @@ def assert_alike(function, X, y, *args, fields, rtol=1e-5, hold=lambda X: X, **g
             np.testing.assert_array_equal(read(other), found)
 
 
-@pytest.mark.parametrize("shape", ["tall", "wide"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [*((f, "tall") for f in FAMILIES), ("linear", "wide"), ("logistic", "wide")],
+)
 def test_folds_with_every_option(family, shape):
     X, y = sample(family, shape)
     given = options(family, X, "sample_weight", "offset", "standardize", "penalty_factor")

@@ -3,7 +3,7 @@
 import gc
 import math
 import re
-from functools import partial
+from functools import lru_cache, partial
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import reference
 import routes
 from jax._src.interpreters import mlir
 from samples import any_best_lam
+from scipy import sparse
 
 import jaxreg
 from jaxreg.runtime import programs as cache
@@ -23,7 +24,6 @@ ROUTES = {
     "gram": ("linear", 4100, 53, np.float32, {"cv": 3, "metric": "r2"}),
     "leave-one-out": ("linear", 4100, 51, np.float64, {"cv": "loo"}),
     "kernel": ("linear", 130, 2100, np.float32, {"cv": 3}),
-    "tall": ("poisson", 5000, 40, np.float32, {"cv": 3}),
     "classes": ("softmax", 2100, 130, np.float32, {"cv": 3}),
     "wide alo": ("logistic", 70, 2100, np.float64, {"cv": "alo"}),
 }
@@ -79,6 +79,15 @@ def test_a_search_suits_a_gpu_and_compiles_once(programs, family, m, n, dtype, g
     assert not programs
 
 
+@routes.forced("device, matrix-free")
+def test_the_sparse_products_suit_a_gpu(programs):
+    X, y = reference.make_data("poisson", 300, 200)
+    X = sparse.csr_array(X * (np.random.default_rng(0).random(X.shape) < 0.02))
+    assert jaxreg.fit(X, y, 3.0, family="poisson").converged
+    assert products(programs) and not in_low_precision(programs)
+    assert largest_array(programs) < 300 * 200 / 10
+
+
 @on_a_cpu
 @pytest.mark.parametrize("family", ["logistic", "softmax", "poisson"])
 @pytest.mark.parametrize("m, n", [(300, 8), (40, 900), (20_000, 90)])
@@ -107,15 +116,16 @@ def test_new_widths_compile_nothing(programs):
     assert len(programs) <= 2
 
 
-def test_the_cache_lets_go_of_old_programs():
-    live = jax.devices()[0].client.live_executables
-    counts = []
-    for size in range(1, 2 * cache.MOST_PROGRAMS + 1):
+def test_the_cache_lets_go_of_old_programs(monkeypatch):
+    assert cache._program.cache_info().maxsize == cache.MOST_PROGRAMS
+    monkeypatch.setattr(cache, "_program", lru_cache(16)(cache._program.__wrapped__))
+    live, counts = jax.devices()[0].client.live_executables, []
+    for size in range(1, 33):
         cache.compiled(jax.numpy.negative)(np.ones(size))
-        if size % cache.MOST_PROGRAMS == 0:
+        if size % 16 == 0:
             gc.collect()
             counts.append(len(live()))
-    assert cache.MOST_PROGRAMS <= counts[1] <= counts[0]
+    assert 16 <= counts[1] <= counts[0]
 
 
 @pytest.mark.parametrize("family", ["linear", "logistic"])
