@@ -1,6 +1,8 @@
 """The design matrix in the solvers' coordinates: A = [1, (X − centre) / scale]."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -68,9 +70,10 @@ class Design(Frame):
             return
         column = int(bad[0])
         name = f"column {column if names is None else repr(names[column])}"
-        values = self.hosts.gather(self.layout.strip(slice(column, column + 1))[:, 0])
+        values = self.layout.strip(slice(column, column + 1))[:, 0]
         for row in np.flatnonzero(~np.isfinite(values))[:1]:
             raise ValueError(describe_non_finite("X", values[row], f"row {row}, {name}"))
+        self.hosts.collect(None)  # Another process may have found the cause.
         raise ValueError(f"X's {name} varies on a scale beyond 1e±100. Rescale it.")
 
     def variances(self, weights: Host) -> Host:
@@ -104,6 +107,18 @@ class Design(Frame):
         """(all the hosts' rows, columns): a few columns of A."""
         runs = batches(self.hosts.count, min(self.layout.room, 1 << 21) / self.shape[1])
         return self.hosts.gather(np.concatenate([self.take(np.r_[run])[:, mask] for run in runs]))
+
+    def only(self, features: Host) -> "Design":
+        """A few of the features, scaled alike, and held in memory."""
+        part, columns = copy.copy(self), np.r_[: self.first, features + self.first]
+        part.layout = Source(
+            self.layout.strip(features), replace(self.layout.in_memory(), mesh=None)
+        )
+        for name in ("variance", "spread", "blank", "scale", "centre"):
+            setattr(part, name, getattr(self, name)[features])
+        part.scaling = Scaling(part.centre, 1 / part.scale, self.intercept)
+        part.shape, part.units = (self.shape[0], len(columns)), self.units[:, columns]
+        return part
 
     def lift(self, coords: Tensor) -> Host:
         return np.asarray(coords)

@@ -7,6 +7,7 @@ from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import issparse
 
 from jaxreg.data.dense import PIECE, DenseBlock, Scaling, scaled, scaled_on_device
 from jaxreg.data.layout import Layout, Part
@@ -90,6 +91,20 @@ class Source(Layout):
         return (self.shape[1] + 1) * dtype.itemsize
 
 
+def read_rows(X: Any, rows: slice) -> Host:
+    """From anything that can be sliced. A masked value, as netCDF gives for a gap, becomes NaN."""
+    found, shape = X[rows], (rows.stop - rows.start, X.shape[1])
+    if np.ma.is_masked(found):
+        found = found.astype(np.result_type(found, np.float32)).filled(np.nan)
+    found = found.toarray() if issparse(found) else found
+    if np.shape(found) != shape:
+        raise ValueError(
+            f"X[{rows.start}:{rows.stop}] has shape {np.shape(found)}, but X.shape is "
+            f"{tuple(X.shape)}, which promises {shape}. Check that the file is whole."
+        )
+    return found if isinstance(found, np.memmap) else np.asarray(found)
+
+
 class Stream(Source):
     """Anything that can be sliced by rows. Each thread's next window is read while it uses one."""
 
@@ -102,8 +117,7 @@ class Stream(Source):
 
     def _fetch(self, number: int) -> Host:
         with self.reading:
-            rows = self.X[self.windows[number]]
-            rows = rows if isinstance(rows, np.memmap) else np.array(rows, order="C", copy=None)
+            rows = read_rows(self.X, self.windows[number])
         if isinstance(rows, np.memmap) and rows.flags.c_contiguous:
             # A map is used in place. It reads a page when one of its values is first touched.
             rows.ravel()[:: mmap.PAGESIZE // rows.itemsize].copy()
@@ -142,12 +156,11 @@ class Stream(Source):
         return reduce(Summary.merge, side_by_side(run, runs, self.threads))
 
     def read(self, index: Host) -> Host:
-        out = np.empty((len(index), self.shape[1]), self.X.dtype)
+        out = np.empty((len(index), self.shape[1]), self.dtype)
         numbers, places = np.divmod(index, self.span)
         cuts = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
         for run in map(slice, cuts, cuts[1:]):
-            # Unless told to clip, `take` goes through a buffer.
-            self._window(numbers[run.start]).take(places[run], 0, out[run], "clip")
+            out[run] = self._window(numbers[run.start])[as_slice(places[run])]
         return out
 
     def _holding(self, rows: Host) -> tuple[Host, Host]:

@@ -50,7 +50,7 @@ class Budget(NamedTuple):
     def has_room_for_care(self, rows: int, shape: tuple[int, int], free: int) -> bool:
         """For orthogonal axes, or on the matrix-free route for so many orthogonal free columns."""
         if self.matrix_free:
-            return free > 1 and 8 * 4 * rows * free <= self.scratch
+            return free > 1 and 8 * 4 * (rows + 2 * free) * free <= self.scratch
         return careful_bytes(shape) <= self.memory.host
 
     def require(self, needed: float, what: str, remedy: str, on_card: float = 0) -> None:

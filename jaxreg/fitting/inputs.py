@@ -14,6 +14,7 @@ from scipy import sparse
 
 from jaxreg.data.design import describe_non_finite
 from jaxreg.data.kinds import Split
+from jaxreg.data.sources import read_rows
 from jaxreg.fitting.feedback import listed
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.hosts import ALONE, Hosts
@@ -238,7 +239,7 @@ def as_matrix(X: Any) -> tuple[Any, Names]:
 
 def finite_rows(X: Any, rows: slice, names: Names) -> Any:
     """Some rows of a matrix from `as_matrix`, dense or sparse, checked."""
-    block = X[rows] if sparse.issparse(X) else np.asarray(X[rows])
+    block = X[rows] if sparse.issparse(X) else read_rows(X, rows)
     if not np.isfinite(block.data if sparse.issparse(X) else block).all():
         found = sparse.coo_array(block.astype(np.float64))
         first = np.isfinite(found.data).argmin()

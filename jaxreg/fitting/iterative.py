@@ -20,7 +20,7 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.spectra import Spectra
 from jaxreg.linalg.spectral import Axes
 from jaxreg.linalg.whitened import Whitened
-from jaxreg.runtime.arrays import Host, as_slice, batches, even
+from jaxreg.runtime.arrays import Host, as_slice, assigned, batches, even
 from jaxreg.solvers.ahead import Ahead
 from jaxreg.solvers.audit import was_misled
 from jaxreg.solvers.bound import Bound
@@ -77,7 +77,7 @@ class Iterative:
     def __init__(self, problem: Problem, folds: Folds, near: Host | None = None) -> None:
         self.problem, self.folds, budget = problem, folds, problem.budget
         self.reduced = problem.wide and not budget.matrix_free
-        self.near = None if self.reduced else near
+        self.near = near
         width = min(problem.design.shape) if self.reduced else problem.design.shape[1]
         m = problem.hosts.most
         self.theta_bytes = 8 * problem.columns * width
@@ -100,6 +100,7 @@ class Iterative:
         size += self.apart * len(self.batches) * 8 * 4 * problem.hosts.rows**2
         self.keep = len(self.batches) == 1 or size <= problem.scratch / 2
         self.free = np.flatnonzero(problem.design.widen(problem.setup.penalty_factor) == 0)
+        self.careful = budget.has_room_for_care(m, problem.design.shape, len(self.free))
         self.kept: dict[int, _Batch] = {}
         self.last = np.inf  # the λ from which to look ahead
         self.proving = self.misled = False  # whether a search has given up estimates, and should
@@ -119,6 +120,9 @@ class Iterative:
         if self.reduced:
             spectra = Spectra(problem)
             frame = spectra.fast([weight], [None], np.ones(1))[0] or spectra.careful(weight)
+        elif problem.budget.matrix_free and self.careful:
+            whitened = Whitened(problem.design, weight, self.free)
+            frame = whitened if whitened.needed else frame
         keep = np.inf if self.reduced else problem.budget.copies
         return Data(frame, keep, beside=problem.beside(self.most_lanes), classes=problem.columns)
 
@@ -166,6 +170,8 @@ class _Batch:
             factor = np.broadcast_to(data.frame.penalty, (len(problems), data.shape[1]))
         else:
             factor = problem.factors(rows.weight)
+        if isinstance(data.frame, Whitened):  # A penalty keeps a blank column's coefficient at 0.
+            factor = assigned(factor.copy(), (..., data.frame.blank), 1)
         share = 1 / len(solver.batches) if solver.keep else 1
         driver = driver_for(problem, data, rows, factor, self.target[problems], share)
         most_kept = share * problem.scratch / 3 / (solver.theta_bytes * len(problems))
@@ -189,15 +195,15 @@ class _Batch:
         lams = np.broadcast_to(lams, (len(lams), self.count))[:, self.target]
         goal = self._goal(accuracy)
         problem, near = self.solver.problem, self.solver.near
-        near = None if near is None else near[self.targets][self.target]
+        same_frame = self.path.driver.problems.data.frame is problem.design
+        near = near[self.targets][self.target] if near is not None and same_frame else None
         solved = self.path.solve(lams, problems, goal, near)
-        careful = problem.budget.has_room_for_care(
-            problem.hosts.most, problem.design.shape, len(self.solver.free)
-        )
         for places, found in (
             self._guesses(lams, problems) if accuracy == Accuracy.AHEAD else solved
         ):
-            retry = np.isin(found.status, (Status.ROUNDING, Status.NOT_SMOOTH)) & careful
+            retry = (
+                np.isin(found.status, (Status.ROUNDING, Status.NOT_SMOOTH)) & self.solver.careful
+            )
             for own in batches(len(problems), 1 if retry.any() else self.count):
                 some, again = problems[own], retry[:, own].any(axis=1)
                 if not again.all():
@@ -237,6 +243,6 @@ class _Batch:
             paths.Path(frame, theta, np.zeros(len(problems))),
             status,
             np.minimum(passes, self.solver.problem.max_iter),
-            isinstance(frame, Axes) and is_deficient(frame, lams[places][:, problems]),
+            is_deficient(frame, lams[places][:, problems]),
             loss,
         )

@@ -16,6 +16,7 @@ from jaxreg.runtime.link import Link
 from jaxreg.runtime.threads import cpu_threads
 
 BY_ROW = ("y", "sample_weight", "offset", "groups", "cv")
+ABSENT = "not given"
 
 
 class Share(NamedTuple):
@@ -45,8 +46,13 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
     rows, stored, streamed, arrays, memory, threads, (first, *others) = zip(*shares, strict=True)
     for process, common in enumerate(others, 1):
         for name in sorted(common.keys() | first.keys()):
-            if common.get(name) != first.get(name):
-                raise ValueError(f"Processes 0 and {process} differ in {name}. They must agree.")
+            if (ours := first.get(name, ABSENT)) != (theirs := common.get(name, ABSENT)):
+                if type(ours) is type(theirs) is list and len(ours) == len(theirs):
+                    ours, theirs = next(p for p in zip(ours, theirs, strict=True) if p[0] != p[1])
+                raise ValueError(
+                    f"Processes 0 and {process} differ in {name}: {ours!s:.80} against "
+                    f"{theirs!s:.80}. They must agree."
+                )
     total = None if stored[0] is None else sum(stored)
     least = Memory(*np.min(memory, axis=0).tolist())
     whole = Split(
@@ -58,15 +64,17 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
 def _share(X: Any, names: inputs.Names, arguments: dict[str, Any]) -> Share:
     devices = working_devices(X, inputs.as_devices(arguments.get("devices")))
     common = {
-        "X's columns": (X.shape[1], names and list(map(str, names))),
+        "X's columns": X.shape[1],
+        "X's columns' names": names and list(map(str, names)),
         "whether X is sparse": entries(X) is None,
-        "X's dtype": np.dtype(X.dtype).str,
+        "X's dtype": str(np.dtype(X.dtype)),
         "whether they use devices": bool(devices),
     }
     for name, value in arguments.items():
         if name in BY_ROW and _has_rows(name, value):
             array = inputs.check_rows(name, inputs.as_array(name, value), X.shape[0], 2)
-            common[name] = array.shape[1:], array.dtype.kind in "biuf"
+            kind = "numbers" if array.dtype.kind in "biuf" else "labels that are not numbers"
+            common[name] = kind + "".join(f" in {count} columns" for count in array.shape[1:])
         elif name not in ("X", "memory", "devices"):
             common[name] = _fingerprint(value)
     memory = available(inputs.as_bytes(arguments.get("memory")), devices)

@@ -48,7 +48,7 @@ def _norms(matrix: Host) -> Host:
     return np.linalg.norm(matrix, axis=0)
 
 
-def stacked(upper: Host, lower: Host) -> Host:
+def _stacked(upper: Host, lower: Host) -> Host:
     """A matrix with the Gram matrix of both together, and no more rows than columns."""
     both = np.vstack([upper, lower])
     return np.asarray(np.linalg.qr(both, mode="r")) if len(both) > both.shape[1] else both
@@ -62,8 +62,8 @@ def _centred_triangle(design: Design, weight: Host) -> tuple[Host, Host]:
     for rows in row_blocks(np.flatnonzero(weight), n):
         block = design.take(rows)
         block[:, first:] -= mean
-        triangle = stacked(triangle, block * np.sqrt(share[rows])[:, None])
-    triangle = reduce(stacked, design.hosts.collect(triangle))
+        triangle = _stacked(triangle, block * np.sqrt(share[rows])[:, None])
+    triangle = reduce(_stacked, design.hosts.collect(triangle))
     # The ones go through the factorisation too, to take out what rounding left of the means.
     if first:
         triangle = np.asarray(np.linalg.qr(triangle, mode="r"))

@@ -4,19 +4,18 @@ This is the careful route where there is no room to factorise all of X. A penalt
 columns apart, so only the free ones can be too nearly dependent for a Hessian.
 """
 
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from jaxreg.data.dense import DenseBlock
 from jaxreg.data.design import Design
 from jaxreg.data.frame import Frame
-from jaxreg.data.passes import Data
-from jaxreg.linalg.orthogonal import stacked
-from jaxreg.runtime.arrays import EPS, F64, Host, Tensor, as_slice, assigned, matmul
-from jaxreg.runtime.programs import staged
+from jaxreg.linalg.orthogonal import orthogonal_spectrum
+from jaxreg.runtime.arrays import F64, Host, Tensor, as_slice, assigned, matmul
+
+# Past this length of an axis, the free columns' Hessian has lost most of float32's digits.
+LONGEST = 100
 
 
 class _Block(NamedTuple):
@@ -42,39 +41,40 @@ class _Block(NamedTuple):
         return DenseBlock(rest + matmul(self.own.matrix, picks))
 
 
-def _columns(block: Any, _: None, free: Tensor) -> Tensor:
-    return block.columns(free).matrix.T
-
-
 class Whitened(Frame):
-    """For one set of weights on the rows. The intercept, being first, stays a column of ones."""
+    """For one set of weights on the rows. The intercept, being first, stays a column of ones.
+
+    Dependent columns share their axes with the least norm, and the places left over are `blank`.
+    """
 
     def __init__(self, design: Design, weight: Host, free: Host) -> None:
-        self.design, self.free, hosts = design, free, design.hosts
+        self.design, self.free = design, free
         self.shape, self.layout, self.intercept = design.shape, design.layout, design.intercept
-        data = Data(design, beside=len(free))
-        columns = data.join(data.map(staged(_columns), F64, None, free)).T
-        # The first matrix keeps columns that truly depend on each other from dividing by zero.
-        share, least = weight / hosts.total(weight), EPS * np.eye(len(free))
-        own = stacked(least, columns * np.sqrt(share)[:, None])
-        triangle = reduce(stacked, hosts.collect(own))
-        triangle *= np.sign(triangle.diagonal())[:, None]
-        self.basis = solve_triangular(triangle, np.eye(len(free)))
-        self.matrix = columns @ self.basis
+        part = design.only(free[design.first :] - design.first)
+        axes = orthogonal_spectrum(part, weight, np.zeros(len(free)))
+        self.blank = free[axes.shape[1] :]
+        self.basis = np.pad(axes.basis, ((0, 0), (0, len(self.blank))))
+        self.matrix = part.take(np.arange(design.hosts.count)) @ self.basis
         self.units, self._rounding = design.units.copy(), design.rounding
-        self.units[:, free] = np.sqrt(len(free) * design.units[:, free] ** 2 @ self.basis**2)
-        self._rounding[:, free] = np.linalg.norm(self.basis, axis=0)
+        spare = (0, 0), (0, len(self.blank))
+        self.units[:, free] = np.pad(axes.units, spare)
+        self._rounding[:, free] = np.pad(axes.rounding, spare)
 
     @property
     def rounding(self) -> Host:
         return self._rounding
+
+    @property
+    def needed(self) -> bool:
+        """Whether the design's own free columns are too nearly dependent for float32 steps."""
+        return bool(len(self.blank) or self._rounding.max() > LONGEST)
 
     def load(self, rows: Host, dtype: np.dtype = F64) -> _Block:
         own = self.layout.put(self.matrix[as_slice(rows)].astype(dtype, copy=False), 0)
         return _Block(self.design.load(rows, dtype), DenseBlock(own), self.free)
 
     def bytes_per_row(self, dtype: np.dtype) -> float:
-        return self.design.bytes_per_row(dtype) + len(self.free) * dtype.itemsize
+        return self.design.bytes_per_row(dtype)
 
     def lift(self, coords: Tensor) -> Host:
         theta = np.array(coords)

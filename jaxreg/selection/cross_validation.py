@@ -126,8 +126,11 @@ def cross_validate(
         else:
             if not (problem.setup.penalty_factor.all() or problem.closed_form):
                 # Only a proof shows that the free columns leave a minimum, but one serves every λ.
-                proved = validation.curves(grid[-1:]).status
+                *_, proved, deficient = validation.curves(grid[-1:])
                 curves = curves._replace(status=np.where(proved, proved, curves.status))
+                if deficient.any() and problem.budget.matrix_free:
+                    # A rough fit may drift where a fold's free columns leave it open.
+                    curves = validation.curves(grid)
             if builder:
                 validation.refit(grid, builder)
     check_scores(score, curves)

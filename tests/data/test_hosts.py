@@ -71,9 +71,9 @@ def test_bad_input_in_one_process_raises_in_both(outcomes):
     assert first == second
     causes = [
         "In process 1: y has 44 rows but X has 45",
-        "NaN) at row 47, column 3",
-        "differ in X's columns",
-        "differ in lam",
+        "In process 1: X has a missing value (NaN) at row 2, column 3",
+        "differ in X's columns: 5 against 4",
+        "differ in lam: 1 against 2",
         "In process 1: fit() has no option 'alpha'",
         "In process 1: Cannot send frozenset",
     ]

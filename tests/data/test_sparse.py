@@ -111,12 +111,20 @@ def test_free_columns_that_nearly_depend_on_each_other_are_fitted_to_tol(family,
 
 
 @each_family
-def test_free_columns_that_depend_on_each_other_are_flagged(family):
+@pytest.mark.parametrize("lams", [LAMS, None], ids=["given", "search"])
+def test_a_whole_free_factor_gets_the_least_norm_as_dense_data_does(family, lams):
     X, y = reference.make_data(family, 300, 10)
-    X = sparse.csr_array(np.c_[X[:, 0] + X[:, 1], X])
-    with routes.forced("matrix-free"), pytest.warns(jaxreg.ConvergenceWarning):
-        fit = jaxreg.fit(X, y, 1.0, family=family, penalty_factor=np.arange(11) > 2)
-    assert not fit.converged
+    levels = np.arange(300) // 3 % 4
+    if family == "linear":
+        levels[0] = 4  # One fold trains without this level.
+    X = np.c_[np.eye(levels.max() + 1)[levels], thinned(X)]
+    given = {"family": family, "penalty_factor": np.arange(X.shape[1]) > levels.max()}
+    with routes.forced("matrix-free"), pytest.warns(UserWarning, match="rank-deficient"):
+        found = jaxreg.cross_validate(sparse.csr_array(X), y, lams, cv=thirds(y), **given)
+    with pytest.warns(UserWarning, match="rank-deficient"):
+        dense = jaxreg.cross_validate(X, y, found.lams, cv=thirds(y), **given)
+    np.testing.assert_allclose(found.loss, dense.loss, rtol=1e-5)
+    assert reference.relative_error(found.best.coef, dense.best.coef) < 2e-6
 
 
 def test_a_few_categorical_columns_are_multiplied_by_their_sparse_gram_matrix():

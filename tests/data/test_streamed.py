@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import reference
 from samples import LAMS, Stored, any_best_lam, assert_solves, sample
+from scipy import sparse
 
 import jaxreg
 
@@ -55,6 +56,28 @@ def test_a_memory_map_of_any_type_and_order_is_only_read(tmp_path, dtype, order)
     fit = jaxreg.fit(mapped, y, 1.0, memory=MEMORY)
     assert_solves(fit, X, y, tol=1e-10)
     np.testing.assert_allclose(fit.predict(mapped), X @ fit.coef + fit.intercept)
+
+
+class Sliced:
+    def __init__(self, values, shape=None):
+        self.values, self.shape, self.dtype = values, shape or values.shape, values.dtype
+
+    def __getitem__(self, rows):
+        return self.values[rows]
+
+
+def test_slices_may_be_sparse_but_not_masked_or_short():
+    X, y = reference.make_data("linear", 300, 4)
+    X = X.round().astype(np.int16)
+    fit = jaxreg.fit(Sliced(sparse.csr_array(X)), y)
+    assert_solves(fit, X, y)
+    masked = np.ma.masked_array(X)
+    masked[5, 2] = np.ma.masked
+    for call in (lambda X: jaxreg.fit(X, y), fit.predict):
+        with pytest.raises(ValueError, match="missing value .* row 5, column 2"):
+            call(Sliced(masked))
+        with pytest.raises(ValueError, match=r"has shape \(290, 4\).*file is whole"):
+            call(Sliced(X[:290], X.shape))
 
 
 def test_an_hdf5_dataset_is_streamed(tmp_path):
