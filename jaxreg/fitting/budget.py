@@ -54,16 +54,15 @@ class Budget(NamedTuple):
         return careful_bytes(shape) <= self.memory.host
 
     def require(self, needed: float, what: str, remedy: str, on_card: float = 0) -> None:
-        for size, has, place in zip(
-            (needed, on_card), self.memory, ("", " on the card"), strict=True
-        ):
-            if size > has:
-                raise ValueError(
-                    f"{what} needs {amount(size, up=True)}{place}, but the budget is {amount(has)}"
-                    f". Raise memory= (no more than is free will be used), {remedy}."
-                    + " devices=jax.devices('cpu') leaves the card out."
-                    * bool(place)
-                )
+        place, has = "", self.memory.host
+        if needed <= has:
+            needed, place, has = on_card, " on the card", self.memory.card
+            remedy += ". devices=jax.devices('cpu') leaves the card out"
+        if needed > has:
+            raise ValueError(
+                f"{what} needs {amount(needed, up=True)}{place}, but the budget is {amount(has)}. "
+                f"Raise memory= (no more than is free will be used), {remedy}."
+            )
 
 
 def careful_bytes(shape: tuple[int, int]) -> float:

@@ -61,10 +61,8 @@ def _prepared(room: float, block: Any, curvature: Tensor) -> Any:
 def _product(block: Any, curvature: Any, lanes: Any, vector: Tensor) -> Tensor:
     if isinstance(curvature, Normal):
         return block.there_and_back(curvature, lanes, vector)
-    curvature, along = (
-        curvature[as_slice(lanes) if on_host(vector) else lanes],
-        block.predict(vector),
-    )
+    curvature = curvature[as_slice(lanes) if on_host(vector) else lanes]
+    along = block.predict(vector)
     if curvature.shape[1] == 1:
         along *= curvature
         return block.combine(along)
@@ -82,11 +80,8 @@ def _diagonal_sums(block: Any, curvature: Tensor, free: Tensor) -> tuple[Tensor,
         rows = xp.stack([block.combine(own * column) for column in columns.matrix.T], axis=2)
         return diagonal, rows[..., free], rows
     grams = xp.stack([columns.gram(weight) for weight in own.reshape(-1, own.shape[-1])])
-    return (
-        diagonal,
-        grams.reshape(*own.shape[:2], len(free), len(free)),
-        diagonal[:, :, None][:, :, :0],
-    )
+    no_rows = diagonal[:, :, None][:, :, :0]
+    return diagonal, grams.reshape(*own.shape[:2], len(free), len(free)), no_rows
 
 
 class _Diagonal(NamedTuple):
@@ -137,7 +132,8 @@ class _Rows:
         data, dtype = self.data, self.dtype = problems.data, theta.dtype
         term, piece = staged(_curvature, problems.loss), problems.loss.tile.rows(len(theta))
         self.curvature = data.map(term, dtype, problems.split(dtype), problem, theta, piece=piece)
-        self.prepared, self._sums = self.curvature, {}  # type: ignore[var-annotated]
+        self.prepared = self.curvature
+        self._sums: dict[bytes, Any] = {}
         if isinstance(data.layout, Compressed) and not data.layout.mesh:
             self.prepared = data.map(
                 partial(_prepared, room / len(data.parts)), dtype, self.curvature
