@@ -168,8 +168,9 @@ class SparseBlock:
         return self._squared
 
     def columns(self, index: Host) -> DenseBlock:
-        if len(index) > 1:
-            return DenseBlock(self.stored.columns(index) + self.common[index])
-        if (key := index.tobytes()) not in self._single:  # Nearly every step asks for the ones.
-            self._single = {key: DenseBlock(self.stored.columns(index) + self.common[index])}
-        return self._single[key]
+        if (key := index.tobytes()) in self._single:
+            return self._single[key]
+        found = DenseBlock(self.stored.columns(index) + self.common[index])
+        if len(index) <= 1:  # Nearly every step asks for the ones.
+            self._single = {key: found}
+        return found

@@ -110,6 +110,11 @@ def bucket(size: int) -> int:
     return -(-size // step) * step
 
 
+def cycled(count: int) -> Host:
+    """The numbers below `count`, repeated up to a power of two, for the same reason."""
+    return np.arange(1 << (count - 1).bit_length()) % count
+
+
 def even(count: int, most: float) -> int:
     """The size of the fewest equal parts of `count` that have at most `most` items, or one."""
     parts = -(-count // max(int(min(most, count)), 1))

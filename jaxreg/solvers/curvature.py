@@ -21,6 +21,7 @@ from jaxreg.runtime.arrays import (
     Tensor,
     batches,
     centred,
+    cycled,
     dot,
     each,
     matmul,
@@ -100,8 +101,7 @@ class PerClass:
         _, classes, width = self.scale.shape
         identity = np.broadcast_to(np.eye(width, dtype=self.scale.dtype), (classes, width, width))
         roots = [identity if root is None else root for root in self.roots]
-        roots += roots[: (1 << (len(roots) - 1).bit_length()) - len(roots)]
-        lanes = np.arange(1 << (len(self.group) - 1).bit_length()) % len(self.group)
+        roots, lanes = [roots[i] for i in cycled(len(roots))], cycled(len(self.group))
         return self.layout.put((np.stack(roots), self.group[lanes], self.scale[lanes]))
 
     def solve(self, places: Host, theta: Tensor, grad: Tensor, reduction: Host) -> Tensor:

@@ -19,6 +19,7 @@ from jaxreg.runtime.arrays import (
     Host,
     Tensor,
     centred,
+    cycled,
     namespace,
     on_host,
     slices,
@@ -190,7 +191,7 @@ class Problems:
 
     def padded(self, count: int) -> Host:
         """So many lanes' numbers. On a device each count is a program, so repeats round it up."""
-        return np.arange(1 << (count - 1).bit_length() if self.data.layout.mesh else count) % count
+        return cycled(count) if self.data.layout.mesh else np.arange(count)
 
     def sum(
         self,
