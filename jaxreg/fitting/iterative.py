@@ -20,7 +20,7 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.spectra import Spectra
 from jaxreg.linalg.spectral import Axes
 from jaxreg.linalg.whitened import Whitened
-from jaxreg.runtime.arrays import Host, as_slice, assigned, batches, even
+from jaxreg.runtime.arrays import Host, assigned, batches, even
 from jaxreg.solvers.ahead import Ahead
 from jaxreg.solvers.audit import was_misled
 from jaxreg.solvers.bound import Bound
@@ -59,8 +59,10 @@ def rows_of(problem: Problem, pairs: list[tuple[Host, Host]], targets: slice) ->
     count = targets.stop - targets.start
 
     def weights(side: int) -> Host:
-        parts = (problem.weights(pair[side], targets) for pair in pairs)
-        return np.concatenate([np.broadcast_to(part, (count, problem.rows)) for part in parts])
+        found = np.empty((len(pairs), count, problem.rows))
+        for own, pair in zip(found, pairs, strict=True):
+            own[:] = problem.weights(pair[side], targets)
+        return found.reshape(-1, problem.rows)
 
     def by_problem(values: Host) -> Host:
         values = np.ascontiguousarray(values, np.float64)
@@ -165,7 +167,7 @@ class _Batch:
         self._ahead: Ahead | None = None
 
     def _path(self, data: Data, problems: Host) -> Path:
-        solver, problem, rows = self.solver, self.solver.problem, self.rows.of(as_slice(problems))
+        solver, problem, rows = self.solver, self.solver.problem, self.rows.of(problems)
         if isinstance(data.frame, Axes):
             factor = np.broadcast_to(data.frame.penalty, (len(problems), data.shape[1]))
         else:

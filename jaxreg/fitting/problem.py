@@ -19,10 +19,10 @@ from jaxreg.fitting.budget import SMALL, Budget, plan
 from jaxreg.fitting.feedback import listed, progress_bar
 from jaxreg.fitting.memory import available
 from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
-from jaxreg.fitting.response import Response, class_totals, class_weights, encode, in_range
+from jaxreg.fitting.response import Response, class_weights, encode, in_range
 from jaxreg.fitting.results import Setup
 from jaxreg.model.families import Likelihood, resolve
-from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.arrays import Host, class_totals
 from jaxreg.runtime.hosts import Hosts
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed
 from jaxreg.model.families import Likelihood
-from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.arrays import Host, class_totals
 from jaxreg.runtime.hosts import ALONE, Hosts
 
 
@@ -107,7 +107,3 @@ def class_weights(class_weight: Any, response: Response, weight: Host, hosts: Ho
         )
     values = [class_weight.get(label, 1.0) for label in labels]
     return inputs.finite("class_weight", values, "class", signed=False).astype(np.float64)[None]
-
-
-def class_totals(codes: Host, weight: Host, count: int) -> Host:
-    return np.bincount(codes.astype(np.intp), weight, count)

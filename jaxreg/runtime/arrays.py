@@ -44,6 +44,10 @@ def weighted_sum(values: Tensor, weight: Tensor) -> Tensor:
     return weighted(values, weight).sum(axis=-1)
 
 
+def class_totals(codes: Host, weight: Host, count: int) -> Host:
+    return np.bincount(codes.astype(np.intp, copy=False), weight, count)
+
+
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """(lanes,), of two arrays (lanes, classes, width). No sum crosses lanes."""
     if on_host(a, b):
@@ -54,6 +58,12 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 def each(values: Tensor) -> Tensor:
     """One value per lane, shaped to multiply θ."""
     return values[:, None, None]
+
+
+def of_unit_size(theta: Tensor, dtype: DTypeLike) -> tuple[Tensor, Tensor]:
+    """Each lane over its size, in a precision whose range it might exceed, and that size."""
+    size = each(dot(theta, theta) ** 0.5 + np.finfo(theta.dtype).tiny)
+    return (theta / size).astype(dtype), size
 
 
 def centred(theta: Tensor) -> Tensor:

@@ -22,11 +22,11 @@ from jaxreg.runtime.arrays import (
     batches,
     centred,
     cycled,
-    dot,
     each,
     matmul,
     namespace,
     noise,
+    of_unit_size,
     on_host,
 )
 from jaxreg.runtime.programs import compiled, staged
@@ -128,9 +128,8 @@ class PerClass:
 def _stretched(times: Callable[[Tensor], Tensor], scale: Tensor, grad: Tensor) -> Tensor:
     if grad.dtype == scale.dtype:
         return centred(times(grad * scale) * scale)
-    # Its entries may be too small for float32.
-    size = each(dot(grad, grad) ** 0.5 + np.finfo(grad.dtype).tiny)
-    return centred(times((grad / size).astype(scale.dtype) * scale) * scale * size)
+    grad, size = of_unit_size(grad, scale.dtype)
+    return centred(times(grad * scale) * scale * size)
 
 
 def _by_group(roots: Tensor, group: Tensor, scale: Tensor, places: Tensor, grad: Tensor) -> Tensor:

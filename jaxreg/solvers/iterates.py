@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from jaxreg.data.frame import norms
-from jaxreg.model.penalty import penalty
 from jaxreg.runtime.arrays import Host, Tensor, centred, dot, namespace
 from jaxreg.runtime.programs import fetched, staged
 from jaxreg.solvers.curvature import Curvature
@@ -72,10 +71,11 @@ def _pull(grad: Tensor, give: Tensor) -> Tensor:
 def _look(
     ridge: Tensor, give: Tensor, units: Tensor, theta: Tensor, sums: Sums
 ) -> tuple[Sums, Seen]:
-    value, grad, held_out, slopes, guide = sums = penalised(ridge, theta, sums)
+    sums, cost = penalised(ridge, theta, sums)
+    value, grad, held_out, slopes, guide = sums
     if guide is not None:
         guide = namespace(guide).nan_to_num(centred(guide), posinf=0, neginf=0)
-    sizes = norms(theta, units), dot(theta, theta), penalty(ridge, theta), dot(theta, grad)
+    sizes = norms(theta, units), dot(theta, theta), cost, dot(theta, grad)
     pull = None if give is None else _pull(grad, give)
     return sums._replace(held_out_grad=guide), Seen(value, held_out, slopes, *sizes, pull)
 

@@ -18,7 +18,9 @@ from jaxreg.model.penalty import penalty, pull
 from jaxreg.runtime.arrays import (
     Host,
     Tensor,
+    as_slice,
     centred,
+    class_totals,
     cycled,
     namespace,
     on_host,
@@ -48,6 +50,7 @@ class Rows(NamedTuple):
 
     def of(self, problem: Tensor) -> "Rows":
         """The same, with an axis of lanes in place of the problems."""
+        problem = as_slice(problem) if on_host(problem, self.weight) else problem
         return Rows(*(x if x is None or len(x) == 1 else x[problem] for x in self))
 
 
@@ -143,10 +146,17 @@ def gradient_sums(
 _both_gradients = partial(gradient_sums, both=True)
 
 
-def penalised(ridge: Tensor, theta: Tensor, sums: Sums) -> Sums:
-    """So that `value` is m·J, and `grad` its gradient."""
-    grad = centred(sums.grad + pull(ridge, theta))
-    return sums._replace(value=sums.value + penalty(ridge, theta), grad=grad)
+def penalised(ridge: Tensor, theta: Tensor, sums: Sums) -> tuple[Sums, Tensor]:
+    """So that `value` is m·J, and `grad` its gradient. Then the penalty itself."""
+    grad, cost = centred(sums.grad + pull(ridge, theta)), penalty(ridge, theta)
+    return sums._replace(value=sums.value + cost, grad=grad), cost
+
+
+def _by_class(y: Host, weight: Host, classes: int) -> tuple[Host, Host]:
+    """The same problems with one row for each class."""
+    codes = np.broadcast_to(y.astype(np.intp), weight.shape)
+    totals = [class_totals(*problem, classes) for problem in zip(codes, weight, strict=True)]
+    return np.arange(classes, dtype=float)[None], np.stack(totals)
 
 
 class Problems:
@@ -218,7 +228,7 @@ class Problems:
         return self.sum(_both_gradients if both else gradient_sums, lanes, theta)
 
     def evaluate(self, lanes: Lanes, theta: Host, both: bool = False) -> Sums:
-        return penalised(self.ridge(lanes), theta, self.gradients(lanes, theta, both))
+        return penalised(self.ridge(lanes), theta, self.gradients(lanes, theta, both))[0]
 
     def reported(self, lanes: Lanes, sums: Host, held_out: bool = True) -> Host:
         """A summed loss as the family reports it: a mean, from the least that y allows."""
@@ -228,6 +238,8 @@ class Problems:
 
     def _null(self) -> Null:
         (y, weight, _, offset), count = self.rows, len(self.factor)
+        if self.likelihood.classifies and offset is None:  # A class's rows are then all alike.
+            y, weight = _by_class(y, weight, max(self.classes, 2))
         shift = np.zeros((1, self.classes, 1)) if offset is None else offset
         guesses = np.zeros((1, count, self.classes))
         if self.data.frame.intercept:

@@ -23,10 +23,10 @@ from jaxreg.runtime.arrays import (
     as_slice,
     assigned,
     centred,
-    dot,
     each,
     matmul,
     namespace,
+    of_unit_size,
     on_host,
     weighted,
 )
@@ -189,8 +189,7 @@ def _of(values: Tensor, lanes: Host) -> Tensor:
 
 
 def _unit(dtype: np.dtype, theta: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    size = each(dot(grad, grad) ** 0.5 + np.finfo(grad.dtype).tiny)
-    return theta.astype(dtype), (grad / size).astype(dtype), size
+    return theta.astype(dtype), *of_unit_size(grad, dtype)
 
 
 def _scaled_back(step: Tensor, size: Tensor, moving: Tensor, others: Tensor) -> Tensor:

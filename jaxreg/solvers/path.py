@@ -46,7 +46,7 @@ class Path:
     def solve(self, lams: Host, problems: Host, goal: Goal, near: Host | None = None) -> Found:
         """`lams` is rising, (λ, problems or 1).
 
-        `near` is a start for every problem, for use while nothing else is known.
+        `near` is a start for every problem at these λ, which then need no walk.
         """
         lams = np.broadcast_to(lams, (len(lams), len(self.every)))
         x, self.near = positions(lams[:, 0]), near
@@ -85,7 +85,7 @@ class Path:
 
     def _walk(self, x: Host, todo: Host, goal: Goal, stride: float) -> Iterator[Host]:
         """The places to solve in turn, until none of `todo` lies below all the nodes."""
-        if self.together and len(todo) > 1:
+        if self.near is not None or (self.together and len(todo) > 1):
             return
         some: list[int] = []
         if x[todo[-1]] >= self.forgotten + stride:
