@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL ?= $(BIN)/pip install --quiet --no-compile
 
 .PHONY: demo test lint notebooks
 
@@ -27,9 +28,9 @@ notebooks: $(VENV)/.test
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(BIN)/pip install --quiet --no-compile --editable '.[test]'
+	$(INSTALL) --editable '.[test]'
 	touch $@

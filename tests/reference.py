@@ -86,7 +86,7 @@ def solve(
         slope, curvature = derivatives(family, A @ theta + offset, y)
         grad = A.T @ (w[:, None] * slope) + ridge[:, None] * theta
         weighted = (w[:, None, None] * curvature).astype(float)
-        H = np.einsum("ij,iab,ik->jakb", plain, weighted, plain, optimize=True)
+        H = np.tensordot(plain, weighted[:, :, None] * plain[:, None, :, None], (0, 0))
         H = H.reshape(d * classes, -1) + np.diag(np.repeat(ridge.astype(float), classes))
         if classes > 1:
             H += np.kron(
@@ -170,8 +170,11 @@ def fold_losses(X, y, lams, pairs, family="linear", **options):
     losses = np.empty((len(pairs), len(lams)))
     for k, (train, test) in enumerate(pairs):
         weight = on_rows(options, test).get("sample_weight")
-        for i, lam in enumerate(lams):
-            eta = held_out_predictor(X, y, lam, train, test, family, **options)
+        solution = None
+        for i in np.argsort(lams)[::-1]:
+            given = on_rows(options, train) | {"start": solution}
+            solution = solve(X[train], y[train], lams[i], family, **given)
+            eta = predictor(X[test], solution, on_rows(options, test).get("offset"))
             losses[k, i] = np.average(held_out_loss(family, eta, y[test]), weights=weight)
     return losses
 

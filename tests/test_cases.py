@@ -112,7 +112,7 @@ def test_repeated_eigenvalues():
 def test_a_class_that_a_fold_would_lack_is_named(cv):
     X, y = sample("softmax")
     labels = np.array(["ant", "bee", "cat", "yak"])[np.r_[3, y[1:]]]
-    with pytest.raises(ValueError, match="'yak'"):
+    with pytest.warns(UserWarning, match="'yak'"):
         jaxreg.cross_validate(X, labels, family="softmax", cv=cv)
 
 

@@ -132,7 +132,7 @@ def test_few_groups_warn_where_their_spread_is_estimated():
         jaxreg.standard_errors(model, X, Y, groups=groups)
     with pytest.raises(UserWarning, match="only 4 groups.*too small"):
         jaxreg.bootstrap(X, Y, 1, groups=groups)
-    Shuffles(problem, None, 2, groups, 0, None)  # A permutation test is valid with any number.
+    Shuffles(problem, 2, groups, 0, None)  # A permutation test is valid with any number.
 
 
 def test_a_fold_that_trains_on_held_out_rows_warns():

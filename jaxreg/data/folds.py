@@ -24,6 +24,26 @@ class Folds(NamedTuple):
             self.size + 1, lambda k: self.pair(k) if k < self.size else (every, every), self.labels
         )
 
+    def always_training(self, rows: Host) -> "Folds":
+        """With the rows of this mask in every fold's training rows, and held out by none."""
+        if self.labels is not None:
+            return partition(np.where(rows, -1, self.labels), self.size)
+
+        def pair(k: int) -> tuple[Host, Host]:
+            train, test = self.pair(k)
+            return np.maximum(train, rows), test * ~rows
+
+        return Folds(self.size, pair)
+
+    def only(self, numbers: list[int]) -> "Folds":
+        if len(numbers) == self.size:
+            return self
+        if self.labels is None:
+            return Folds(len(numbers), lambda k: self.pair(numbers[k]))
+        places = np.full(self.size + 1, -1)
+        places[numbers] = np.arange(len(numbers))
+        return partition(places[self.labels], len(numbers))
+
 
 def partition(labels: Host, size: int) -> Folds:
     return Folds(size, lambda k: (labels != k, labels == k), labels)

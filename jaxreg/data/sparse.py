@@ -1,7 +1,7 @@
 """A SciPy sparse X. Its blocks are sparse, unless dense ones are faster."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxreg.data.layout import ROWS, Layout
 from jaxreg.data.normal import Normal
 from jaxreg.data.sources import Source, Summary
 from jaxreg.data.strips import Strips
-from jaxreg.runtime.arrays import F64, Host, as_slice, bucket
+from jaxreg.runtime.arrays import F64, Host, as_slice, batches, bucket
 from jaxreg.runtime.programs import compiled
 
 
@@ -28,8 +28,13 @@ class Sparse(Source):
         super().__init__(X, layout)
 
     def summary(self, weight: Host) -> Summary:
-        X, n = self.X, self.shape[1]
-        shift = self.read(weight.argmax(0, keepdims=True))[0].astype(np.float64)
+        most = max(min(self.room, 1 << 22), self.shape[1]) * len(weight) / max(self.X.nnz, 1)
+        runs = batches(len(weight), most)
+        return reduce(Summary.merge, (self._summary(rows, weight[rows]) for rows in runs))
+
+    def _summary(self, rows: slice, weight: Host) -> Summary:
+        X, n = self.X if len(weight) == self.shape[0] else self.X[rows], self.shape[1]
+        shift = self.read(rows.start + weight.argmax(0, keepdims=True))[0].astype(np.float64)
         by_entry, moved = np.repeat(weight, np.diff(X.indptr)), X.data - shift[X.indices]
         # The weight of a column's zeros, which must be exactly none where it has none.
         full = np.bincount(X.indices, by_entry > 0, n) == np.count_nonzero(weight)

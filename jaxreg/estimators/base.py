@@ -7,18 +7,19 @@ Every parameter has the name and the meaning of an argument of the function that
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from jaxreg.fitting import inputs
 from jaxreg.fitting.api import fit
 from jaxreg.fitting.inputs import refuse_file
 from jaxreg.fitting.options import DEFAULTS, refuse_unknown
-from jaxreg.fitting.results import Fit
+from jaxreg.fitting.results import Fit, Setup
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.cross_validation import cross_validate
 
@@ -34,6 +35,8 @@ class Estimator(BaseEstimator, ABC):
     progress: bool | None = None
     memory: float | None = None
     devices: Sequence[Any] | None = None
+
+    _family: ClassVar[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # A user's subclass may have parameters of its own.
@@ -69,21 +72,42 @@ class Estimator(BaseEstimator, ABC):
         y, family = self._response(y, X.shape[0])
         return {"X": X, "y": y, "family": family, **self.get_params(deep=False)}
 
+    def _constant(self, arguments: dict[str, Any], lam: Any) -> Fit | None:
+        """The model, if the weights leave nothing to fit."""
+        return None
+
     def _adopt(self, model: Fit) -> None:
         self._fit = model
         self.coef_, self.intercept_ = model.coef.T, model.intercept
         self.lam_, self.converged_, self.n_iter_ = model.lam, model.converged, model.n_iter
 
+    def _model(self) -> Fit:
+        """With `coef_` and `intercept_` as they are now: users edit them, or set them by hand."""
+        check_is_fitted(self, ["coef_", "intercept_"])
+        coef = np.transpose(inputs.as_numbers("coef_", self.coef_))
+        intercept = inputs.as_numbers("intercept_", self.intercept_)
+        if fitted := getattr(self, "_fit", None):
+            setup = fitted._setup
+            coef = coef.reshape(fitted.coef.shape) if coef.size == fitted.coef.size else coef
+        else:
+            setup = Setup("", None, None, None, False, False, True, False, np.ones(0), None)
+        setup, coef = self._described(setup._replace(penalty_factor=np.ones(len(coef))), coef)
+        if intercept.size not in (1, coef[0].size):
+            raise ValueError(
+                f"intercept_ has {intercept.size} values, but coef_ needs {coef[0].size}."
+            )
+        intercept = np.resize(intercept, coef.shape[1:])
+        return Fit(coef, intercept, np.nan, True, 0, setup)
+
+    def _described(self, setup: Setup, coef: Host) -> tuple[Setup, Host]:
+        """What the attributes say of the model, and `coef` (features[, outputs]) to suit."""
+        return setup._replace(family=self._family, many=coef.ndim > 1), coef
+
+    def _rows(self, X: Any) -> Any:
+        return validate_data(self, self._checked(X), reset=False, skip_check_array=True)
+
     def _call(self, method: str, X: Any, offset: Any) -> Host:
-        """A method of the `Fit`, with `coef_` and `intercept_` as they are now: users edit them."""
-        check_is_fitted(self, "coef_")
-        X = validate_data(self, self._checked(X), reset=False, skip_check_array=True)
-        model = replace(
-            self._fit,
-            coef=np.transpose(self.coef_).reshape(self._fit.coef.shape),
-            intercept=np.reshape(self.intercept_, np.shape(self._fit.intercept)),
-        )
-        return getattr(model, method)(X, offset=offset)
+        return getattr(self._model(), method)(self._rows(X), offset=offset)
 
     def predict(self, X: Any, *, offset: Any = None) -> Host:
         """The labels, or the mean. `offset` is required if the fit had one."""
@@ -110,8 +134,8 @@ class OneLambda(Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> Self:
         """Fit at `lam`. `offset` is added to each row's linear predictor."""
-        arguments = self._arguments(X, y, least_rows=1)
-        self.result_ = fit(**arguments, sample_weight=sample_weight, offset=offset)
+        arguments = self._arguments(X, y, 1) | {"sample_weight": sample_weight, "offset": offset}
+        self.result_ = self._constant(arguments, self.lam) or fit(**arguments)
         self._adopt(self.result_)
         return self
 
@@ -129,11 +153,25 @@ class ChosenLambda(Estimator):
         self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None, groups: Any = None
     ) -> Self:
         """Choose λ by cross-validation, with whole `groups` in each fold, and fit on all rows."""
-        arguments = self._arguments(X, y, least_rows=2)
-        self.result_ = result = cross_validate(
-            **arguments, sample_weight=sample_weight, offset=offset, groups=groups
-        )
+        arguments = self._arguments(X, y, 2) | {"sample_weight": sample_weight, "offset": offset}
+        self.result_: Any = self._constant(arguments, np.inf)
+        if self.result_:
+            self._adopt(self.result_)
+            self.lams_, self.lam_1se_ = np.array([np.inf]), np.inf
+            return self
+        self.result_ = result = cross_validate(**arguments, groups=groups)
         assert result.best is not None
         self._adopt(result.best)
         self.lams_, self.lam_1se_ = result.lams, result.lam_1se
         return self
+
+    def get_metadata_routing(self) -> Any:
+        """Unless told otherwise, `fit` asks for `groups` just when its splitter does."""
+        request = copy.deepcopy(super().get_metadata_routing())
+        if request.fit.requests.get("groups") is None:
+            splitter = (
+                self.cv.get_metadata_routing() if hasattr(self.cv, "get_metadata_routing") else None
+            )
+            alias = splitter.split.requests.get("groups") if splitter is not None else None
+            request.fit.add_request(param="groups", alias=alias or False)
+        return request

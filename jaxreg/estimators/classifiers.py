@@ -1,5 +1,6 @@
 """The logistic estimators: the logistic family for two classes, and softmax for more."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,12 +8,18 @@ import numpy as np
 from scipy.special import log_expit, log_softmax
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
-from sklearn.utils.validation import column_or_1d
+from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
 from jaxreg.fitting import inputs
-from jaxreg.fitting.results import Fit
-from jaxreg.runtime.arrays import Host
+from jaxreg.fitting.frames import warn_reordered
+from jaxreg.fitting.response import class_weights, encode
+from jaxreg.fitting.results import Fit, Setup
+from jaxreg.model.families import resolve
+from jaxreg.runtime.arrays import Host, class_totals
+from jaxreg.runtime.hosts import ALONE
+from jaxreg.solvers.lanes import FAR
+from jaxreg.solvers.status import Status
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -22,6 +29,38 @@ class Classifier(ClassifierMixin, Estimator):
             y = column_or_1d(array, warn=True)
         classes, _ = inputs.as_labels("y", y, rows)
         return y, "softmax" if len(classes) > 2 else "logistic"
+
+    def _constant(self, arguments: dict[str, Any], lam: Any) -> Fit | None:
+        """Where only one class has weight, as in a bag that missed a rare one, it is certain."""
+        if arguments["sample_weight"] is None and not isinstance(
+            arguments["class_weight"], Mapping
+        ):
+            return None
+        (X, names), family = inputs.as_matrix(arguments["X"]), arguments["family"]
+        response = encode(resolve(family), arguments["y"], X.shape[0])
+        weight = inputs.as_weights(arguments["sample_weight"], X.shape[0])
+        totals = class_totals(response.values[:, 0], weight, 2)
+        by_class = class_weights(arguments["class_weight"], response, weight, ALONE)
+        present = (totals if by_class is None else totals * by_class[0]) > 0
+        if present.sum() != 1:
+            return None
+        intercept = FAR * (present - 1.0) if len(present) > 2 else FAR * np.diff(present * 1.0)[0]
+        flags = arguments["offset"] is not None, True, False
+        setup = Setup(
+            family, response.classes, names, None, False, *flags, np.ones(X.shape[1]), None
+        )
+        coef = np.zeros((X.shape[1], *np.shape(intercept)))
+        return Fit(coef, intercept, lam, False, 0, setup, Status.NO_MINIMUM)
+
+    def _described(self, setup: Setup, coef: Host) -> tuple[Setup, Host]:
+        check_is_fitted(self, "classes_")
+        classes, coef = np.asarray(self.classes_), coef.reshape(len(coef), -1)
+        if len(classes) != max(coef.shape[1], 2):
+            raise ValueError(
+                f"classes_ has {len(classes)} labels, but coef_ has {coef.shape[1]} rows."
+            )
+        family, coef = ("softmax", coef) if coef.shape[1] > 1 else ("logistic", coef[:, 0])
+        return setup._replace(family=family, classes=classes), coef
 
     def _adopt(self, model: Fit) -> None:
         super()._adopt(model)
@@ -44,7 +83,10 @@ class Classifier(ClassifierMixin, Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The accuracy."""
-        return accuracy_score(y, self.predict(X, offset=offset), sample_weight=sample_weight)
+        warn_reordered(X=X, y=y, sample_weight=sample_weight)
+        labels = self.predict(X, offset=offset)
+        weight = inputs.as_weights(sample_weight, len(labels))
+        return accuracy_score(y, labels, sample_weight=weight)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

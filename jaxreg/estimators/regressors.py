@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
-from sklearn.metrics import d2_tweedie_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import column_or_1d
 
@@ -13,13 +12,21 @@ from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
 from jaxreg.fitting import inputs
 
 
-class Linear(RegressorMixin, Estimator):
+class Regressor(RegressorMixin, Estimator):
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """The share of the deviance that is explained, averaged over targets: R², or D².
+
+        It is measured against a model with only an intercept and the same offset.
+        """
+        model, X = self._model(), self._rows(X)
+        return float(np.mean(model._explained(X, y, sample_weight, offset, by_loss=True)))
+
+
+class Linear(Regressor):
+    _family = "linear"
+
     def _response(self, y: Any, rows: int) -> tuple[Any, str]:
         return y, "linear"
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """R², averaged over the targets."""
-        return r2_score(y, self.predict(X, offset=offset), sample_weight=sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -27,23 +34,12 @@ class Linear(RegressorMixin, Estimator):
         return tags
 
 
-class Poisson(RegressorMixin, Estimator):
-    def _response(self, y: Any, rows: int) -> tuple[Any, str]:
-        array = inputs.as_array("y", y)
-        return column_or_1d(array, warn=True) if array.shape[1:] == (1,) else y, "poisson"
+class Poisson(Regressor):
+    _family = "poisson"
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """D², the share of the deviance about y's mean that is explained, averaged over targets."""
-        means = self.predict(X, offset=offset)
-        counts = inputs.check_rows("y", inputs.finite("y", y), len(means), axes=2)
-        counts, means = (array.reshape(len(array), -1).T for array in (counts, means))
-        if len(counts) != len(means):
-            raise ValueError(f"y has {len(counts)} targets, but the fit has {len(means)}.")
-        scores = [
-            d2_tweedie_score(count, mean, sample_weight=sample_weight, power=1)
-            for count, mean in zip(counts, means, strict=True)
-        ]
-        return float(np.mean(scores))
+    def _response(self, y: Any, rows: int) -> tuple[Any, str]:
+        shape = y.shape if hasattr(y, "shape") else inputs.as_array("y", y).shape
+        return column_or_1d(y, warn=True) if shape[1:] == (1,) else y, "poisson"
 
     def __sklearn_tags__(self) -> Tags:
         # Several targets work, but `multi_output` stays off: its check fits negative counts.

@@ -8,6 +8,7 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Factored, Sweep, holds
 from jaxreg.fitting.scoring import mean_loss
 from jaxreg.runtime.arrays import Host, batches
+from jaxreg.solvers.lanes import FAR
 from jaxreg.solvers.status import Status
 
 
@@ -95,18 +96,20 @@ class SweepBuilder:
         assert coef is not None
         same = np.array_equal(order, np.arange(len(self.status)))
         targets = (problem.targets,) if problem.response.many else ()
-        outputs = (problem.columns,) if problem.likelihood.joint else targets
+        outputs = (len(problem.present),) if problem.likelihood.joint else targets
 
         def shaped(array: Host, *shape: int) -> Host:
             return (array if same else array[order]).reshape(len(lams), *shape)
 
         return Sweep(
             lams,
-            coef if isinstance(coef, Factored) else shaped(coef, -1, *outputs),
-            shaped(self.intercept, *outputs),
+            coef
+            if isinstance(coef, Factored)
+            else shaped(problem.for_all_classes(coef, 0), -1, *outputs),
+            shaped(problem.for_all_classes(self.intercept, -FAR), *outputs),
             shaped(self.status == Status.CONVERGED, *targets),
             shaped(self.n_iter, *targets),
             shaped(problem.reported(self.train_loss), *targets),
-            problem.setup,
+            problem.remembered,
             shaped(self.status, *targets),
         )

@@ -18,6 +18,9 @@ PER_ENTRY = 64
 PER_ROW, PER_FEATURE, FOLD_PER_ROW = 12, 16, 4
 # A lane on the matrix-free route keeps so many numbers for each class of each row and feature.
 LANE_PER_ROW, LANE_PER_FEATURE = 6, 20
+# A lane with matrices keeps those of only so many rows at a time. The matrices take so many numbers
+# for each class of each row, and a metric so many for each that is held out.
+PIECE_ROWS, CLASS_PER_ROW, METRIC_PER_ROW = 512, 2, 8
 # A product with a stored entry costs as much as so many dense ones, and a row as four entries. The
 # matrix-free route takes about so many products with each.
 ENTRY, PRODUCTS = 25, 12_000
@@ -25,12 +28,15 @@ ENTRY, PRODUCTS = 25, 12_000
 THREAD = 1 << 25
 # An X with fewer numbers than this repays neither threads nor a device.
 SMALL = 5e4
+# With more than so many classes, of fewer than so many rows each, a refusal asks what y is.
+MANY_CLASSES, FEW_ROWS = 100, 50
 
 
 class Budget(NamedTuple):
     """All in bytes, for one process."""
 
     memory: Memory
+    least: float  # what the job cannot do without, on the host
     scratch: float  # for one batch of lanes, with its blocks
     squares: Memory  # what the job would need in order to factorise
     spare_squares: int  # how many more square matrices there is room for
@@ -53,17 +59,6 @@ class Budget(NamedTuple):
             return free > 1 and 8 * 4 * (rows + 2 * free) * free <= self.scratch
         return careful_bytes(shape) <= self.memory.host
 
-    def require(self, needed: float, what: str, remedy: str, on_card: float = 0) -> None:
-        place, has = "", self.memory.host
-        if needed <= has:
-            needed, place, has = on_card, " on the card", self.memory.card
-            remedy += ". devices=jax.devices('cpu') leaves the card out"
-        if needed > has:
-            raise ValueError(
-                f"{what} needs {amount(needed, up=True)}{place}, but the budget is {amount(has)}. "
-                f"Raise memory= (no more than is free will be used), {remedy}."
-            )
-
 
 def careful_bytes(shape: tuple[int, int]) -> float:
     """What the orthogonal factorisations of the careful route need."""
@@ -78,8 +73,11 @@ def plan(
     side, has_card = min(m, n + 1), memory.card < np.inf
     fixed = 8 * (PER_ROW * rows + PER_FEATURE * n)
     least = 8 * (FOLD_PER_ROW * rows + classes * LANE_PER_FEATURE * n) * 2
+    least += 8 * (classes - 1) * (CLASS_PER_ROW * rows + LANE_PER_ROW * min(rows, PIECE_ROWS))
     square = 8 * side**2
-    squares = Memory(fixed + least + SQUARES * square, least + SQUARES_ON_CARD * square)
+    # A kernel reads a sparse X by columns, from a copy.
+    factorising = SQUARES * square + 12 * rows / m * (stored or 0) * (m <= n)
+    squares = Memory(fixed + least + factorising, least + SQUARES_ON_CARD * square)
 
     worthwhile = factorise or stored is None or m * n * side <= PRODUCTS * ENTRY * (stored + n)
     matrix_free = squares.host > memory.host or squares.card > memory.card or not worthwhile
@@ -91,7 +89,7 @@ def plan(
         compressed &= squares.host + PER_ENTRY * rows / m * stored <= memory.host
     lane = 8 * classes * (LANE_PER_FEATURE * n + LANE_PER_ROW * rows) * matrix_free
     of_entries = PER_ENTRY * rows / m * (stored or 0) * compressed
-    fixed += of_entries + SQUARES * square * (not matrix_free)
+    fixed += of_entries + factorising * (not matrix_free)
     fixed_on_card = of_entries + SQUARES_ON_CARD * square * (not matrix_free)
     spare, on_card = memory.host - fixed, memory.card - fixed_on_card
 
@@ -114,8 +112,11 @@ def plan(
     threads = min(most, 1 + spare_threads) if m * n * classes > SMALL and not has_card else 1
     spare = min(spare, on_card - scratch)
     matrices = SQUARES / 2 * square * (not matrix_free) + min(spare / 4, 16 * SCRATCH)
+    needed = np.array([fixed, fixed_on_card]) + max(least, lane)
+    needed = np.minimum(needed, squares[:2]) if matrix_free and worthwhile else needed
     budget = Budget(
         memory,
+        needed[0],
         scratch,
         squares,
         spare_squares,
@@ -127,14 +128,13 @@ def plan(
         is_streamed(X) and not (copies or resident),
         threads,
     )
-    needed = np.array([fixed, fixed_on_card]) + max(least, lane)
-    needed = np.minimum(needed, squares) if matrix_free and worthwhile else needed
-    budget.require(
-        needed[0],
-        f"A fit of {m:,} rows × {n:,} features",
-        "or use fewer rows or features"
-        + f". With {amount(squares.host, up=True)} it can factorise X, which is much faster"
-        * (worthwhile and squares.host < 100 * memory.host),
-        needed[1],
-    )
+    what, remedy = f"A fit of {m:,} rows × {n:,} features", "or use fewer rows or features"
+    if classes > 1:
+        what, remedy = f"{what} × {classes:,} classes", "or use fewer rows, features or classes"
+    if classes > max(m / FEW_ROWS, MANY_CLASSES):
+        remedy += ". With so many classes, y may be an id or a quantity, and not a class label"
+    elif worthwhile and squares.host < 100 * memory.host:
+        size = amount(squares.host + memory.taken, up=True)
+        remedy += f". With {size} it can factorise X, which is much faster"
+    memory.require(needed[0], what, remedy, needed[1])
     return budget

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.fitting.frames import warn_reordered
 from jaxreg.fitting.hessian import AXES_ERROR, Hessians
 from jaxreg.fitting.options import fitting_scope
 from jaxreg.fitting.problem import Problem, prepare
@@ -22,6 +23,7 @@ def problem_of(
             "as .best and .sweep."
         )
     setup = model._setup
+    warn_reordered(X=X, y=y, sample_weight=sample_weight, offset=offset)
     problem = prepare(
         model._matrix(X),
         y,
@@ -38,7 +40,7 @@ def problem_of(
     )
     outputs = np.shape(model.intercept)[model._leading :]
     same_classes = np.array_equal(np.asarray(problem.response.classes), np.asarray(setup.classes))
-    if problem.targets * problem.columns != np.prod(outputs) or not same_classes:
+    if problem.targets * len(problem.present) != np.prod(outputs) or not same_classes:
         raise ValueError(
             "y has other targets or classes than the fit. Pass the data that was fitted."
         )
@@ -80,7 +82,7 @@ def _by_hessians(problem: Problem, lams: Host, predictors: Any) -> Host:
     hessians = Hessians(problem)
     counts = np.zeros((len(lams), problem.targets))
     for i, eta in enumerate(predictors):
-        eta = eta.reshape(problem.rows, problem.targets, problem.columns)
+        eta = eta.reshape(problem.rows, problem.targets, -1)[..., problem.present]
         for t, lam in enumerate(np.broadcast_to(lams[i], problem.targets)):
             counts[i, t] = hessians.degrees_of_freedom(eta[:, t].T, t, lam)
     return counts

@@ -45,7 +45,7 @@ class Hessians:
                 f"{JOINT_HESSIAN}, but is {size}. For error bars, bootstrap has no such limit."
             )
         # The Hessian, its factor, its inverse and their products.
-        problem.budget.require(8 * 8 * size**2, "The Hessian", "or use fewer features")
+        problem.budget.memory.require(8 * 8 * size**2, "The Hessian", "or use fewer features")
         self.problem, self.spectra = problem, Spectra(problem)
         self.loss = Loss(problem.likelihood, Tile.fitting(1, problem.columns, problem.rows))
         self.weight = np.zeros(0)

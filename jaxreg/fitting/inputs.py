@@ -9,23 +9,24 @@ from typing import Any
 import jax
 import narwhals as nw
 import numpy as np
-from narwhals.dependencies import is_into_dataframe, is_into_series, is_pandas_dataframe
+from narwhals.dependencies import is_into_dataframe, is_into_series
 from scipy import sparse
 
 from jaxreg.data.design import describe_non_finite
 from jaxreg.data.kinds import Split
 from jaxreg.data.sources import read_rows
 from jaxreg.fitting.feedback import listed
+from jaxreg.fitting.frames import (
+    FrameRows,
+    Names,
+    column_names,
+    from_sparse_frame,
+    is_number,
+    is_sparse_frame,
+    values_of,
+)
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.hosts import ALONE, Hosts
-
-Names = list[Any] | None
-
-
-def column_names(value: Any) -> Names:
-    if not is_into_dataframe(value):
-        return None
-    return list(nw.from_native(value, eager_only=True).columns)
 
 
 def as_array(name: str, value: Any) -> Host:
@@ -35,10 +36,11 @@ def as_array(name: str, value: Any) -> Host:
     if sparse.issparse(value):
         return value.toarray()
     if is_into_series(value):
-        return _column(name, nw.from_native(value, series_only=True), "")
+        return values_of(name, nw.from_native(value, series_only=True))
     if is_into_dataframe(value):
+        column_names(value, name)
         columns = nw.from_native(value, eager_only=True).iter_columns()
-        arrays = [_column(name, column, f", column {column.name!r}") for column in columns]
+        arrays = [values_of(name, column, f", column {column.name!r}") for column in columns]
         return np.stack(arrays).T if arrays else np.zeros((len(value), 0))
     if hasattr(value, "collect"):
         raise TypeError(f"{name} is a lazy frame. Pass {name}.collect().")
@@ -53,25 +55,17 @@ def as_array(name: str, value: Any) -> Host:
         raise ValueError(f"{name} is not rectangular: its rows differ in length.") from error
 
 
-def _column(name: str, column: nw.Series[Any], place: str) -> Host:
-    if column.null_count():
-        row = column.is_null().to_numpy().argmax()
-        raise ValueError(describe_non_finite(name, np.nan, f"row {row}{place}"))
-    return column.to_numpy()
+def is_real(dtype: Any) -> bool:
+    """Whether the solvers take such numbers as they are."""
+    return np.dtype(dtype).kind in "biuf" and np.dtype(dtype).itemsize <= 8
 
 
 def as_numbers(name: str, value: Any) -> Host:
     """Real numbers, in the type that they came in where that is numeric."""
     if is_into_dataframe(value):
-        for column, dtype in nw.from_native(value, eager_only=True).schema.items():
-            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown)):
-                raise TypeError(
-                    f"{name}'s column {column!r} holds {dtype.base_type().__name__} values, not "
-                    "numbers. Convert it, one-hot encode it (pandas.get_dummies, polars' "
-                    "to_dummies) or drop it."
-                )
+        return FrameRows(name, value).whole()
     array = as_array(name, value)
-    if array.dtype.kind in "biuf" and array.itemsize <= 8:
+    if is_real(array.dtype):
         return array
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32)
@@ -83,15 +77,8 @@ def as_numbers(name: str, value: Any) -> Host:
         index = next(i for i in np.ndindex(array.shape) if not is_number(array[i]))
         raise TypeError(
             f"{name} must hold numbers, but has {listed([array[index]])} at "
-            f"{place(index, column_names(value))}. Encode text as numbers, or drop it."
+            f"{place(index)}. Encode text as numbers, or drop it."
         ) from None
-
-
-def is_number(value: Any) -> bool:
-    try:
-        return np.ndim(np.float64(value)) == 0
-    except (TypeError, ValueError):
-        return False
 
 
 def place(index: Any, names: Names = None, unit: str = "row") -> str:
@@ -104,7 +91,7 @@ def finite(
     name: str, value: Any, unit: str = "row", signed: bool = True, names: Names = None
 ) -> Host:
     """Numbers that are all finite, and not negative unless `signed`."""
-    array, names = as_numbers(name, value), names or column_names(value)
+    array, names = as_numbers(name, value), names or column_names(value, name)
     low, high = (array.min(), array.max()) if array.size else (0, 0)
     if not np.isfinite([low, high]).all():
         index = tuple(np.argwhere(~np.isfinite(array))[0])
@@ -136,11 +123,13 @@ def as_labels(name: str, value: Any, m: int, hosts: Hosts = ALONE) -> tuple[Host
     array = check_rows(name, as_array(name, value), m)
     if array.dtype.kind == "f":
         finite(name, array)
+    for row in np.flatnonzero(np.isnat(array))[:1] if array.dtype.kind in "mM" else ():
+        raise ValueError(f"{name} has a missing date at row {row}. Fill it, or drop the row.")
     # NumPy turns a list's NaN into the text "nan" when the other labels are text.
     items = value if isinstance(value, list | tuple) else array if array.dtype == object else ()
     for row, item in enumerate(items):
         absent = type(item).__name__ in ("NoneType", "NAType", "NaTType")
-        if absent or (isinstance(item, float) and np.isnan(item)):
+        if absent or (isinstance(item, float | np.generic) and item != item):
             raise ValueError(f"{name} has a missing label at row {row}. Fill it, or drop the row.")
     labels, codes = _distinct(name, array)
     if hosts.link:
@@ -156,36 +145,10 @@ def _distinct(name: str, labels: Host) -> tuple[Host, Host]:
         raise TypeError(f"{name} mixes labels that cannot be sorted. Use one type.") from None
 
 
-def _is_sparse_frame(X: Any) -> bool:
-    """Whether X is a pandas frame in which at least half of the columns leave out their zeros."""
-    if not is_pandas_dataframe(X) or X.empty:
-        return False
-    return 2 * sum(map(_omits_zeros, X.dtypes)) >= X.shape[1]
-
-
-def _omits_zeros(dtype: Any) -> bool:
-    return isinstance(fill := getattr(dtype, "fill_value", None), numbers.Real) and fill == 0
-
-
-def _from_sparse_frame(X: Any) -> sparse.csr_array:
-    """Only a column that is not sparse is ever held whole."""
-    rows, values = [], []
-    for j, (_, column) in enumerate(X.items()):
-        if _omits_zeros(column.dtype) and column.dtype.subtype.kind in "biuf":
-            rows.append(column.array.sp_index.to_int_index().indices)
-            values.append(column.array.sp_values)
-        else:
-            whole = as_numbers("X", X.iloc[:, [j]])[:, 0]
-            rows.append(np.flatnonzero(whole))
-            values.append(whole[rows[-1]])
-    starts = np.cumsum([0, *map(len, rows)])
-    return sparse.csc_array((np.concatenate(values), np.concatenate(rows), starts), X.shape).tocsr()
-
-
 def _kept_in_place(X: Any) -> Any:
-    """X if it is sparse, on a device or in storage, and None if it is to be a NumPy array."""
-    if _is_sparse_frame(X):
-        return _from_sparse_frame(X)
+    """X if it is sparse, a frame, on a device or in storage, and else None."""
+    if is_into_dataframe(X):
+        return from_sparse_frame(X) if is_sparse_frame(X) else FrameRows("X", X)
     if sparse.issparse(X):
         return sparse.csr_array(X) if X.ndim == 2 else X
     if isinstance(X, jax.Array):
@@ -222,7 +185,7 @@ def as_matrix(X: Any) -> tuple[Any, Names]:
     matrix = _kept_in_place(X)
     if matrix is None:
         matrix = as_numbers("X", X)
-    elif np.dtype(matrix.dtype).kind not in "biuf" or np.dtype(matrix.dtype).itemsize > 8:
+    elif not is_real(matrix.dtype):
         raise TypeError(f"X must hold real numbers, not {matrix.dtype}. Convert it first.")
     if len(matrix.shape) != 2:
         hint = " Use X.reshape(-1, 1) for one feature, or X.reshape(1, -1) for one row."
@@ -234,7 +197,7 @@ def as_matrix(X: Any) -> tuple[Any, Names]:
         raise ValueError(
             f"X has no {'rows' if not matrix.shape[0] else 'columns'}: its shape is {matrix.shape}."
         )
-    return matrix, column_names(X)
+    return matrix, column_names(matrix) or column_names(X)
 
 
 def finite_rows(X: Any, rows: slice, names: Names) -> Any:
@@ -251,7 +214,8 @@ def finite_rows(X: Any, rows: slice, names: Names) -> Any:
 def as_weights(sample_weight: Any, m: int, hosts: Hosts = ALONE) -> Host:
     if sample_weight is None:
         return np.ones(m)
-    weight = check_rows("sample_weight", finite("sample_weight", sample_weight, signed=False), m)
+    weight = finite("sample_weight", sample_weight, signed=False)
+    weight = check_rows("sample_weight", np.full(m, weight) if weight.ndim == 0 else weight, m)
     if not hosts.any(weight.any()):
         raise ValueError("sample_weight is zero for every row. At least one must be positive.")
     return weight.astype(np.float64)

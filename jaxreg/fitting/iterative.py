@@ -14,7 +14,7 @@ from jaxreg.data.folds import Folds
 from jaxreg.data.frame import Frame
 from jaxreg.data.passes import Data
 from jaxreg.fitting import paths
-from jaxreg.fitting.budget import FOLD_PER_ROW, LANE_PER_FEATURE, LANE_PER_ROW
+from jaxreg.fitting.budget import FOLD_PER_ROW, LANE_PER_FEATURE, LANE_PER_ROW, PIECE_ROWS
 from jaxreg.fitting.paths import LOSS_ERROR, Accuracy, Piece, for_targets, is_deficient
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.spectra import Spectra
@@ -83,7 +83,7 @@ class Iterative:
         width = min(problem.design.shape) if self.reduced else problem.design.shape[1]
         m = problem.hosts.most
         self.theta_bytes = 8 * problem.columns * width
-        numbers, rows = 3 * PerClass.memory + 16, min(m, 512)
+        numbers, rows = 3 * PerClass.memory + 16, min(m, PIECE_ROWS)
         numbers, rows = (LANE_PER_FEATURE, m) if budget.matrix_free else (numbers, rows)
         lane = numbers * self.theta_bytes + 8 * LANE_PER_ROW * problem.columns * rows
         widest = WIDEST_ON_DEVICE if problem.devices else WIDEST

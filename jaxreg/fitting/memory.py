@@ -17,6 +17,23 @@ class Memory(NamedTuple):
 
     host: float
     card: float  # of all its cards, or infinite where the devices use the host's
+    taken: float = 0  # what converting the input has already taken from `host`
+
+    def require(self, needed: float, what: str, remedy: str, on_card: float = 0) -> None:
+        place, has = "", self.host + self.taken
+        if (needed := needed + self.taken) <= has:
+            needed, place, has = on_card, " on the card", self.card
+            remedy += ". devices=jax.devices('cpu') leaves the card out"
+        if needed > has:
+            raise ValueError(
+                f"{what} needs {amount(needed, up=True)}{place}, but the budget is {amount(has)}. "
+                f"Raise memory= (no more than is free will be used), {remedy}."
+            )
+
+    def less(self, size: float, what: str, remedy: str) -> "Memory":
+        """What is left after a copy of this size, if there is room for it."""
+        self.require(size, what, remedy)
+        return Memory(self.host - size, self.card, self.taken + size)
 
 
 def amount(size: float, up: bool = False) -> str:

@@ -13,10 +13,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxreg.data.kinds import devices_for
+from jaxreg.fitting.frames import warn_reordered
 from jaxreg.fitting.inputs import as_devices
 from jaxreg.fitting.memory import explaining_exhaustion
-from jaxreg.fitting.processes import link_for, pooled
+from jaxreg.fitting.processes import BY_ROW, link_for, pooled
 from jaxreg.model.families import Family
+from jaxreg.runtime.programs import float64
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,7 +50,7 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(Options.__annotations__) | {
 HELP = """
     Options, all by keyword:
         family: "linear", "logistic", "softmax", "poisson", or a `Family` of your own.
-        sample_weight: One weight per row. A weight of 2 is the row written twice.
+        sample_weight: One weight per row, or one for all. A weight of 2 is the row written twice.
         class_weight: "balanced", or a dict from label to weight. Multiplies `sample_weight`.
         offset: Added to each row's linear predictor, such as the log of an exposure.
         penalty_factor: Multiplies λ for each feature; 0 leaves it free. A dict gives it by column.
@@ -82,7 +84,7 @@ def fitting_scope() -> Iterator[None]:
     """JAX in float64, and free of the caller's mesh, since a fit lays out its own."""
     meshed = not jax.sharding.get_abstract_mesh().empty
     unmeshed = jax.set_mesh(None) if meshed else nullcontext()
-    with jax.enable_x64(True), unmeshed, explaining_exhaustion():
+    with float64(), unmeshed, explaining_exhaustion():
         yield
 
 
@@ -115,6 +117,7 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
         link = link_for(kwargs.get("devices"))
         with fitting_scope(), link.shared_fate() if link else nullcontext():
             given = bind(*args, **kwargs)
+            warn_reordered(**{name: given.get(name) for name in ("X", *BY_ROW)})
             given = pooled(link, given) if link else given
             devices = devices_for(given["X"], as_devices(given.get("devices")))
             with jax.default_device(devices[0]) if devices else nullcontext():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Path:
     frame: Frame
     coords: Any  # (λ, targets, classes, width)
     shift: Host  # (targets,), to be added to the intercept
+
+    one_model: ClassVar[bool] = True  # whether the same coefficients predict every row
 
     def at(self, lams: slice, targets: slice) -> Host:
         return self.coords[lams, targets]

@@ -1,28 +1,32 @@
 """Everything that defines a fit but λ and the folds, checked once."""
 
 import copy
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
+from narwhals.dependencies import is_into_dataframe
 
 from jaxreg.data.design import Design
-from jaxreg.data.folds import Folds
-from jaxreg.data.kinds import Split, hosts_of, open_source, working_devices
+from jaxreg.data.kinds import hosts_of, open_source, working_devices
 from jaxreg.data.layout import ROWS, Layout
 from jaxreg.fitting import inputs
 from jaxreg.fitting.budget import SMALL, Budget, plan
+from jaxreg.fitting.conversion import converted
 from jaxreg.fitting.feedback import listed, progress_bar
-from jaxreg.fitting.memory import available
+from jaxreg.fitting.memory import Memory, available
 from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
 from jaxreg.fitting.response import Response, class_weights, encode, in_range
-from jaxreg.fitting.results import Setup
+from jaxreg.fitting.results import Fit, Setup
+from jaxreg.fitting.scorers import Given, as_given
 from jaxreg.model.families import Likelihood, resolve
-from jaxreg.runtime.arrays import Host, class_totals
+from jaxreg.runtime.arrays import Host, as_slice, batches, class_totals, namespace
 from jaxreg.runtime.hosts import Hosts
 
 
@@ -31,8 +35,10 @@ class Problem:
     likelihood: Likelihood
     X: Any
     setup: Setup
+    given: Given
     response: Response
-    weight: Host  # (rows,), with the class weights of a single target
+    sample_weight: Host  # (rows,)
+    weight: Host  # the same, with the class weights of a single target
     class_weight: Host | None  # (targets, 2), for several logistic targets
     offset: Host | None  # (rows, 1 or outputs)
     dtype: np.dtype
@@ -65,11 +71,20 @@ class Problem:
         """Leave the matrix-free route, for something that needs a Gram matrix or kernel."""
         if self.budget.matrix_free:
             remedy = "or use fewer rows or features. K folds at a positive λ need no factorisation"
-            host, card = self.budget.squares
-            self.budget.require(host, f"{what} factorises X, which", remedy, card)
-            self.budget = plan(self.X, self.columns, self.budget.memory, True, not self.devices)
-            self.scratch = self.budget.scratch
-            vars(self).pop("design", None)
+            host, card, _ = self.budget.squares
+            self.budget.memory.require(host, f"{what} factorises X, which", remedy, card)
+            self._plan(self.budget.memory, factorise=True)
+
+    def reserve(self, size: float) -> None:
+        """Plan again with so many bytes less, which the folds have taken."""
+        if size > self.budget.least / 10:
+            memory = self.budget.memory.less(size, "cv", "or use fewer splits")
+            self._plan(memory, factorise=not self.budget.matrix_free)
+
+    def _plan(self, memory: Memory, factorise: bool) -> None:
+        self.budget = plan(self.X, self.columns, memory, factorise, not self.devices)
+        self.scratch = self.budget.scratch
+        vars(self).pop("design", None)
 
     @cached_property
     def hosts(self) -> Hosts:
@@ -94,11 +109,34 @@ class Problem:
     def targets(self) -> int:
         return self.response.values.shape[1]
 
-    @property
+    @cached_property
+    def present(self) -> Host:
+        """Which of softmax's classes have weight. Only those are fitted."""
+        return self.class_totals(self.weight) > 0 if self.likelihood.joint else np.ones(1, bool)
+
+    @cached_property
     def columns(self) -> int:
         """The columns of θ that one target has."""
-        classes = self.response.classes
-        return len(classes) if self.likelihood.joint and classes is not None else 1
+        return int(self.present.sum())
+
+    def for_all_classes(self, values: Host, absent: float, axis: int = -1) -> Host:
+        """From the classes that are fitted, to all of y's."""
+        if self.present.all():
+            return values
+        places = np.cumsum(self.present)[~self.present]
+        return namespace(values).insert(values, places, absent, axis=axis)
+
+    def trimmed(self, fit: Fit) -> Fit:
+        """With only the classes that are fitted."""
+        if self.present.all():
+            return fit
+        return replace(fit, coef=fit.coef[:, self.present], intercept=fit.intercept[self.present])
+
+    @property
+    def remembered(self) -> Setup:
+        """The setup for a result, with what has been learnt of X."""
+        std = np.sqrt(self.design.variance) if self.setup.standardize else None
+        return self.setup._replace(feature_std=std)
 
     @property
     def wide(self) -> bool:
@@ -138,15 +176,16 @@ class Problem:
         part.response = self.response._replace(
             values=self.response.values[:, targets], unit=self.unit[targets]
         )
-        if self.offset is not None and self.offset.shape[1] > self.columns:
+        if self.offset is not None and self.offset.shape[1] > len(self.present):
             part.offset = self.offset[:, targets]
         if self.class_weight is not None and len(self.class_weight) > 1:
             part.class_weight = self.class_weight[targets]
         return part
 
     def y(self, targets: Any, rows: Any = slice(None)) -> Host:
-        """(targets, rows)."""
-        return _pick(self.response.values, rows, targets).T
+        """(targets, rows). Classes are numbered among those that are fitted."""
+        y = _pick(self.response.values, rows, targets).T
+        return y if self.present.all() else (np.cumsum(self.present) - 1).clip(0)[y]
 
     def weights(self, multiplicity: Host, targets: Any, rows: Any = slice(None)) -> Host:
         """(targets or 1, rows), for a fold that counts each row so many times."""
@@ -156,12 +195,23 @@ class Problem:
         by_class = np.broadcast_to(self.class_weight, (self.targets, 2))[targets]
         return weight * np.where(self.y(targets, rows), by_class[:, 1:], by_class[:, :1])
 
+    def totals(self, multiplicity: Host) -> Host:
+        """(targets or 1,): the sum of `weights` over this process's rows."""
+        runs = batches(
+            self.rows, self.budget.room / (1 if self.class_weight is None else self.targets)
+        )
+        return np.sum(
+            [self.weights(multiplicity, slice(None), x).sum(axis=1) for x in runs], axis=0
+        )
+
     def offsets(self, targets: Any, rows: Any = slice(None)) -> Host | None:
         """(classes or 1, targets or 1, rows)."""
         if self.offset is None:
             return None
-        if self.likelihood.joint or self.offset.shape[1] == 1:
+        if self.offset.shape[1] == 1:
             return self.offset[rows].T[:, None]
+        if self.likelihood.joint:
+            return self.offset[rows].T[as_slice(np.flatnonzero(self.present)), None]
         return _pick(self.offset, rows, targets).T[None]
 
     def factor(self, weight: Host, gram: Host | None = None) -> Host:
@@ -191,31 +241,16 @@ class Problem:
             factor = factor * np.where(variance > 0, variance, 1)
         return self.design.widen(factor)
 
-    def check_folds(self, folds: Folds) -> None:
-        """Every fold must train on something, and on every class."""
-        for k in range(folds.size):
-            train, test = (self.weight * part for part in folds.pair(k))
-            for name, weight in (("training", train), ("held-out", test)):
-                if not self.hosts.any(weight.any()):
-                    raise ValueError(f"cv: fold {k} has no {name} rows with a positive weight.")
-            self.check_classes(
-                train,
-                f"the training rows of fold {k}",
-                "Use fewer or stratified folds, or merge or drop the class.",
-            )
-
     def class_totals(self, weight: Host) -> Host:
         """(classes,): over all the hosts' rows, for a single target."""
-        return self.hosts.sum(
-            class_totals(self.response.values[:, 0], weight, max(self.columns, 2))
-        )
+        assert self.response.classes is not None
+        count = len(self.response.classes)
+        return self.hosts.sum(class_totals(self.response.values[:, 0], weight, count))
 
-    def check_classes(self, weight: Host, where: str, remedy: str) -> None:
-        classes = self.response.classes
-        if classes is None or self.response.many:
-            return
-        if len(absent := classes[self.class_totals(weight) == 0]):
-            raise ValueError(f"Class {listed(absent)} of y is absent from {where}. {remedy}")
+    @property
+    def labelled(self) -> bool:
+        """Whether y is one label per row."""
+        return self.response.classes is not None and not self.response.many
 
 
 def _pick(array: Host, rows: Any, columns: Any) -> Host:
@@ -227,20 +262,21 @@ def _pick(array: Host, rows: Any, columns: Any) -> Host:
 def prepare(X: Any, y: Any, options: Options) -> Problem:
     given: dict[str, Any] = {**DEFAULTS, **options}
     likelihood = resolve(given["family"])
-    X, names = inputs.as_matrix(X)
+    devices: Any = inputs.as_devices(given["devices"])
+    if devices or not _is_small(X):  # Asking starts JAX.
+        devices = working_devices(X, devices)
+    passed, memory = X, available(inputs.as_bytes(given["memory"]), devices)
+    X, names, memory = converted(X, memory, y=y, offset=given["offset"])
     hosts = hosts_of(X)
     m, n = hosts.count, X.shape[1]
     dtype = _precision(given["dtype"], X.dtype)
-    devices: Any = inputs.as_devices(given["devices"])
-    if devices or not isinstance(X, np.ndarray) or m * n > SMALL:  # Asking starts JAX.
-        devices = working_devices(X, devices)
-    asked = inputs.as_bytes(given["memory"])
-    # Processes have already agreed on theirs.
-    memory = X.memory if isinstance(X, Split) else available(asked, devices)
     # A job that is far too large is refused before y is read.
     budget = plan(X, 1, memory, on_host=not devices)
     response = encode(likelihood, y, m, hosts=hosts)
-    weight = inputs.as_weights(given["sample_weight"], m, hosts)
+    as_passed = (
+        Given() if hosts.link else as_given(X if isinstance(passed, list) else passed, y, response)
+    )
+    weight = sample_weight = inputs.as_weights(given["sample_weight"], m, hosts)
     by_class = class_weights(given["class_weight"], response, weight, hosts)
     if by_class is not None and not response.many:
         weight, by_class = weight * by_class[0, response.values[:, 0]], None
@@ -268,23 +304,34 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         likelihood,
         X,
         setup,
+        as_passed,
         response,
+        sample_weight,
         weight,
         by_class,
         offset,
         dtype,
         # A looser tolerance would save next to nothing.
         min(tol, 1e-3),
-        whole_number("max_iter", given["max_iter"], 1),
+        min(whole_number("max_iter", given["max_iter"], 1), 2**31 - 1),
         None if given["progress"] is None else flag("progress", given["progress"]),
         budget.scratch,
         budget,
         devices,
     )
-    problem.check_classes(
-        weight, "the rows with a positive weight", "Give the class weight, or drop it."
-    )
+    if problem.labelled and np.count_nonzero(totals := problem.class_totals(weight)) < 2:
+        raise ValueError(
+            f"Class {listed(np.asarray(response.classes)[totals == 0])} of y is absent from the "
+            "rows with a positive weight. A classifier needs two classes with weight."
+        )
     return problem
+
+
+def _is_small(X: Any) -> bool:
+    """Whether it is on the host, and too small to repay a device."""
+    if isinstance(X, list):
+        return not X or len(X) * operator.length_hint(X[0], 1) <= SMALL
+    return (isinstance(X, np.ndarray) or is_into_dataframe(X)) and math.prod(X.shape) <= SMALL
 
 
 def _precision(dtype: Any, of_X: np.dtype) -> np.dtype:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg.data.kinds import Split, entries, is_array, is_streamed, working_devices
 from jaxreg.fitting import inputs
+from jaxreg.fitting.conversion import converted
 from jaxreg.fitting.memory import Memory, available
 from jaxreg.runtime.hosts import Hosts
 from jaxreg.runtime.link import Link
@@ -41,8 +42,12 @@ def link_for(devices: Any) -> Link | None:
 
 def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
     """The same arguments, with an X that knows of the other processes' rows."""
-    X, names = inputs.as_matrix(arguments["X"])
-    shares = list(map(Share._make, link.collect(_share(X, names, arguments))))
+    devices = working_devices(arguments["X"], inputs.as_devices(arguments.get("devices")))
+    own = available(inputs.as_bytes(arguments.get("memory")), devices)
+    X, names, own = converted(
+        arguments["X"], own, y=arguments.get("y"), offset=arguments.get("offset")
+    )
+    shares = list(map(Share._make, link.collect(_share(X, names, own, devices, arguments))))
     rows, stored, streamed, arrays, memory, threads, (first, *others) = zip(*shares, strict=True)
     for process, common in enumerate(others, 1):
         for name in sorted(common.keys() | first.keys()):
@@ -61,8 +66,9 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"X": whole}
 
 
-def _share(X: Any, names: inputs.Names, arguments: dict[str, Any]) -> Share:
-    devices = working_devices(X, inputs.as_devices(arguments.get("devices")))
+def _share(
+    X: Any, names: inputs.Names, memory: Memory, devices: Any, arguments: dict[str, Any]
+) -> Share:
     common = {
         "X's columns": X.shape[1],
         "X's columns' names": names and list(map(str, names)),
@@ -77,7 +83,6 @@ def _share(X: Any, names: inputs.Names, arguments: dict[str, Any]) -> Share:
             common[name] = kind + "".join(f" in {count} columns" for count in array.shape[1:])
         elif name not in ("X", "memory", "devices"):
             common[name] = _fingerprint(value)
-    memory = available(inputs.as_bytes(arguments.get("memory")), devices)
     return Share(X.shape[0], entries(X), is_streamed(X), is_array(X), memory, cpu_threads(), common)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed
 from jaxreg.model.families import Likelihood
-from jaxreg.runtime.arrays import Host, class_totals
+from jaxreg.runtime.arrays import Host, batches, class_totals
 from jaxreg.runtime.hosts import ALONE, Hosts
 
 
@@ -24,7 +24,8 @@ def encode(
     likelihood: Likelihood, y: Any, m: int, classes: Host | None = None, hosts: Hosts = ALONE
 ) -> Response:
     """Check y. `classes` are those of an existing fit; otherwise they are found in y."""
-    array, names = inputs.as_array("y", y), inputs.column_names(y)
+    names = inputs.column_names(y, "y")
+    array = inputs.as_numbers("y", y) if len(names or ()) > 1 else inputs.as_array("y", y)
     if not likelihood.classifies:
         if array.dtype.kind in "USO" and not inputs.is_number(next(array.flat, 0)):
             raise TypeError(
@@ -33,20 +34,20 @@ def encode(
             )
         signed = likelihood.domain.low < 0
         values = inputs.finite(
-            "y" if signed else f"y ({likelihood.domain.words})", y, signed=signed
+            "y" if signed else f"y ({likelihood.domain.words})", array, signed=signed, names=names
         )
         return Response(
             inputs.check_rows("y", values, m, 2).reshape(m, -1), values.ndim == 2, None, names
         )
 
     if array.ndim == 2 and not likelihood.joint:
-        binary = array.dtype.kind in "biuf" and ((array == 0) | (array == 1)).all()
+        binary = array.dtype.kind in "biuf" and not _not_binary(array)
         if not hosts.any(not binary) or array.shape[1] != 1:
-            values = inputs.check_rows("y", inputs.finite("y", y), m, 2)
-            for index in np.argwhere((values != 0) & (values != 1))[:1]:
+            values = inputs.check_rows("y", inputs.finite("y", array, names=names), m, 2)
+            if not binary and (index := _not_binary(values)):
                 raise ValueError(
                     "Several logistic targets must be 0 or 1, but y has "
-                    f"{values[tuple(index)]} at {inputs.place(index, names)}."
+                    f"{values[index]} at {inputs.place(index, names)}."
                 )
             return Response(values, True, np.arange(2), names)
 
@@ -71,6 +72,14 @@ def encode(
             "Use family='softmax'."
         )
     return Response(codes[:, None], False, labels)
+
+
+def _not_binary(values: Host) -> tuple[int, int] | None:
+    """The place of the first value that is neither 0 nor 1."""
+    for rows in batches(len(values), (1 << 20) / max(values.shape[1], 1)):
+        for row, column in np.argwhere((values[rows] != 0) & (values[rows] != 1))[:1]:
+            return rows.start + row, column
+    return None
 
 
 def in_range(response: Response, offset: Host | None, hosts: Hosts) -> tuple[Response, Host | None]:
@@ -98,10 +107,12 @@ def class_weights(class_weight: Any, response: Response, weight: Host, hosts: Ho
     if isinstance(class_weight, str) and class_weight == "balanced":
         totals = np.stack([class_totals(y, weight, len(labels)) for y in response.values.T])
         totals = hosts.sum(totals)
-        return hosts.total(weight) / len(labels) / np.where(totals > 0, totals, 1)
+        present = (totals > 0).sum(axis=1, keepdims=True)
+        return hosts.total(weight) / present / np.where(totals > 0, totals, 1)
     if not isinstance(class_weight, Mapping):
         raise ValueError(f"class_weight must be 'balanced' or a dict, not {class_weight!r}.")
-    if unknown := class_weight.keys() - set(labels):
+    # As in scikit-learn, a spare label is a slip unless every class has been named.
+    if (unknown := class_weight.keys() - set(labels)) and set(labels) - class_weight.keys():
         raise ValueError(
             f"class_weight names {listed(unknown)}, but y's classes are {listed(labels)}."
         )

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import narwhals as nw
 import numpy as np
 from scipy.sparse import issparse
 
-from jaxreg.fitting import inputs
-from jaxreg.fitting.feedback import listed
+from jaxreg.fitting import frames, inputs
+from jaxreg.fitting.feedback import listed, warn
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.response import encode
+from jaxreg.fitting.scorers import Given, Origin, as_given, scorer
 from jaxreg.model.families import Family, resolve
-from jaxreg.model.metrics import Scored, scorer
+from jaxreg.model.metrics import Scored, explained
 from jaxreg.runtime.arrays import Host, slices
 from jaxreg.runtime.shown import VIEWS, Shown
 from jaxreg.solvers.status import Status
@@ -39,6 +39,7 @@ class Setup(NamedTuple):
     standardize: bool
     penalty_factor: Host  # (features,)
     class_weight: str | dict[Any, float] | None
+    feature_std: Host | None = None  # (features,), with `standardize`
 
 
 class Factored(NamedTuple):
@@ -111,8 +112,7 @@ class Model(HasStatus):
                 raise ValueError(
                     f"X lacks the column {listed(missing)}, which the fit used. Add it."
                 )
-            places = [given.index(name) for name in names]
-            X = nw.from_native(X, eager_only=True)[:, places].to_native()
+            X = frames.in_order(X, names)
         matrix, _ = inputs.as_matrix(X)
         if matrix.shape[1] != (n := len(self._setup.penalty_factor)):
             raise ValueError(f"X has {matrix.shape[1]} features, but the fit has {n}.")
@@ -120,6 +120,7 @@ class Model(HasStatus):
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Host:
         """The linear predictor η: (rows,), or (rows, outputs) for classes or targets."""
+        frames.warn_reordered(X=X, offset=offset)
         X, intercept = self._matrix(X), np.asarray(self.intercept)
         if self._setup.has_offset and offset is None:
             raise ValueError(
@@ -163,25 +164,54 @@ class Model(HasStatus):
     def score(
         self, X: Any, y: Any, metric: Any = None, *, sample_weight: Any = None, offset: Any = None
     ) -> Any:
-        """A metric as in `cross_validate`, one value per target. By default accuracy or R²."""
-        likelihood, many = resolve(self.family), self._setup.many
+        """A metric as in `cross_validate`, one value per target. By default accuracy or R².
+
+        With an offset, the default R² is measured against an intercept with that offset.
+        """
+        likelihood = resolve(self.family)
+        if metric is None and offset is not None and not likelihood.classifies:
+            return self._explained(X, y, sample_weight, offset, by_loss=False)
         if metric is None:
             metric = "accuracy" if likelihood.classifies else "r2"
         score = scorer(metric, likelihood, self.classes, sample_weight is not None)
+        data, given = self._scored(X, y, sample_weight, offset)
+
+        def model(i: int, t: int) -> tuple[Host, Host]:
+            fit = self[i] if isinstance(self, Sweep) else self
+            own = slice(None) if likelihood.joint else slice(t, t + 1)
+            return fit.coef.reshape(len(fit.coef), -1).T[own], np.ravel(fit.intercept)[own]
+
+        rows = np.arange(data.y.shape[1])
+        scores = score(data, Origin(given, rows, 0, model, offset is not None))
+        if score.failure:
+            warn(f"The metric is undefined here, so the score is NaN.{score.failure}")
+        return self._shaped(scores)
+
+    def _explained(self, X: Any, y: Any, sample_weight: Any, offset: Any, by_loss: bool) -> Any:
+        data, _ = self._scored(X, y, sample_weight, offset)
+        offset = inputs.as_offset(0 if offset is None else offset, *data.y.shape[::-1])
+        return self._shaped(explained(resolve(self.family), data, np.transpose(offset), by_loss))
+
+    def _scored(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> tuple[Scored, Given]:
+        likelihood, names = resolve(self.family), self._setup.target_names
+        frames.warn_reordered(X=X, y=y, sample_weight=sample_weight)
         eta = self.decision_function(X, offset=offset)
         m = eta.shape[self._leading]
         eta = eta.reshape(len(eta) if self._leading else 1, m, -1)
         eta = (
             eta.transpose(2, 0, 1)[:, :, None] if likelihood.joint else eta.transpose(0, 2, 1)[None]
         )
+        if names and set(names) == set(inputs.column_names(y, "y") or ()):
+            y = frames.in_order(y, names)
         response = encode(likelihood, y, m, self.classes)
-        truth, names = response.values.T.astype(np.float64), self._setup.target_names
+        truth = response.values.T.astype(np.float64)
         if len(truth) != eta.shape[2]:
             raise ValueError(f"y has {len(truth)} targets, but the fit has {eta.shape[2]}.")
-        if names and response.names and set(names) == set(response.names):
-            truth = truth[[response.names.index(name) for name in names]]
-        scores = score(Scored(eta, truth, inputs.as_weights(sample_weight, m)[None]))
-        scores = scores if many else scores[:, 0]
+        given = as_given(X, y, response)
+        return Scored(eta, truth, inputs.as_weights(sample_weight, m)[None]), given
+
+    def _shaped(self, scores: Host) -> Any:
+        scores = scores if self._setup.many else scores[:, 0]
         return scores if self._leading else scores[0]
 
 

@@ -3,20 +3,25 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxreg.data.dense import DenseBlock
 from jaxreg.data.layout import Part
+from jaxreg.fitting.budget import METRIC_PER_ROW
 from jaxreg.fitting.paths import Piece
 from jaxreg.fitting.problem import Problem
+from jaxreg.fitting.scorers import Origin, Scorer
 from jaxreg.model.families import Likelihood
-from jaxreg.model.metrics import Scored, Scorer
+from jaxreg.model.metrics import Scored
 from jaxreg.runtime.arrays import Host, Tensor, as_slice, batches, namespace, weighted_sum
 from jaxreg.runtime.programs import staged
 from jaxreg.runtime.threads import shares, side_by_side
+from jaxreg.solvers.lanes import FAR
 
 # A tile has about so many rows and numbers, which keeps its temporaries in the cache.
 TILE_ROWS, TILE_SIZE = 1024, 1 << 19
+NO_ROWS = Part(np.zeros(0, int), np.zeros(0, bool))
 
 
 class Tally(NamedTuple):
@@ -45,7 +50,7 @@ class Tiles:
         size = self.layout.size(len(index), width, most)
         self.parts = self.layout.parts(index, size)
         size = int(problem.hosts.max(size))
-        room = problem.scratch / 64 / max(width, rows if whole else size)
+        room = problem.scratch / (8 * METRIC_PER_ROW) / max(width, rows if whole else size)
         lanes = min(np.inf if self.layout.mesh else TILE_SIZE / size, room) / problem.columns
         self.lams = batches(count, lanes)
         self.targets = batches(targets, lanes // self.lams[0].stop)
@@ -67,11 +72,34 @@ class Tiles:
             yield Scored(eta if offset is None else eta + offset[:, None], y, weight)
             problem.tick()
 
+    def for_metric(self, tiles: list[Scored], lams: slice, some: slice) -> tuple[Scored, Origin]:
+        """One group's tiles for all the hosts' rows, in the caller's terms: with y's own unit and
+        classes, and without the class weights.
+        """
+        problem, piece, hosts = self.problem, self.piece, self.problem.hosts
+        targets = slice(piece.targets.start + some.start, piece.targets.start + some.stop)
+        rows, real = (np.concatenate(x) for x in zip(NO_ROWS, *self.parts, strict=True))
+        etas = [eta for own in hosts.collect([tile.eta for tile in tiles]) for eta in own]
+        eta = namespace(*etas).concatenate(etas, axis=-1)
+        if not problem.present.all():
+            eta = problem.for_all_classes(eta - eta.max(axis=0), -FAR, axis=0)
+        y = hosts.gather(problem.response.values[rows, targets]).T
+        weight = hosts.gather(problem.sample_weight[rows] * self.multiplicity[rows] * real)
+        unit = problem.unit[targets, None]
 
-def _joined(tiles: list[Scored]) -> Scored:
-    return Scored(
-        *(namespace(*parts).concatenate(parts, axis=-1) for parts in zip(*tiles, strict=True))
-    )
+        def model(i: int, t: int) -> tuple[Host, Host]:
+            i, t, path = lams.start + i, some.start + t, piece.path
+            theta = path.frame.lift(path.at(slice(i, i + 1), slice(t, t + 1)))[0, 0]
+            coef, intercept = problem.design.in_user_units(theta)
+            intercept, unit = intercept + path.shift[t], problem.unit[piece.targets][t]
+            pairs = (coef, 0), (intercept, -FAR)
+            return tuple(problem.for_all_classes(x * unit, absent, 0) for x, absent in pairs)  # type: ignore[return-value]
+
+        known = model if piece.path.one_model else None
+        origin = Origin(
+            problem.given, hosts.gather(rows), targets.start, known, problem.offset is not None
+        )
+        return Scored(eta * unit, np.multiply(y, unit, order="C"), weight[None]), origin
 
 
 @np.errstate(all="ignore")
@@ -113,12 +141,22 @@ def tally(
                 next(tiles.tiles(p, [group], x)) for p, x in zip(tiles.parts, loaded, strict=True)
             ]
             sums[:, *group] += sum(np.asarray(loss_sums(tile)) for tile in own if loss)
-            eta, y, weight = _joined([x for some in problem.hosts.collect(own) for x in some])
-            unit = problem.unit[piece.targets][group[1], None]
-            score[group] = scorer(Scored(eta * unit, y * unit, weight))
+            score[group] = scorer(*tiles.for_metric(own, *group))
     total, squares, weight = problem.hosts.sum(sums)
     with np.errstate(invalid="ignore"):
         return Tally(total / weight, squares / weight, score)
+
+
+def worst_row(problem: Problem, piece: Piece, multiplicity: Host, target: int) -> int:
+    """The held-out row of the greatest loss, among all the hosts', at the piece's first λ."""
+    tiles, t = Tiles(problem, piece, multiplicity), target - piece.targets.start
+    losses = np.full(problem.rows, -np.inf)
+    for part in tiles.parts:
+        (tile,) = jax.device_get(list(tiles.tiles(part, [(slice(0, 1), slice(t, t + 1))])))
+        with np.errstate(all="ignore"):
+            own = np.abs(problem.likelihood.losses(tile.eta, tile.y)[0, 0, part.real])
+        losses[part.rows[part.real]] = np.nan_to_num(own, nan=np.inf)
+    return int(problem.hosts.gather(losses).argmax())
 
 
 def predictions(piece: Piece, rows: Host) -> Host:

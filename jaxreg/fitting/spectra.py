@@ -50,7 +50,7 @@ class Spectra:
 
     def careful(self, weight: Host) -> Spectrum:
         what = "X is too ill-conditioned for the fast route at this λ, and the careful route"
-        self.problem.budget.require(careful_bytes(self.design.shape), what, "or λ")
+        self.problem.budget.memory.require(careful_bytes(self.design.shape), what, "or λ")
         return orthogonal_spectrum(self.design, weight, self.problem.factor(weight))
 
     def trusted(self, weight: Host, lams: Host, tol: float) -> Axes:

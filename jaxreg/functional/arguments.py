@@ -37,7 +37,9 @@ def as_arrays(
     m, n = X.shape
 
     def checked(name: str, value: ArrayLike | None, default: float, size: int, axes: int) -> Array:
-        array = jnp.full(size, default, dtype) if value is None else jnp.asarray(value, dtype)
+        array = jnp.asarray(default if value is None else value, dtype)
+        if value is None or (array.ndim == 0 and name in ("sample_weight", "offset")):
+            array = jnp.full(size, array)
         if not 1 <= array.ndim <= axes or len(array) != size:
             raise ValueError(f"{name} has shape {array.shape}, but X needs one of length {size}.")
         return array
@@ -104,7 +106,7 @@ def count_classes(y: Any) -> int:
             f"Softmax classes count from 0, but y starts at {y.min()}. Of its {count} classes, "
             "class 0 has no rows, so the cost has no minimum. Recode y from 0, or use jaxreg.fit, "
             "which takes any labels.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return count
 

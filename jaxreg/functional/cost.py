@@ -7,8 +7,10 @@ from jax.typing import ArrayLike
 from jaxreg.functional.arguments import as_arrays, check_theta, refuse_labels, refuse_negative
 from jaxreg.model.families import Family, resolve
 from jaxreg.model.objective import objective
+from jaxreg.runtime.programs import numpy_rules
 
 
+@numpy_rules()
 def cost(
     theta: ArrayLike,
     X: ArrayLike,

@@ -26,6 +26,7 @@ from jaxreg.functional.arguments import (
 from jaxreg.model.families import Family, Likelihood, resolve
 from jaxreg.model.objective import Arrays, objective
 from jaxreg.runtime.arrays import matmul
+from jaxreg.runtime.programs import numpy_rules
 from jaxreg.runtime.shown import VIEWS, Shown
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class Descent(NamedTuple):
         return VIEWS["plot"]("descent", self, ax)
 
 
+@numpy_rules()
 def gradient_descent(
     X: ArrayLike,
     y: ArrayLike,
@@ -155,6 +157,7 @@ def _safe_rate(likelihood: Likelihood, data: Arrays, lam: Array) -> Array:
     return len(A) / bound
 
 
+@numpy_rules()
 def normal_equation(
     X: ArrayLike, y: ArrayLike, lam: ArrayLike, *, penalty_factor: ArrayLike | None = None
 ) -> Array:
@@ -173,13 +176,28 @@ def normal_equation(
     refuse_negative(lam=lam, penalty_factor=penalty_factor)
     theta, dependent = _normal_equation(data, jnp.asarray(lam, data.X.dtype))
     if is_known(dependent) and np.asarray(dependent).any():
-        warnings.warn(
-            "X is rank-deficient in its unpenalised columns (all of them, at λ = 0), so the normal "
-            "equation is singular and rounding decides θ. Use a positive λ and penalty factor, or "
-            "jaxreg.fit, which returns the coefficients of minimum norm.",
-            stacklevel=2,
-        )
+        free = np.asarray(data.factor == 0) | (np.min(lam) == 0)
+        warnings.warn(_why_singular(np.asarray(X)[:, free], data.X.dtype), stacklevel=3)
     return theta
+
+
+def _why_singular(free: np.ndarray, dtype: Any) -> str:
+    """Columns that seem dependent in float32 may not be, at the precision that they came in."""
+    single, exact = free.dtype.kind == "f" and free.itemsize <= 4, free.astype(np.float64)
+    columns = np.column_stack([np.ones(len(free)), exact])
+    columns /= np.maximum(np.linalg.norm(columns, axis=0), np.finfo(float).tiny)
+    if np.linalg.matrix_rank(columns) == columns.shape[1]:
+        remedy = "keep X in float64 and " * single + "turn on jax_enable_x64, "
+        return (
+            "X's unpenalised columns (all of them, at λ = 0) are so nearly dependent that "
+            f"{dtype} cannot tell them apart, and rounding decides θ. To avoid that, "
+            f"{remedy * (dtype == np.float32)}use a positive λ, or use jaxreg.fit."
+        )
+    return (
+        "X is rank-deficient in its unpenalised columns (all of them, at λ = 0), so the normal "
+        "equation is singular and rounding decides θ. Use a positive λ and penalty factor, or "
+        "jaxreg.fit, which returns the coefficients of minimum norm."
+    )
 
 
 @jax.jit

@@ -31,6 +31,7 @@ from jaxreg.model.families import Family, Likelihood, resolve
 from jaxreg.model.objective import Arrays
 from jaxreg.model.penalty import pull
 from jaxreg.runtime.arrays import centred, each
+from jaxreg.runtime.programs import numpy_rules
 from jaxreg.solvers.lanes import Rows, predictors
 from jaxreg.solvers.traced import Columns, Hessian, Minimum, Newton
 
@@ -102,6 +103,7 @@ def solve(
 ) -> tuple[Array, Status]: ...
 
 
+@numpy_rules()
 def solve(
     X: ArrayLike,
     y: ArrayLike,
@@ -253,6 +255,7 @@ def _gradient(likelihood: Likelihood, theta: Array, cost: _Cost) -> Array:
 
 
 @_minimum.defjvp
+@numpy_rules()
 def _minimum_jvp(
     likelihood: Likelihood, classes: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[Minimum, Minimum]:

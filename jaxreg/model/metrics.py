@@ -1,7 +1,5 @@
 """Weighted scores, for all λ and targets at once. Higher is better."""
 
-import difflib
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,9 +7,11 @@ import jax
 import numpy as np
 from scipy.special import log_softmax
 
-from jaxreg.model.families import Likelihood
-from jaxreg.runtime.arrays import Host, Tensor, namespace, on_host, weighted_sum
-from jaxreg.runtime.programs import staged
+from jaxreg.model.families import Likelihood, Weights
+from jaxreg.runtime.arrays import EPS, Host, Tensor, batches, namespace, on_host, weighted_sum
+
+# A relative error below this is rounding.
+EXACT = 1e-14
 
 
 class Scored(NamedTuple):
@@ -46,10 +46,6 @@ class Scored(NamedTuple):
         return self.eta.argmax(axis=0) if len(self.eta) > 1 else self.eta[0] > 0
 
 
-# A scorer maps predictions to (λ, targets).
-Scorer = Callable[[Scored], Any]
-
-
 def _accuracy(likelihood: Likelihood, data: Scored) -> Tensor:
     return data.mean(data.label == data.y)
 
@@ -79,6 +75,19 @@ def _f1(likelihood: Likelihood, data: Scored) -> Tensor:
     return data.xp.where(claimed > 0, 2 * data.total(data.label * data.y) / claimed, 0)
 
 
+def _f1_of_first(likelihood: Likelihood, data: Scored) -> Tensor:
+    return _f1(likelihood, data._replace(eta=data.xp.where(data.eta > 0, -1, 1), y=1 - data.y))
+
+
+def _neg_brier_score(likelihood: Likelihood, data: Scored) -> Tensor:
+    """Summed over the classes, but for two only one counts."""
+    if not likelihood.joint:
+        return _neg_mean_squared_error(likelihood, data)
+    truth = data.y == data.xp.arange(len(data.eta))[:, None, None, None]
+    squares = ((likelihood.means(data.eta) - truth) ** 2).sum(axis=0)
+    return -data.mean(squares) / (2 if len(data.eta) == 2 else 1)
+
+
 def _error(likelihood: Likelihood, data: Scored) -> Tensor:
     return likelihood.means(data.eta)[0] - data.y
 
@@ -96,7 +105,10 @@ def _neg_mean_absolute_error(likelihood: Likelihood, data: Scored) -> Tensor:
 
 
 def _neg_loss(likelihood: Likelihood, data: Scored) -> Tensor:
-    return -data.mean(likelihood.losses(data.eta, data.y))
+    losses = likelihood.losses(data.eta, data.y)
+    if likelihood.classifies:  # scikit-learn counts no probability as less than ε.
+        losses = data.xp.minimum(losses, -np.log(EPS))
+    return -data.mean(losses)
 
 
 def _r2(likelihood: Likelihood, data: Scored) -> Tensor:
@@ -114,11 +126,19 @@ def _pearson(likelihood: Likelihood, data: Scored) -> Tensor:
 
 def _roc_auc(likelihood: Likelihood, data: Scored) -> Tensor:
     """For softmax, the mean over classes of one against the rest. NaN where y has one class."""
-    value, y = data.eta, data.y
-    positive = y > 0
-    if len(value) > 1:
-        value = (log_softmax if on_host(value) else jax.nn.log_softmax)(value, axis=0)
-        positive = y == data.xp.arange(len(value))[:, None, None, None]
+    if len(data.eta) == 1:
+        found = [_areas(data, data.eta, data.y > 0)]
+    else:  # A few classes at a time, since sorting takes a dozen copies.
+        value = (log_softmax if on_host(data.eta) else jax.nn.log_softmax)(data.eta, axis=0)
+        classes = data.xp.arange(len(value))[:, None, None, None]
+        runs = batches(len(value), len(value) / 4)
+        found = [_areas(data, value[some], data.y == classes[some]) for some in runs]
+    areas, defined = (sum(parts) for parts in zip(*found, strict=True))
+    return areas / defined
+
+
+def _areas(data: Scored, value: Tensor, positive: Tensor) -> tuple[Tensor, Tensor]:
+    """Their sum over the first axis, and how many are defined."""
     order = value.argsort(axis=-1)
     value, hits, misses = (
         data.xp.take_along_axis(data.xp.broadcast_to(x, order.shape), order, axis=-1)
@@ -131,18 +151,17 @@ def _roc_auc(likelihood: Likelihood, data: Scored) -> Tensor:
     ends = data.xp.where(data.xp.roll(starts, -1, axis=-1), through, np.inf)
     upto = -_running_max(-ends[..., ::-1])[..., ::-1]
     pairs = hits.sum(axis=-1) * through[..., -1]
-    with np.errstate(invalid="ignore"):
-        areas = data.xp.where(pairs > 0, (hits * (below + upto)).sum(axis=-1) / 2 / pairs, 0)
-        return areas.sum(axis=0) / (pairs > 0).sum(axis=0)
+    areas = data.xp.where(pairs > 0, (hits * (below + upto)).sum(axis=-1) / 2 / pairs, 0)
+    return areas.sum(axis=0), (pairs > 0).sum(axis=0)
 
 
 FOR_CLASSES = {
     "accuracy": _accuracy,
     "balanced_accuracy": _balanced_accuracy,
+    "neg_brier_score": _neg_brier_score,
     "roc_auc": _roc_auc,
     "roc_auc_ovr": _roc_auc,
 }
-FOR_TWO_CLASSES = {"f1": _f1, "neg_brier_score": _neg_mean_squared_error}
 FOR_NUMBERS = {
     "r2": _r2,
     "pearson": _pearson,
@@ -152,58 +171,45 @@ FOR_NUMBERS = {
 }
 
 
-def named(likelihood: Likelihood) -> dict[str, Callable[[Likelihood, Scored], Host]]:
-    """The metrics that suit a family."""
+def named(likelihood: Likelihood, reverse: bool = False) -> dict[str, Callable[..., Tensor]]:
+    """The metrics that suit a family. With `reverse`, the first class is the positive one."""
     classes, scalar, own = likelihood.classifies, not likelihood.joint, likelihood.measure.metric
     return {
         **(FOR_CLASSES if classes else {}),
-        **(FOR_TWO_CLASSES if classes and scalar else {}),
+        **({"f1": _f1_of_first if reverse else _f1} if classes and scalar else {}),
         **({own: _neg_loss} if own else {}),
         **(FOR_NUMBERS if scalar else {}),
     }
 
 
-def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: bool) -> Scorer:
-    """The scorer for a user's `metric` argument."""
-    if callable(metric):
-        return _wrap(metric, likelihood, classes, weighted)
-    usable = list(functions := named(likelihood))
-    if metric not in usable:
-        close = difflib.get_close_matches(str(metric), usable, n=1, cutoff=0.75)
-        raise ValueError(
-            f"metric={metric!r} is not available for the {likelihood.name} family. "
-            + (f"Did you mean {close[0]!r}? " if close else "")
-            + f"Use one of {', '.join(usable)}, or a function of (y_true, y_pred)."
-        )
-    return np.errstate(all="ignore")(staged(functions[metric], likelihood))
+def _best_intercept(
+    likelihood: Likelihood, rows: Weights, y: Host, offset: Host, guesses: Host
+) -> float:
+    """For a caller's loss, whose link is unknown."""
+    from scipy.optimize import minimize_scalar
+
+    def loss(intercept: float) -> float:
+        (mean,) = rows.mean(likelihood.losses((intercept + offset)[None], y))
+        return np.nan_to_num(mean, nan=1e300, posinf=1e300)
+
+    start = min(guesses, key=loss)
+    return minimize_scalar(loss, (start, start + 1e-2 * (abs(start) or 1))).x
 
 
-def _wrap(
-    metric: Callable[..., Any], likelihood: Likelihood, classes: Host | None, weighted: bool
-) -> Scorer:
-    """A user's function is called once per λ and target, on what `predict` would return."""
-    signature = inspect.signature(metric)
-    try:
-        signature.bind(None, None, **({"sample_weight": None} if weighted else {}))
-    except TypeError:
-        wanted = "y_true, y_pred, sample_weight" if weighted else "y_true, y_pred"
-        raise TypeError(f"metric must be a function of ({wanted}), not of {signature}.") from None
-    soft = classes is None or bool({"y_score", "y_prob", "y_proba"} & signature.parameters.keys())
+def explained(likelihood: Likelihood, data: Scored, offset: Host, by_loss: bool) -> Host:
+    """The share of the squared error, or of the loss, that an intercept and the offset leave.
 
-    def score(data: Scored) -> Host:
-        data = jax.device_get(data)
-        y = data.y if classes is None else classes[data.y.astype(int)]
-        if soft:
-            guess = likelihood.means(data.eta)
-            guess = np.moveaxis(guess, 0, -1) if likelihood.joint else guess[0]
-        else:
-            guess = np.take(classes, np.asarray(data.label, int))  # type: ignore[arg-type]
-        weight = np.broadcast_to(data.weight, y.shape)
-        scores = np.empty(guess.shape[:2])
-        for lam, t in np.ndindex(scores.shape):
-            kept = weight[t] > 0
-            extra = {"sample_weight": weight[t, kept]} if weighted else {}
-            scores[lam, t] = metric(y[t, kept], guess[lam, t, kept], **extra)
-        return scores
-
-    return score
+    `offset` is (targets or 1, rows). Where they leave none, the share is 0 unless y is hit.
+    """
+    rows, measure = Weights(data.weight), _neg_loss if by_loss else _neg_mean_squared_error
+    with np.errstate(all="ignore"):
+        guesses = np.nan_to_num(likelihood.start(data.y, rows, offset[:, None])[..., 0])
+        intercept = guesses[0]
+        if likelihood.rate is None:
+            each = zip(data.y, np.broadcast_to(offset, data.y.shape), guesses.T, strict=True)
+            intercept = np.array([_best_intercept(likelihood, rows, *target) for target in each])
+        null = data._replace(eta=(intercept[:, None] + offset)[None, None])
+        missed = rows.max(np.abs(_error(likelihood, null)[0]))
+        share = 1 - measure(likelihood, data) / measure(likelihood, null)
+        hit = _neg_mean_squared_error(likelihood, data) == 0
+        return data.of_several(np.where(missed > EXACT * rows.max(np.abs(data.y)), share, hit))

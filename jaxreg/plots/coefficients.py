@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxreg.fitting.options import flag
 from jaxreg.fitting.results import Factored, Sweep
 from jaxreg.plots import canvas
 from jaxreg.report import naming
@@ -17,14 +18,22 @@ MOST_WORK = 1e10
 
 
 def paths(
-    sweep: Sweep, ax: Axes | None = None, *, features: Any = None, output: Any = None
+    sweep: Sweep,
+    ax: Axes | None = None,
+    *,
+    features: Any = None,
+    output: Any = None,
+    per_sd: bool = False,
 ) -> Axes:
     """Each coefficient against λ. The largest are named and the rest are grey.
+
+    With `standardize`, the largest are those with the most effect per standard deviation.
 
     Args:
         features: The features to name instead, by column name or position.
         output: The class or target to draw. Otherwise, where there are several, each feature's
             line is the root mean square of its coefficients.
+        per_sd: Whether to draw that effect, in place of the coefficient in X's units.
 
     >>> import jaxreg
     >>> from jaxreg import plots
@@ -42,6 +51,8 @@ def paths(
     if setup.many:
         converged = converged[:, chosen]
     values = canvas.drawable(_values(sweep, order, chosen))
+    if flag("per_sd", per_sd) and setup.feature_std is None:
+        raise ValueError("per_sd needs a sweep that was fitted with standardize=True.")
 
     # A fit that did not converge can be huge, and must decide neither the names nor the view.
     sound = converged.all(axis=1)
@@ -49,7 +60,9 @@ def paths(
     sizes = np.fmax.reduce(np.abs(trusted), axis=0)
     values[np.fmax.reduce(np.abs(values), axis=1) > 2 * np.fmax.reduce(sizes)] = np.nan
     if named is None:
-        named = np.argsort(-sizes, kind="stable")[:MOST_NAMED]
+        named = np.argsort(-naming.effects(setup, sizes), kind="stable")[:MOST_NAMED]
+    if per_sd:
+        values, title = naming.effects(setup, values), f"{title}, per standard deviation"
 
     ax, new = canvas.axes(ax), ax is None
     for j in named:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import matplotlib as mpl
 import narwhals as nw
 import numpy as np
@@ -11,10 +12,13 @@ from matplotlib.axes import Axes
 from narwhals.dependencies import is_into_series
 
 from jaxreg.fitting import inputs
+from jaxreg.fitting.frames import warn_reordered
 from jaxreg.fitting.response import encode
 from jaxreg.fitting.results import Fit, Sweep
-from jaxreg.model.families import resolve
+from jaxreg.functional.descent import Descent
+from jaxreg.model.families import Family, resolve
 from jaxreg.plots import canvas
+from jaxreg.plots.theta import from_theta
 from jaxreg.report import naming
 from jaxreg.runtime.arrays import Host, slices
 
@@ -27,7 +31,7 @@ MARKERS = "o^sDvPX*<>"
 
 
 def fitted(
-    model: Fit | Sweep,
+    model: Any,
     X: Any,
     y: Any,
     ax: Axes | None = None,
@@ -35,6 +39,7 @@ def fitted(
     transform: Any = None,
     target: Any = None,
     offset: float | None = None,
+    family: str | Family | None = None,
 ) -> Axes:
     """The data, and what the model predicts around it: for a sweep, at up to six of its λ.
 
@@ -42,11 +47,14 @@ def fitted(
     it is the decision boundary or, without classes, where the mean crosses y's median.
 
     Args:
+        model: A `Fit`, a `Sweep`, a `Descent`, or θ as the pure functions have it.
         X: The one or two raw inputs.
         transform: Turns an array or frame like X into the features that the model was fitted to.
             A function, or a fitted scikit-learn transformer such as `PolynomialFeatures`.
         target: Which of several targets to draw, by name or position.
         offset: The one offset at which to predict, for a model that was fitted with offsets.
+        family: For θ or a `Descent`, which do not know theirs. By default softmax if θ has
+            classes, logistic if y is 0 and 1, and otherwise linear.
 
     >>> import numpy as np, jaxreg
     >>> from jaxreg import plots
@@ -57,7 +65,12 @@ def fitted(
     >>> [line.get_label() for line in ax.lines]
     ['λ = 0', 'λ = 2', 'λ = 9']
     """
+    if isinstance(model, Descent | np.ndarray | jax.Array | list | tuple):
+        model = from_theta(model, y, family)
+    elif family is not None:
+        raise ValueError("family is for θ or a Descent. A fit knows its own, so leave it out.")
     canvas.expect("model", model, (Fit, Sweep), "A CrossValidation has them as .best and .sweep.")
+    warn_reordered(X=X, y=y)
     canvas.check_axes(ax)
     if offset is not None and np.ndim(offset):
         raise ValueError("offset must be one number here, since the curve has rows of its own.")
@@ -191,7 +204,8 @@ def _styles(fits: list[Fit], alone: Any = None) -> list[dict[str, Any]]:
         {
             "color": colour,
             "linestyle": "-" if fit.converged else "--",
-            "label": canvas.lam_label(fit.lam) + ", not converged" * (not fit.converged),
+            "label": ("θ" if np.isnan(fit.lam) else canvas.lam_label(fit.lam))
+            + ", not converged" * (not fit.converged),
         }
         for fit, colour in zip(fits, colours, strict=True)
     ]

@@ -220,12 +220,13 @@ def _classes(setup: Setup) -> dict[str, str]:
 
 
 def _by_feature(fit: Fit, describe: Callable[[int], str], most: int = 3) -> str:
-    """Every feature if there are few, or else those with the largest coefficients."""
+    """Every feature if there are few, or else those with the largest effects."""
     count = len(fit.coef)
     few = count <= most + 1
-    shown = range(count) if few else np.argsort(-np.abs(fit.coef), kind="stable")[:most]
+    sizes, unit = np.abs(naming.effects(fit._setup, fit.coef)), fit._setup.feature_std is not None
+    shown = range(count) if few else np.argsort(-sizes, kind="stable")[:most]
     items = [f"{short(naming.feature(fit._setup, j))}: {describe(j)}" for j in shown]
-    return ", ".join(items) + ("" if few else f" and {count - most:,} smaller")
+    return ", ".join(items) + ("" if few else f" and {count - most:,} smaller{' per SD' * unit}")
 
 
 def _edge(cv: CrossValidation) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.fitting.results import Setup
 from jaxreg.model.families import resolve
+from jaxreg.runtime.arrays import Host
 
 
 def loss_name(setup: Setup) -> str:
@@ -15,6 +16,11 @@ def loss_name(setup: Setup) -> str:
 
 def feature(setup: Setup, j: int) -> str:
     return f"x{j}" if setup.feature_names is None else str(setup.feature_names[j])
+
+
+def effects(setup: Setup, coef: Host) -> Host:
+    """Coefficients (..., features) as they can be compared: with `standardize`, per deviation."""
+    return coef if setup.feature_std is None else coef * setup.feature_std
 
 
 def output_kind(setup: Setup) -> str | None:

@@ -67,10 +67,15 @@ def _(model: Fit | Sweep) -> Columns:
     # One fit at a time, so that a factored sweep does not keep its expanded coefficients.
     coef = np.stack([_terms(setup, fit.intercept, fit.coef) for fit in fits])
     lam = model.lams if isinstance(model, Sweep) else model.lam
+    per_sd = {}
+    if setup.feature_std is not None:
+        std = np.r_[[np.nan] * setup.fit_intercept, setup.feature_std]
+        per_sd = {"coef_per_sd": coef * std}
     return {
         "lam": np.reshape(lam, (len(fits), -1, 1)).astype(float),
         **_term_labels(setup, coef.shape[1]),
         "coef": coef,
+        **per_sd,
         "converged": np.reshape(model.converged, (len(fits), -1, 1)),
     }
 

@@ -1,6 +1,7 @@
 """Compiled programs, which are dear: each takes a tenth of a second, and holds memory maps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -24,6 +25,19 @@ MOST_PROGRAMS = 256  # A search on a device takes about a hundred.
 TILE, RUN = 1 << 18, 128
 # A tile is one thread's work. Split among XLA's threads, it takes up to twice the CPU time.
 SERIAL = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+
+
+@contextmanager
+def numpy_rules() -> Iterator[None]:
+    """Broadcast and promote as NumPy does, however strict the caller's own JAX is."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextmanager
+def float64() -> Iterator[None]:
+    with jax.enable_x64(True), numpy_rules():
+        yield
 
 
 @lru_cache(MOST_PROGRAMS)

@@ -17,6 +17,7 @@ import jax
 from threadpoolctl import ThreadpoolController
 
 from jaxreg.runtime.arrays import slices
+from jaxreg.runtime.programs import numpy_rules
 
 T = TypeVar("T")
 
@@ -36,7 +37,14 @@ class _Blas:
     def threads(self) -> int:
         """The caller's setting."""
         counts = (library.num_threads for library in self.libraries.lib_controllers)
-        return self.allowed if self.users else min(counts, default=1)
+        return self.allowed if self.users else min(counts, default=0) or _unseen_threads()
+
+
+def _unseen_threads() -> int:
+    """For a BLAS that threadpoolctl cannot ask, such as Apple's Accelerate."""
+    limits = (os.environ.get(name, "") for name in ("VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS"))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(min([cores or 1, *(int(limit) for limit in limits if limit.isdigit())]), 1)
 
 
 _blas = cache(_Blas)
@@ -94,7 +102,8 @@ def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: in
 
     def run(share: slice) -> list[T]:
         _IN_TASK.set(True)
-        with jax.enable_x64(x64), jax.default_device(device):  # Each thread has its own settings.
+        # Each thread has its own settings.
+        with jax.enable_x64(x64), jax.default_device(device), numpy_rules():
             return list(map(function, items[share]))
 
     own, *others = shares(len(items), threads)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.fitting.feedback import listed, warn
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.validation import Curves, Validation
 
@@ -30,19 +31,21 @@ def choose(
         curves = curves._replace(
             loss=curves.loss * ratio**2, squared_loss=curves.squared_loss * ratio**4
         )
-    values = -curves.score if scored else curves.loss
-    sound = curves.converged.all(axis=0) & np.isfinite(validation.pooled(values))
+    loss = _comparable(curves.loss)
+    values = -curves.score if scored else loss
+    cost = validation.pooled(values, scored)
+    sound = curves.converged.all(axis=0) & np.isfinite(cost)
     usable = sound.any(axis=0)
     # A score has no error bar without folds. The loss's stands in for it.
-    spread = curves.loss if len(values) == 1 else values
-    error = validation.std_error(spread, curves.squared_loss)
-    cost, level = validation.pooled(values), validation.pooled(spread)
+    spread, scored = (loss, False) if len(values) == 1 else (values, scored)
+    error = validation.std_error(spread, curves.squared_loss, scored)
+    level = validation.pooled(spread, scored)
     if not per_target:
         some = usable if usable.any() else ~usable
         cost, level = (x[:, some].mean(axis=1, keepdims=True) for x in (cost, level))
         if len(values) > 1:
             together = np.broadcast_to(spread[..., some].mean(axis=2, keepdims=True), spread.shape)
-            error = validation.std_error(together)
+            error = validation.std_error(together, scored=scored)
             error = error[:, some].mean(axis=1, keepdims=True)
         else:
             error = np.linalg.norm(error[:, some], axis=1, keepdims=True) / some.sum()
@@ -55,6 +58,43 @@ def choose(
     within = (level <= level[at_best] + error[at_best]) & np.isfinite(cost)
     within[at_best] = True
     return Choice(best, _last(within), cost)
+
+
+def _comparable(loss: Host) -> Host:
+    """Infinite where it is not finite, and NaN, which leaves it out, for a fold that never is."""
+    if (finite := np.isfinite(loss)).all():
+        return loss
+    return np.where(finite, loss, np.where(finite.any(axis=1, keepdims=True), np.inf, np.nan))
+
+
+def check_losses(validation: Validation, grid: Host, curves: Curves, targets: int = 0) -> None:
+    """Warn of held-out losses that are not finite, and refuse if they leave nothing to go by.
+
+    With `targets`, only the first so many are looked at.
+    """
+    problem, own = validation.problem, slice(targets or None)
+    wild = (~np.isfinite(curves.loss) & curves.converged)[..., own]
+    if not wild.any():
+        return
+    fold, place, target = np.argwhere(wild)[-1].tolist()
+    row, names = validation.worst_row(grid[place], fold, target), problem.response.names
+    whose = f" of target {listed([names[target] if names else target])}" * (wild.shape[2] > 1)
+    cause = (
+        f"The held-out loss{whose} is not finite at {wild.any(axis=(0, 2)).sum()} of {len(grid)} "
+        f"λ, as for row {row} at λ = {grid[place]:.3g}. Look in that row for an extreme value, "
+        "such as a code for missing data."
+    )
+    judged = np.isfinite(validation.pooled(_comparable(curves.loss)))[:, own].any(axis=0)
+    if validation.scorer:
+        warn(f"{cause} λ is chosen by the metric.")
+    elif not judged.any():
+        raise ValueError(f"{cause} No λ can be chosen.")
+    else:
+        warn(
+            f"{cause} Such λ are passed over, and so is a fold that has no finite loss at all."
+            + f" For {(~judged).sum()} target(s) nothing is left, and best_lam is just the largest."
+            * (not judged.all())
+        )
 
 
 def _last(mask: Host) -> Host:

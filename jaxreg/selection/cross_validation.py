@@ -18,7 +18,7 @@ from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, HasBest, Setup, Sweep, plain
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.shown import VIEWS
-from jaxreg.selection.choice import Choice, choose
+from jaxreg.selection.choice import Choice, check_losses, choose
 from jaxreg.selection.metric import check_scores, read_metric
 from jaxreg.selection.search import Reason, search
 from jaxreg.selection.validation import Validation
@@ -93,8 +93,8 @@ def cross_validate(
         cv: A number of folds (shuffled by `seed`, stratified for classes, with whole `groups`),
             one fold label per row (−1 only trains), a scikit-learn splitter, a list of
             (train, test) index pairs, "loo" (exact leave-one-out) or "alo" (its approximation).
-        metric: Picks λ in place of the loss: a name such as "accuracy", "roc_auc", "r2" or
-            "pearson", or a function of (y_true, y_pred) for which higher is better.
+        metric: Picks λ in place of the loss, where higher is better: "pearson", any name of a
+            scikit-learn scorer such as "roc_auc", a scorer, or a function of (y_true, y_pred).
         per_target: Whether each of several targets gets its own λ.
         refit: Whether to fit on all rows too.
         keep_predictions: Whether to keep the out-of-fold predictions at the best λ.
@@ -134,7 +134,11 @@ def cross_validate(
             if builder:
                 validation.refit(grid, builder)
     check_scores(score, curves)
+    check_losses(validation, grid, curves)
     choice = choose(validation, curves, per_target)
+    if score and not (scored := np.isfinite(choice.cost).any(axis=0)).all():
+        by_loss = choose(validation, curves, per_target, by_score=False)
+        choice = Choice(*(np.where(scored, *pair) for pair in zip(choice, by_loss, strict=True)))
 
     if curves.deficient.any() or (builder and builder.deficient):
         warn_deficient()
@@ -147,7 +151,8 @@ def cross_validate(
     if score and np.isnan(curves.score).any():
         warn(
             "The metric is undefined in some folds, as ROC AUC is where the held-out rows have "
-            "one class. Those folds are left out of mean_score."
+            "one class. Those folds are left out of mean_score, and a target without any goes by "
+            f"its loss.{score.failure}"
         )
     if isinstance(lams, numbers.Integral):
         warn(f"lams={lams} is the single λ to try, not a count. Leave it out for a whole grid.")
@@ -178,7 +183,7 @@ def cross_validate(
         mean_loss=shaped(problem.reported(validation.mean_loss(curves))),
         std_error=shaped(problem.reported(validation.std_error(curves.loss, curves.squared_loss))),
         score=shaped(curves.score) if score and by_fold else None,
-        mean_score=shaped(validation.pooled(curves.score)) if score else None,
+        mean_score=shaped(validation.pooled(curves.score, scored=True)) if score else None,
         metric=metric_name,
         best_lam=plain(grid[chosen(choice.best)]),
         lam_1se=plain(grid[chosen(choice.one_se)]),
@@ -186,7 +191,7 @@ def cross_validate(
         predictions=predictions,
         best=None if sweep is None else sweep._select(first[chosen(choice.best)]),
         sweep=sweep,
-        _setup=problem.setup,
+        _setup=problem.remembered,
         status=shaped(curves.status if by_fold else curves.status[0]),
         reason=reason.value,
     )

@@ -37,7 +37,7 @@ def learning_losses(
     if isinstance(cv, str):
         raise ValueError(f"A learning curve needs folds, such as cv=5, and cannot use cv={cv!r}.")
     shares, folds, hosts = _shares(sizes), make_folds(problem, cv, groups, seed), problem.hosts
-    fewest = 1 if problem.response.classes is None else len(problem.response.classes)
+    fewest = 1 if problem.response.classes is None else max(problem.columns, 2)
 
     def pair(lane: int) -> tuple[Host, Host]:
         size, k = divmod(lane, folds.size)
@@ -83,7 +83,7 @@ def _shares(sizes: Any) -> Host:
 def _queue(problem: Problem, rows: Host, seed: int) -> Host:
     """These rows shuffled, such that every start of the queue has the classes in proportion."""
     rows = np.random.default_rng(seed).permutation(rows)
-    if problem.response.classes is None or problem.response.many:
+    if not problem.labelled:
         return rows
     codes = problem.hosts.gather(problem.response.values[:, 0])[rows]
     progress = np.zeros(len(rows))

@@ -50,20 +50,26 @@ def scheme(problem: Problem, name: str) -> Callable[[Problem], Solver]:
             f"{MOST_FITS:,} rows × targets; you have {rows:,} × {problem.targets:,}. Use "
             + ("a number of folds." if likelihood.joint else "cv='alo', its fast approximation.")
         )
-    classes = problem.response.classes
-    if classes is not None and not problem.response.many:
-        sizes = problem.class_totals(problem.weight > 0)
-        problem.check_classes(
-            problem.weight * (sizes[problem.response.values[:, 0]] > 1),
-            "the training rows when its only row is left out",
-            "Merge or drop the class.",
-        )
     return ByLanes if name == "loo" else OneStep
+
+
+def can_leave(problem: Problem) -> Host:
+    """Which rows may be left out: any but the only one of a class."""
+    if not problem.labelled:
+        return np.ones(problem.rows, bool)
+    return (problem.class_totals(problem.weight > 0) != 1)[problem.response.values[:, 0]]
+
+
+def left_out_rows(problem: Problem) -> Host:
+    """Those that are, numbered among all the hosts'. A metric counts a class without weight too."""
+    return problem.hosts.numbers(np.flatnonzero(problem.sample_weight * can_leave(problem)))
 
 
 @dataclass
 class Table(Path):
     """Predictions that are already known: `coords` is η, (classes, λ, targets, rows)."""
+
+    one_model = False
 
     @property
     def layout(self) -> Layout:
@@ -98,7 +104,7 @@ def _tabulate(piece: Piece, row: int | None, place: Any, eta: Host, status: Host
 
 class ByLanes(_Scheme):
     def __init__(self, problem: Problem) -> None:
-        self.rows = problem.hosts.numbers(np.flatnonzero(problem.weight))
+        self.rows = left_out_rows(problem)
         folds = single_rows(problem, self.rows).and_all_rows(problem.rows)
         super().__init__(problem, solver_for(problem, folds, np.ones(1), scored=False))
 
@@ -148,7 +154,10 @@ class OneStep(_Scheme):
         for i, lam in enumerate(for_targets(lams, [target])[some.lams, 0]):
             eta[:, i, 0] = self.hessians.left_out(eta[:, i, 0] + offset, target, lam) - offset
             problem.tick()
-        wild = problem.hosts.total(~np.isfinite(eta[0][..., problem.weight > 0])) > 0
+        wild = (
+            problem.hosts.total(~np.isfinite(eta[0][..., problem.weight * can_leave(problem) > 0]))
+            > 0
+        )
         status = np.where(wild & some.converged, Status.ROUNDING, status)
         return some._replace(path=Table(path.frame, eta, path.shift), status=status)
 
@@ -160,6 +169,8 @@ class LeftOut(RidgePath):
     each is written as its value at λ = 0, which is known to be zero for such a row, plus a sum
     that is proportional to λ.
     """
+
+    one_model = False
 
     def __init__(self, targets: Targets, axes: Axes, coords: Host, lams: Host, exact: bool) -> None:
         super().__init__(axes, coords, targets.shift, lams)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.options import Options
 from jaxreg.fitting.problem import Problem
-from jaxreg.model.metrics import Scorer, scorer
+from jaxreg.fitting.scorers import Scorer, scorer
 from jaxreg.selection.validation import Curves
 
 
@@ -17,9 +17,9 @@ def read_metric(
     """Its scorer and its name. Warns of a function that is named like a loss."""
     if metric is None:
         return None, None
-    weighted = options.get("sample_weight") is not None or options.get("class_weight") is not None
+    weighted = options.get("sample_weight") is not None
     score = scorer(metric, problem.likelihood, problem.response.classes, weighted)
-    name = metric if isinstance(metric, str) else getattr(metric, "__name__", "score")
+    name = score.name
     if name.endswith(("_error", "_loss", "_deviance")) and "neg" not in name:
         warn(
             f"The λ with the highest {name} is chosen, since higher counts as better. If it "
@@ -34,4 +34,5 @@ def check_scores(score: Scorer | None, curves: Curves) -> None:
         raise ValueError(
             "The metric is undefined in every fold, as R² is on one held-out row and ROC AUC on "
             "one class. Use fewer folds, or cv='loo', which scores all the rows together."
+            + score.failure
         )

@@ -104,7 +104,9 @@ class _Walk:
             score = score if self.per_target else np.mean(score, axis=2, keepdims=True)
             place = np.searchsorted(self.points, best)[None, None]
             drop = np.take_along_axis(score, place, axis=1) - score
-            fallen = validation.pooled(drop) > CLEARLY * validation.std_error(drop)
+            fallen = validation.pooled(drop, True) > CLEARLY * validation.std_error(
+                drop, scored=True
+            )
             fallen = fallen[:, : len(best)] & (self.points[:, None] <= best - PAST)
             ends = np.where(fallen.any(axis=0), self._highest(fallen), ends)
         return ends

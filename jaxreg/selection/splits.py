@@ -1,14 +1,17 @@
 """Every K-fold form of `cv`, turned into weights on the rows."""
 
 import numbers
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from jaxreg.data.folds import Folds, partition
 from jaxreg.fitting import inputs
-from jaxreg.fitting.feedback import warn
+from jaxreg.fitting.feedback import listed, warn
+from jaxreg.fitting.frames import is_labelled, take
 from jaxreg.fitting.options import whole_number
 from jaxreg.fitting.problem import Problem
 from jaxreg.runtime.arrays import Host
@@ -22,33 +25,111 @@ FORMS = (
 
 def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
     if isinstance(cv, Folds):
-        problem.check_folds(cv)
-        return cv
-    hosts = problem.hosts
-    seed = whole_number("seed", seed, 0)
-    codes = None if groups is None else inputs.as_labels("groups", groups, hosts.count, hosts)[1]
-    codes = None if codes is None else hosts.gather(codes)
+        return _usable(problem, cv)
+    hosts, seed = problem.hosts, whole_number("seed", seed, 0)
     if isinstance(cv, numbers.Real):
-        cv = _splitter(problem, whole_number("cv", cv, 2), codes, seed)
-    if isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
+        folds = _from_pairs(_splits(problem, whole_number("cv", cv, 2), groups, seed), problem)
+    elif isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         hint = " Leave it out for 5 folds." * (cv is None)
         raise ValueError(f"cv must be {FORMS}, not {cv!r}.{hint}")
-    if hasattr(cv, "split") and hasattr(cv, "get_n_splits") or not isinstance(cv, Iterable):
-        y = hosts.gather(problem.response.values)
-        # A splitter may convert X, so one that is not in memory shows only its length.
-        X = problem.X if type(problem.X) is np.ndarray else np.empty((len(y), 0))
-        folds = _from_pairs(cv.split(X, y if problem.response.many else y[:, 0], codes), hosts)
+    elif hasattr(cv, "split") and hasattr(cv, "get_n_splits") or not isinstance(cv, Iterable):
+        folds = _from_pairs(cv.split(*_for_splitter(problem, groups)), problem)
     elif groups is not None:
         raise ValueError(
             "groups has no effect when cv lists the folds itself. Drop one of the two."
         )
-    else:
-        cv = cv if hasattr(cv, "shape") else list(cv)
-        folds = (_from_pairs if inputs.lists_pairs(cv) else _from_labels)(cv, hosts)
-    problem.check_folds(folds)
+    elif hasattr(cv, "shape"):
+        folds = _from_pairs(cv, problem) if inputs.lists_pairs(cv) else _from_labels(cv, hosts)
+    else:  # A generator's pairs are taken one at a time, as together they may be large.
+        first = list(islice(items := iter(cv), 1))
+        cv = chain(first, items)
+        folds = (
+            _from_pairs(cv, problem) if inputs.lists_pairs(first) else _from_labels([*cv], hosts)
+        )
+    folds = _usable(problem, folds)
     if folds.labels is None:
         _warn_overlap(folds, problem)
     return folds
+
+
+def _for_splitter(problem: Problem, groups: Any) -> tuple[Any, Any, Any]:
+    """X, y and groups as they were passed. Across hosts they are arrays, and X has no columns."""
+    hosts, response, (X, y, _) = problem.hosts, problem.response, problem.given
+    if groups is not None:
+        array = inputs.check_rows("groups", inputs.as_array("groups", groups), hosts.count, 2)
+        if array.ndim == 1:
+            inputs.as_labels("groups", groups, hosts.count)
+        groups = groups if is_labelled(groups) and not hosts.link else hosts.gather(array)
+    if hosts.link:
+        X, y = np.empty((hosts.rows, 0)), hosts.gather(response.values)
+        y = np.asarray(response.classes)[y] if problem.labelled else y
+        y = y if response.many else y[:, 0]
+    elif problem.given.shuffled:
+        y = take(y, problem.given.shuffled(0)[1])
+    return X, y, groups
+
+
+def _usable(problem: Problem, folds: Folds) -> Folds:
+    """Those with weight on both sides, each of which trains on every class."""
+    faults = _faults(problem, folds)
+    for k, side in faults.items():
+        # A side whose rows all weigh 0 is as good as dropped. One that lists no rows is a slip.
+        if len(faults) == folds.size or not problem.hosts.any(folds.pair(k)[side].any()):
+            name = ("training", "held-out")[side]
+            raise ValueError(f"cv: fold {k} has no {name} rows with a positive weight.")
+    if faults:
+        warn(
+            f"cv: fold {listed(faults)} has no weight in its training or its held-out rows, and is "
+            "left out."
+        )
+    numbers = [k for k in range(folds.size) if k not in faults]
+    if problem.labelled and (rare := _rare_classes(problem, folds, numbers)).any():
+        folds = folds.always_training(rare[problem.response.values[:, 0]])
+        warn_kept(problem, rare)
+        if not (numbers := sorted(set(numbers) - _faults(problem, folds).keys())):
+            raise ValueError("cv holds out no rows but those of such a class. Use other folds.")
+    return folds.only(numbers)
+
+
+def _faults(problem: Problem, folds: Folds) -> dict[int, int]:
+    """The folds that have a side without weight, and which side."""
+    found, counts = {}, problem.weight > 0
+    for k in range(folds.size):
+        has = problem.hosts.any(np.array([part[counts].any() for part in folds.pair(k)]))
+        if not has.all():
+            found[k] = int(has.argmin())
+    return found
+
+
+def _rare_classes(problem: Problem, folds: Folds, numbers: list[int]) -> Host:
+    """Those that some fold lacks since they have one row, or since the weights took the others."""
+    sizes = problem.class_totals(problem.weight > 0)
+    rare = np.zeros(len(sizes), bool)
+    for k in numbers:
+        train = folds.pair(k)[0]
+        if (lacking := (problem.class_totals(problem.weight * train) == 0) & (sizes > 0)).any():
+            if (unsplit := lacking & (sizes > 1) & (problem.class_totals(train) == 0)).any():
+                raise ValueError(
+                    f"Class {listed(np.asarray(problem.response.classes)[unsplit])} of y is absent "
+                    f"from the training rows of fold {k}. Use fewer or stratified folds, or merge "
+                    "or drop the class."
+                )
+            rare |= lacking
+    return rare
+
+
+def warn_kept(problem: Problem, rare: Host) -> None:
+    if rare[problem.class_totals(problem.weight) > 0].all():
+        raise ValueError(
+            "No class of y has enough rows to be both trained on and held out. Is y an id, and not "
+            "a class label?"
+        )
+    if rare.any():
+        warn(
+            f"Class {listed(np.asarray(problem.response.classes)[rare])} of y has a single row, or "
+            "too few with weight to split. Those rows stay in training in every fold, so the "
+            "held-out loss and scores say nothing of that class."
+        )
 
 
 def _warn_overlap(folds: Folds, problem: Problem) -> None:
@@ -65,31 +146,37 @@ def _warn_overlap(folds: Folds, problem: Problem) -> None:
             return
 
 
-def _splitter(problem: Problem, count: int, groups: Host | None, seed: int) -> Any:
+def _splits(problem: Problem, count: int, groups: Any, seed: int) -> Iterator[tuple[Host, Host]]:
     from sklearn import model_selection as selection
 
-    units, available = (
-        ("rows", problem.hosts.rows) if groups is None else ("groups", groups.max() + 1)
-    )
+    hosts = problem.hosts
+    if groups is not None:
+        groups = hosts.gather(inputs.as_labels("groups", groups, hosts.count, hosts)[1])
+    units, available = ("rows", hosts.rows) if groups is None else ("groups", groups.max() + 1)
     if count > available:
         raise ValueError(f"cv={count} asks for more folds than there are {units} ({available}).")
-    response = problem.response
-    if response.classes is None or response.many:
+    y = None
+    if not problem.labelled:
         kind = selection.KFold if groups is None else selection.GroupKFold
     else:
         kind = selection.StratifiedKFold if groups is None else selection.StratifiedGroupKFold
         sizes = problem.class_totals(np.ones(problem.rows)).astype(int)
-        if sizes.min() == 1:
-            raise ValueError(
-                f"Class {response.classes.tolist()[sizes.argmin()]!r} of y has a single row, so "
-                "some fold would train without it. Merge or drop the class."
-            )
+        y = hosts.gather(problem.response.values[:, 0])
         if sizes.max() < count:
             raise ValueError(
                 f"cv={count} asks for more stratified folds than any class has rows "
                 f"({sizes.max()}). Use fewer folds, or cv='loo'."
+                + " Is y an id, and not a class label?"
+                * int(sizes.max() == 1)
             )
-    return kind(count, shuffle=True, random_state=seed)
+    splits = kind(count, shuffle=True, random_state=seed).split(
+        np.empty((hosts.rows, 0)), y, groups
+    )
+    with warnings.catch_warnings():
+        # A class with fewer rows than there are folds does no harm.
+        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
+        first = next(splits)
+    return chain([first], splits)
 
 
 def _from_labels(cv: Any, hosts: Hosts) -> Folds:
@@ -100,9 +187,10 @@ def _from_labels(cv: Any, hosts: Hosts) -> Folds:
     return partition(np.where(held_out, held_out.cumsum() - 1, -1)[codes], int(held_out.sum()))
 
 
-def _from_pairs(splits: Iterable[Any], hosts: Hosts) -> Folds:
+def _from_pairs(splits: Iterable[Any], problem: Problem) -> Folds:
     """Pairs that partition the rows are recognised, because their folds can share work."""
     pairs: list[tuple[Host | None, Host]] = []
+    hosts, size = problem.hosts, 0
     m, (first, last) = hosts.count, (hosts.own.start, hosts.own.stop)
     for k, split in enumerate(splits):
         if len(split) != 2:
@@ -112,6 +200,9 @@ def _from_pairs(splits: Iterable[Any], hosts: Hosts) -> Folds:
         times = np.bincount(np.concatenate([train, test]), minlength=m)
         complement = not hosts.any(np.any(times != 1))
         pairs.append((None if complement else train, test))
+        size += int(hosts.max(test.nbytes + train.nbytes * (not complement)))
+        remedy = "or use fewer splits. One fold label per row takes next to no memory"
+        problem.budget.memory.require(problem.budget.least + size, f"cv, by its split {k},", remedy)
     if not pairs:
         raise ValueError("cv has no splits. A generator of splits can be used only once.")
 
@@ -123,6 +214,7 @@ def _from_pairs(splits: Iterable[Any], hosts: Hosts) -> Folds:
     labels = np.full(m, -1)
     for k, (own_train, test) in enumerate(pairs):
         if own_train is not None or hosts.any(np.any(labels[test] >= 0)):
+            problem.reserve(size)
             return Folds(len(pairs), pair)
         labels[test] = k
     return partition(labels, len(pairs))

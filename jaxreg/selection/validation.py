@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.data.folds import all_rows
+from jaxreg.data.folds import Folds
 from jaxreg.fitting.assembly import SweepBuilder
+from jaxreg.fitting.budget import METRIC_PER_ROW
 from jaxreg.fitting.engine import solver_for
+from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.paths import Accuracy, Solver
 from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.scoring import Tiles, tally
-from jaxreg.model.metrics import Scorer
+from jaxreg.fitting.scorers import Scorer
+from jaxreg.fitting.scoring import Tiles, tally, worst_row
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection import leave_one_out
-from jaxreg.selection.splits import make_folds
+from jaxreg.selection.splits import make_folds, warn_kept
 from jaxreg.solvers.status import Status
 
 
@@ -56,16 +58,28 @@ class Validation:
                 "group at a time, pass the groups as cv."
             )
         self.scheme = leave_one_out.scheme(problem, cv) if self.by_rows else None
-        self.folds = (
-            all_rows(problem.rows) if self.by_rows else make_folds(problem, cv, groups, seed)
+        if self.by_rows:
+            every, left = np.ones(problem.rows, bool), leave_one_out.can_leave(problem)
+            self.folds = Folds(1, lambda k: (every, left))
+            if problem.labelled:
+                warn_kept(problem, problem.class_totals(~left * problem.weight) > 0)
+        else:
+            self.folds = make_folds(problem, cv, groups, seed)
+        held_out = (self.folds.pair(k)[1] for k in range(self.folds.size))
+        totals = [(problem.totals(rows), problem.sample_weight @ rows) for rows in held_out]
+        # The held-out weight, (folds, 1, targets or 1), and that without the class weights.
+        self.weight, self.score_weight = (
+            problem.hosts.sum(np.reshape(part, (len(part), 1, -1)))
+            for part in zip(*totals, strict=True)
         )
-        totals = [
-            problem.weights(self._held_out(k), slice(None)).sum(axis=1)
-            for k in range(self.folds.size)
-        ]
-        # (folds, 1, targets or 1): the held-out weight
-        self.weight = problem.hosts.sum(np.stack(totals))[:, None]
         self._solver: Solver | None = None
+        if scorer and problem.likelihood.joint:
+            rows = max(
+                problem.hosts.total(self.folds.pair(k)[1] > 0) for k in range(self.folds.size)
+            )
+            size = problem.budget.least + 8 * METRIC_PER_ROW * (len(problem.present) - 1) * rows
+            what = f"A metric of {rows:,} held-out rows × {len(problem.present):,} classes"
+            problem.budget.memory.require(size, what, "or use more folds, or no metric")
 
     def on(self, problem: Problem) -> "Validation":
         """The same folds for another problem on these rows, with its fit on all of them."""
@@ -83,11 +97,16 @@ class Validation:
             )
         return self._solver
 
-    def _held_out(self, k: int) -> Host:
-        return self.folds.pair(k)[1] * (self.problem.weight > 0)
+    def _held_out(self, k: int, scored: bool = False) -> Host:
+        weight = self.problem.sample_weight if scored else self.problem.weight
+        return self.folds.pair(k)[1] * (weight > 0)
 
     def blank(self, count: int) -> Curves:
         shape = self.folds.size, count, self.problem.targets
+        # Choosing from them takes a few copies.
+        check_result(
+            80 * np.prod(shape, dtype=float), "The curves", "Use fewer folds, λ or targets."
+        )
         return Curves(*(np.zeros(shape, kind) for kind in (float, float, float, np.int8, bool)))
 
     def curves(
@@ -103,7 +122,8 @@ class Validation:
             found.status[where], found.deficient[where] = piece.status, piece.deficient
             known = piece.loss is not None and size > 1
             if self.scorer or not known:
-                means = tally(problem, piece, self._held_out(piece.fold), self.scorer, not known)
+                rows = self._held_out(piece.fold, bool(self.scorer))
+                means = tally(problem, piece, rows, self.scorer, not known)
                 found.loss[where], found.squared_loss[where], found.score[where] = means
             if known:
                 found.loss[where] = piece.loss
@@ -120,19 +140,25 @@ class Validation:
         """(λ, targets), by held-out weight."""
         return (self.weight * curves.loss).sum(axis=0) / self.weight.sum(axis=0)
 
-    def pooled(self, values: Host) -> Host:
-        """The mean over the folds, by held-out weight, of those whose value is defined."""
-        weight = self.weight * ~np.isnan(values)
+    def worst_row(self, lam: float, k: int, target: int) -> int:
+        """That of the greatest loss among those that fold k holds out."""
+        pieces = list(self.solver().solve(np.full((1, 1), lam), range(k, k + 1), Accuracy.TOL))
+        piece = next(p for p in pieces if p.targets.start <= target < p.targets.stop)
+        return worst_row(self.problem, piece, self._held_out(k), target)
+
+    def pooled(self, values: Host, scored: bool = False) -> Host:
+        """The mean over the folds, by held-out weight, of the losses or scores that are defined."""
+        weight = (self.score_weight if scored else self.weight) * ~np.isnan(values)
         with np.errstate(invalid="ignore"):
             return np.where(weight > 0, weight * values, 0).sum(axis=0) / weight.sum(axis=0)
 
-    def std_error(self, values: Host, squares: Host | None = None) -> Host:
+    def std_error(self, values: Host, squares: Host | None = None, scored: bool = False) -> Host:
         """Of `pooled(values)`: over the folds, or with one fold, over its rows' `squares`."""
         with np.errstate(all="ignore"):
             if len(values) > 1:
-                apart = values - self.pooled(values)
+                apart = values - self.pooled(values, scored)
                 size = np.fmax.reduce(np.abs(apart), axis=0) + 1e-300  # Its square may overflow.
-                return size * np.sqrt(self.pooled((apart / size) ** 2) / (len(values) - 1))
+                return size * np.sqrt(self.pooled((apart / size) ** 2, scored) / (len(values) - 1))
             assert squares is not None
             rows = self.problem.hosts.total(self._held_out(0) > 0)
             return np.sqrt(np.maximum(squares[0] - values[0] ** 2, 0) / (rows - 1))
@@ -152,8 +178,9 @@ class Validation:
                     means = problem.likelihood.means(np.asarray(tile.eta))[:, 0].T
                     found[part.rows[part.real], some] += means[part.real]
         times = sum(self._predicted(k).astype(int) for k in range(self.folds.size))
+        total = problem.for_all_classes(total, 0)
         total *= problem.unit[:, None] / np.where(times, times, np.nan)[:, None, None]
         return problem.hosts.gather(total)
 
     def _predicted(self, k: int) -> Host:
-        return (self._held_out(k) if self.by_rows else self.folds.pair(k)[1]) > 0
+        return (self._held_out(k, scored=True) if self.by_rows else self.folds.pair(k)[1]) > 0

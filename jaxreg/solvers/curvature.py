@@ -206,17 +206,17 @@ def pooled_curvature(
 def sampled_grams(problems: Problems, weights: list[Tensor], dtype: np.dtype, rows: Any) -> Host:
     """Unbiased estimates of Aᵀ·diag(w)·A, each from about so many `rows`.
 
-    A row's chance goes with its weight and its length, so that rare features are seen.
+    A row's chance goes with its weight and its length, so that rare features are seen. The
+    weights are overwritten, since those of many classes are large.
     """
     data = problems.data
     if data.layout.mesh is None and np.min(rows) < data.shape[0]:
-        sizes = [w * squares for w, squares in zip(weights, data.row_squares, strict=True)]
-        rate = (rows / data.total(sizes))[:, None]
-        chances = (np.minimum(size * rate, 1) for size in sizes)
-        weights = [
-            np.where(draw < chance, w / chance, 0)
-            for w, chance, draw in zip(weights, chances, data.draws, strict=True)
-        ]
+        pairs = list(zip(weights, data.row_squares, strict=True))
+        rate = (rows / data.hosts.sum(sum(w @ x.astype(w.dtype) for w, x in pairs)))[:, None]
+        for (own, squares), draw in zip(pairs, data.draws, strict=True):
+            for some in batches(len(own), PIECE / len(draw)):
+                chance = np.minimum(own[some] * squares * rate[some], 1)
+                own[some] = np.where(draw < chance, own[some] / chance, 0)
     return np.asarray(data.grams(weights, dtype))
 
 

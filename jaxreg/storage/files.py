@@ -1,6 +1,7 @@
 """`save` and `load`: one zip file, with a JSON manifest and a .npy member for each array."""
 
 import json
+import math
 import os
 import shutil
 import uuid
@@ -15,9 +16,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxreg.fitting.feedback import warn
+from jaxreg.fitting.memory import amount, free_memory
 from jaxreg.model.families import Family
 from jaxreg.runtime.arrays import Host
 from jaxreg.storage.records import RESULTS, VERSION
+from jaxreg.storage.shapes import check
 from jaxreg.storage.values import ResultDecoder, ResultEncoder, fingerprint
 
 MANIFEST = "jaxreg.json"
@@ -26,7 +29,7 @@ RESULT_TYPES = tuple(record.cls for record in RESULTS.values())
 # What zipfile, json, NumPy and the constructors raise for bytes that are not what they should be.
 DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
-    *(ValueError, TypeError, LookupError, ArithmeticError),
+    *(ValueError, TypeError, LookupError, ArithmeticError, AttributeError),
 )
 
 
@@ -82,12 +85,12 @@ def load(path: str | os.PathLike[str], family: Family | str | None = None) -> An
         archive, tree, version = _open(file, path)
         with _intact(path):
             result = ResultDecoder(partial(_read, archive), given, version).decode(tree)
-            if type(result) not in RESULT_TYPES:
-                raise ValueError("it holds no result")
-    setup = getattr(getattr(result, "fit", result), "_setup", None)
     if fingerprints:
         _check_family(family, fingerprints[0], path)
-    elif family is not None and setup is not None and family != setup.family:
+    with _intact(path):
+        check(result)
+    setup = getattr(getattr(result, "fit", result), "_setup", None)
+    if not fingerprints and family is not None and setup is not None and family != setup.family:
         raise ValueError(
             f"{path} was fitted with family={setup.family!r}, which it remembers. Leave family out."
         )
@@ -159,7 +162,6 @@ def _open(file: BinaryIO, path: Path) -> tuple[zipfile.ZipFile, Any, int]:
     with _intact(path):
         if version not in range(1, VERSION + 1):
             raise ValueError(f"its format version is {version!r}")
-        # Before any array is read, since a damaged header could ask for any amount of memory.
         if name := archive.testzip():
             raise ValueError(f"{name} fails its checksum")
         return archive, manifest["result"], int(manifest["version"])
@@ -167,16 +169,28 @@ def _open(file: BinaryIO, path: Path) -> tuple[zipfile.ZipFile, Any, int]:
 
 def _read(archive: zipfile.ZipFile, name: str) -> Host:
     with archive.open(name) as member:
+        # NumPy takes the memory that the header asks for before it reads.
+        version = np.lib.format.read_magic(member)
+        header = getattr(np.lib.format, f"read_array_header_{min(version[0], 2)}_0")
+        shape, _, dtype = header(member)
+        if (size := math.prod(shape) * dtype.itemsize) > archive.getinfo(name).file_size:
+            raise ValueError(f"{name} is too short for its shape, {shape}")
+        if size > 1e7 and size > free_memory():
+            raise MemoryError(f"{name} would take {amount(size)}, which is more than is free.")
+        member.seek(0)
         return np.lib.format.read_array(member, allow_pickle=False)
 
 
-def _check_family(family: Any, saved: list[float], path: Path) -> None:
+def _check_family(family: Any, saved: Any, path: Path) -> None:
     if not isinstance(family, Family):
         raise ValueError(
             f"{path} was fitted with a Family of your own, which is never stored. Pass it again: "
             "load(path, family=...)."
         )
-    if not np.allclose(fingerprint(family), saved, rtol=1e-4, equal_nan=True):
+    own = fingerprint(family)
+    with _intact(path):
+        same = np.allclose(own, saved, rtol=1e-4, equal_nan=True)
+    if not same:
         warn(
             f"family has another loss or mean than the one that {path} was fitted with, so "
             "predictions and scores may be wrong. Pass the same Family."

@@ -14,7 +14,7 @@ from jaxreg.selection.cross_validation import CrossValidation
 from jaxreg.selection.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
-VERSION = 2
+VERSION = 3
 
 
 class Record(NamedTuple):
@@ -63,7 +63,7 @@ PARTS = {
     "setup": _record(
         Setup,
         "family classes feature_names target_names has_offset fit_intercept standardize "
-        "penalty_factor class_weight",
+        "penalty_factor class_weight feature_std",
         has_target_axis="many",
     ),
     "factored": _record(Factored, "basis coords fit penalty dtype"),
@@ -80,5 +80,9 @@ def from_version_1(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
     return added | fields
 
 
+def from_version_2(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
+    return {"feature_std": None} | fields
+
+
 # Each brings a record of that version up to the next.
-UPGRADES = {1: from_version_1}
+UPGRADES = {1: from_version_1, 2: from_version_2}

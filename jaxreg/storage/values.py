@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.model.families import Family
 from jaxreg.runtime.encoding import Decoder, Encoder
+from jaxreg.runtime.programs import float64
 from jaxreg.storage.records import RECORDS, UPGRADES, VERSION
 
 _TAGS = {record.cls: tag for tag, record in RECORDS.items()}
@@ -17,7 +17,7 @@ _TAGS = {record.cls: tag for tag, record in RECORDS.items()}
 
 def fingerprint(family: Family) -> list[float]:
     """A few values of the loss and the mean, by which to recognise a user's family."""
-    with jax.enable_x64(True):
+    with float64():
         eta, y = jnp.array([-2, -0.5, 0.5, 2]), jnp.array([1.0, 2.0, 1.0, 3.0])
         return np.concatenate([family.loss(eta, y), family.mean(eta)], dtype=float).tolist()
 

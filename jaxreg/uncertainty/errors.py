@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
+from jaxreg.fitting.frames import warn_reordered
 from jaxreg.fitting.freedom import problem_of
 from jaxreg.fitting.hessian import Hessians
-from jaxreg.fitting.inputs import as_weights
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import fitting_scope, flag
 from jaxreg.fitting.paths import is_deficient
@@ -18,6 +18,10 @@ from jaxreg.runtime.arrays import Host, even, slices
 from jaxreg.uncertainty import influence
 from jaxreg.uncertainty.results import StandardErrors
 from jaxreg.uncertainty.units import as_units
+
+# The dispersion of a caller's loss is not 1 once its estimate is so many standard errors away, as
+# for normal noise, and off by this factor, which is a tenth of the errors.
+SIGMAS, MATTERS = 3, 1.2
 
 
 def standard_errors(
@@ -59,8 +63,9 @@ def standard_errors(
     whole = flag("keep_covariance", keep_covariance)
     with fitting_scope():
         problem = problem_of(fit, X, y, sample_weight, offset, memory)
+        warn_reordered(X=X, groups=groups)
         units = as_units(groups, problem.weight, problem.hosts)
-        copies = as_weights(sample_weight, problem.rows) if counted else (units >= 0) * 1.0
+        copies = problem.sample_weight if counted else (units >= 0) * 1.0
         errors = _Errors(problem, fit, kind, None if groups is None else units, copies, whole)
         for targets, lam in errors.batches():
             errors.add(targets, lam)
@@ -123,7 +128,9 @@ class _Errors:
 
     def add(self, targets: Host, lam: float) -> None:
         problem = self.problem
-        eta, slope, stationary = influence.evaluate(problem, self.fit, targets, lam)
+        eta, slope, curvature, stationary = influence.evaluate(
+            problem, problem.trimmed(self.fit), targets, lam
+        )
         if not stationary.all():
             raise ValueError(
                 f"fit is not the minimum for this data{self._name(targets[~stationary])}. Pass "
@@ -152,10 +159,11 @@ class _Errors:
                 )
             self.dispersion[targets] = slope[0] ** 2 @ _reciprocal(problem.weight) / left
 
+        elif self.kind == "model":
+            left = self.copies.sum() - len(loss) + (shrunk**2).sum()
+            self._own_dispersion(targets, slope, curvature, left)
         if self.kind == "model":
-            terms = influence.model_terms(
-                loss, self.dispersion[targets] if self.linear else np.ones(1)
-            )
+            terms = influence.model_terms(loss, self.dispersion[targets])
         elif self.groups is None:
             terms = influence.row_terms(problem, axes, slope, self.copies)
         else:
@@ -163,6 +171,15 @@ class _Errors:
         self.spread[targets] = influence.spread(
             problem, axes, inverse, terms, len(targets), self.whole
         )
+
+    def _own_dispersion(self, targets: Host, slope: Host, curvature: Host, left: float) -> None:
+        """A likelihood's is 1. A caller's loss need not be one, which the slopes would show."""
+        problem, self.dispersion[targets], self.left[targets] = self.problem, 1, np.inf
+        if problem.likelihood.rate is None and left >= 1:
+            squares = slope[0] ** 2 @ _reciprocal(problem.weight)
+            estimate = squares / left * problem.total / curvature
+            if np.abs(np.log(estimate)) > max(SIGMAS * np.sqrt(2 / left), np.log(MATTERS)):
+                self.dispersion[targets], self.left[targets] = estimate, left
 
     def _name(self, targets: Host) -> str:
         names = self.problem.response.names or range(self.problem.targets)
@@ -180,6 +197,12 @@ class _Errors:
                 "X is rank-deficient in its unpenalised columns, so the data does not determine "
                 "every coefficient. These are the errors of the solution of minimum norm."
             )
+        if not self.linear and np.isfinite(self.left).any():
+            warn(
+                "kind='model' takes the loss for a log-likelihood with a dispersion of 1, but the "
+                f"data shows {self.dispersion[np.isfinite(self.left)][0]:.3g}. The errors use the "
+                "estimate, as for a Gamma model. kind='sandwich' assumes neither."
+            )
         rows = self.copies.sum()
         spent = np.nanmax(self.freedom) / max(self.problem.columns - 1, 1)
         if self.kind == "sandwich" and spent > rows / 2 * (1 + 1e-9):
@@ -191,6 +214,11 @@ class _Errors:
 
     def result(self) -> StandardErrors:
         fit, shape = self.fit, (len(self.fit.coef) + 1, *np.shape(self.fit.intercept))
+        for axis in range(1, self.spread.ndim):  # A class without weight has no estimate.
+            before, after = self.spread.shape[:axis], self.spread.shape[axis + 1 :]
+            by_class = self.spread.reshape(*before, -1, self.problem.columns, *after)
+            by_class = self.problem.for_all_classes(by_class, np.nan, axis + 1)
+            self.spread = by_class.reshape(*before, -1, *after)
         variance = np.diagonal(self.spread, axis1=1, axis2=2) if self.whole else self.spread
         error = (np.sqrt(variance.T) * self.problem.unit).reshape(shape).astype(fit.coef.dtype)
         self.spread = self.problem.reported(self.spread.T).T
@@ -204,7 +232,7 @@ class _Errors:
             plain(x.reshape(np.shape(fit.converged)))
             for x in (self.freedom, self.dispersion, self.left)
         )
-        if not (self.linear and self.kind == "model"):
+        if self.kind != "model" or not np.isfinite(self.left).any():
             dispersion = left = None
         return StandardErrors(
             error[1:], error[0], covariance, self.kind, freedom, dispersion, left, fit

@@ -28,6 +28,7 @@ class AtFit(NamedTuple):
 
     eta: Host  # (classes, targets, rows)
     slope: Host  # like η: the derivative of each row's weighted loss
+    curvature: Host  # (targets,): the weighted sum of the rows', over the classes
     stationary: Host  # (targets,): whether the fit is the minimum for this data
 
 
@@ -47,7 +48,7 @@ def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
 
     eta, slope = np.zeros((2, *intercept.shape, m))
     gradient, noise, diagonal = ridge * theta, np.zeros_like(theta), np.zeros_like(theta)
-    present = np.flatnonzero(weight)
+    present, curvature = np.flatnonzero(weight), np.zeros(len(targets))
     loss = Loss(problem.likelihood, Tile.fitting(1, problem.columns, m))
     for rows in (present[part] for part in _blocks(problem, len(present))):
         block, offset = design.take(rows), problem.offsets(targets, rows)
@@ -59,6 +60,7 @@ def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
         gradient += first @ block
         noise += first**2 @ squares
         diagonal += second @ squares
+        curvature += second.sum(axis=(0, 2))
 
     # The gradient that the solver's tolerance and the rounding of the result could leave.
     norm = np.linalg.norm(theta[..., design.first :], axis=(0, 2))
@@ -68,7 +70,7 @@ def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
     reach = LOOSEST * norm + 16 * np.finfo(fit.coef.dtype).eps * summed.max(axis=0)
     stiffness = np.sqrt(np.abs(diagonal * diagonal.max(axis=(0, 2), keepdims=True))) + ridge
     allowed = reach[:, None] * stiffness + 1e-2 * np.sqrt(noise)
-    return AtFit(eta, slope, (np.abs(gradient) <= allowed).all(axis=(0, 2)))
+    return AtFit(eta, slope, curvature, (np.abs(gradient) <= allowed).all(axis=(0, 2)))
 
 
 def model_terms(hessian: Host, dispersion: Host) -> Terms:

@@ -13,7 +13,7 @@ from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.problem import prepare
 from jaxreg.fitting.results import plain
 from jaxreg.runtime.arrays import Host, even, slices
-from jaxreg.selection.choice import choose
+from jaxreg.selection.choice import check_losses, choose
 from jaxreg.selection.leave_one_out import MOST_FITS
 from jaxreg.selection.metric import check_scores, read_metric
 from jaxreg.solvers.status import Status
@@ -62,7 +62,7 @@ def permutation_test(
     check_result(32 * count * problem.targets, "The scores", "Use fewer permutations or targets.")
     own = None if lams is None else np.unique(as_lams("lams", lams))
     score, metric_name = read_metric(metric, problem, options)
-    shuffles = Shuffles(problem, options.get("sample_weight"), cv, groups, seed, score)
+    shuffles = Shuffles(problem, cv, groups, seed, score)
     # The grid is never extended: one that suited the observed y would favour it.
     grid = default_grid(problem) if own is None else own
     scores, places, status = _best_scores(shuffles, grid, count)
@@ -126,6 +126,7 @@ def _best_scores(shuffles: Shuffles, grid: Host, count: int) -> tuple[Host, Host
             curves = validation.curves(grid)
             if chosen.start == 0:
                 check_scores(validation.scorer, curves)
+                check_losses(validation, grid, curves, problem.targets)
             choice = choose(validation, curves, per_target=True)
             cost = np.take_along_axis(choice.cost, choice.best[None], axis=0)
             scores[chosen] = np.where(np.isfinite(cost), -cost, np.nan).reshape(-1, problem.targets)

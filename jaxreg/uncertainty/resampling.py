@@ -10,13 +10,13 @@ from jaxreg.fitting.api import fit_problem
 from jaxreg.fitting.assembly import SweepBuilder
 from jaxreg.fitting.engine import solve_lanes, warn_unconverged
 from jaxreg.fitting.feedback import ConvergenceWarning, warn
-from jaxreg.fitting.inputs import as_weights
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.paths import Piece, for_targets
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit
 from jaxreg.runtime.arrays import Host, slices
+from jaxreg.solvers.lanes import FAR
 from jaxreg.solvers.status import Status
 from jaxreg.uncertainty.results import Bootstrap
 from jaxreg.uncertainty.units import as_units, resample
@@ -65,8 +65,8 @@ def bootstrap(
     intercept, status = np.empty((*shape, problem.columns)), np.zeros(shape, np.int8)
     deficient = np.zeros(draws, bool)
     builder = SweepBuilder(problem, 1, scored=False)
-    resamples = _Resamples(problem, units, seed, draws, options.get("sample_weight"))
-    for piece in resamples.solve(lams, _start(problem, fit)):
+    resamples = _Resamples(problem, units, seed, draws)
+    for piece in resamples.solve(lams, _start(problem, problem.trimmed(fit))):
         builder.add(piece)
         assert isinstance(builder.coef, np.ndarray)
         k = piece.fold
@@ -87,8 +87,8 @@ def bootstrap(
             "norm, which pulls the intervals towards 0. Use a positive λ and penalty factor."
         )
     return Bootstrap(
-        coef.reshape(draws, *fit.coef.shape),
-        intercept.reshape(draws, *np.shape(fit.intercept)),
+        problem.for_all_classes(coef, 0).reshape(draws, *fit.coef.shape),
+        problem.for_all_classes(intercept, -FAR).reshape(draws, *np.shape(fit.intercept)),
         status == Status.CONVERGED,
         fit,
         seed,
@@ -108,12 +108,9 @@ def _start(problem: Problem, fit: Fit) -> Host:
 
 
 class _Resamples:
-    def __init__(
-        self, problem: Problem, units: Host, seed: int, draws: int, sample_weight: Any
-    ) -> None:
+    def __init__(self, problem: Problem, units: Host, seed: int, draws: int) -> None:
         self.problem, self.units, self.seed, self.draws = problem, units, seed, draws
-        # Without the class weights.
-        self.weight = as_weights(sample_weight, problem.rows, problem.hosts)
+        self.weight = problem.sample_weight
         self.none = np.zeros(problem.rows, bool)
 
     def counts(self, draw: int) -> Host:

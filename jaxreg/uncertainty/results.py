@@ -84,8 +84,8 @@ class StandardErrors(Shown):
             1 + features[, targets]), or (1 + features, classes, 1 + features, classes).
         kind: "sandwich" or "model".
         degrees_of_freedom: The fit's effective number of parameters, per target.
-        dispersion: For the linear family's model-based errors, the variance of the noise, per
-            target. Otherwise None.
+        dispersion: For model-based errors, the variance of the noise in the linear family, or the
+            estimate for a `Family` whose data rules out 1, per target. Otherwise None.
         residual_freedom: The degrees of freedom of `dispersion`, or None.
         fit: The `Fit` that they describe.
     """

@@ -7,15 +7,15 @@ chosen by looking at y either keep their values of y or are chosen again.
 
 import numbers
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from jaxreg.fitting.feedback import warn
-from jaxreg.fitting.inputs import as_weights
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.response import class_weights
-from jaxreg.model.metrics import Scorer
+from jaxreg.fitting.scorers import Scorer
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.validation import Validation
 from jaxreg.uncertainty.units import as_units, generator
@@ -35,14 +35,13 @@ class Shuffles:
     def __init__(
         self,
         problem: Problem,
-        sample_weight: Any,
         cv: Any,
         groups: Any,
         seed: int,
         scorer: Scorer | None,
     ) -> None:
         self.problem, self.seed, hosts = problem, seed, problem.hosts
-        own = as_weights(sample_weight, problem.rows, hosts)  # without the class weights
+        own = problem.sample_weight
         self.weight, self.y = hosts.gather(own), hosts.gather(problem.response.values)
         self.offset = None if problem.offset is None else hosts.gather(problem.offset)
         self.present = np.flatnonzero(self.weight)
@@ -78,7 +77,7 @@ class Shuffles:
         return all(np.array_equal(y[self.present], y[leaders]) for y in self.y.T)
 
     def _respect_folds(self, splits: bool) -> None:
-        folds, response = self.observed.folds, self.problem.response
+        folds, stratified = self.observed.folds, self.problem.labelled
         finer = self.block
         for k in range(folds.size):
             for multiplicity in folds.pair(k):
@@ -86,7 +85,6 @@ class Shuffles:
         roomy = finer.max() == self.block.max() or len(finer) >= ROOM * (finer.max() + 1)
         # Exchanging groups of unlike sizes changes the share of each class in a fold.
         even = np.ptp(np.bincount(self.unit)) == 0
-        stratified = response.classes is not None and not response.many
         if stratified and splits and not (roomy and even):
             self.split_again = True
         elif roomy or stratified:
@@ -105,7 +103,9 @@ class Shuffles:
         by_block = self.weight[self.first[np.unique(self.block, return_index=True)[1]]]
         weights_stay = self.whole_groups or np.all(self.weight[self.first] == by_block[self.block])
         only_y = problem.offset is None and problem.setup.class_weight is None
-        return bool(weights_stay) and not self.split_again and (only_y or problem.columns == 1)
+        return (
+            bool(weights_stay) and not self.split_again and (only_y or not problem.likelihood.joint)
+        )
 
     def source(self, number: int) -> Host:
         """The row from which each row takes its y."""
@@ -123,7 +123,7 @@ class Shuffles:
         problem, count = self.problem, self.problem.targets
         values, offset = self.y, self.offset
         y = np.empty((problem.rows, len(chosen) * count), values.dtype)
-        outputs = count * problem.columns
+        outputs = count * len(problem.present)
         moved = None if offset is None else np.empty((problem.rows, len(chosen) * outputs))
         for i, number in enumerate(chosen):
             source = self.source(number)[problem.hosts.own]
@@ -137,12 +137,17 @@ class Shuffles:
             names=None,
             unit=np.tile(problem.unit, len(chosen)),
         )
-        weight = self.weight[problem.hosts.own if self.whole_groups else source]
+        weight = sample_weight = self.weight[problem.hosts.own if self.whole_groups else source]
         by_class = class_weights(problem.setup.class_weight, response, weight, problem.hosts)
         if by_class is not None and not response.many:
             weight, by_class = weight * by_class[0, y[:, 0]], None
+        donors = lru_cache(1)(self.source)
         shuffled = replace(
             problem,
+            given=problem.given._replace(
+                shuffled=lambda t: (t % count, donors(chosen[t // count]))
+            ),
+            sample_weight=sample_weight,
             response=response,
             weight=weight,
             class_weight=by_class,

@@ -1,6 +1,7 @@
 """The accelerator's path, taken on the CPU: its answers, its transfers and its budget."""
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +16,7 @@ from scipy import sparse
 import jaxreg
 from jaxreg.fitting import budget, memory
 from jaxreg.fitting.memory import Memory
+from jaxreg.fitting.scorers import scorer
 from jaxreg.model import metrics
 from jaxreg.model.families import resolve
 from jaxreg.runtime import programs
@@ -140,7 +142,7 @@ def test_every_named_metric_is_the_same_on_a_device(x64, family):
         eta, sample(family)[1][None, :40] * 1.0, rng.integers(3, size=(1, 40)) / 2
     )
     for name in metrics.named(likelihood):
-        score = metrics.scorer(name, likelihood, None, True)
+        score = partial(scorer(name, likelihood, None, True), origin=None)
         found = score(jax.device_put(data))
         assert isinstance(found, jax.Array)
         np.testing.assert_allclose(found, score(data), rtol=1e-12, err_msg=name)
@@ -182,7 +184,7 @@ def test_a_cards_free_memory_is_what_is_left_of_the_reserved_pool():
         return SimpleNamespace(memory_stats=lambda: {"bytes_limit": 60e9, "bytes_in_use": used})
 
     assert memory.available(None, [card(10e9), card(20e9)]).card == memory.SHARE * 80e9
-    assert memory.available(1e6, [card(0)]) == (1e6, 1e6)
+    assert memory.available(1e6, [card(0)])[:2] == (1e6, 1e6)
     assert memory.available(1e6, None).card == np.inf
 
 

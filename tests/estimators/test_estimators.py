@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.metrics import d2_tweedie_score
+from sklearn.metrics import mean_poisson_deviance
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -211,7 +211,9 @@ def test_an_offset_is_routed_to_each_folds_fit_and_score():
     for train, test in FOLDS.split(X):
         coef, intercept = reference.solve(X[train], y[train], 1, "poisson", offset=OFFSET[train])
         mean = np.exp(X @ coef + intercept + OFFSET)
-        expected.append(d2_tweedie_score(y[test], mean[test], power=1))
+        null = np.exp(OFFSET[test]) * y[test].sum() / np.exp(OFFSET[test]).sum()
+        deviances = [mean_poisson_deviance(y[test], guess) for guess in (mean[test], null)]
+        expected.append(1 - deviances[0] / deviances[1])
     with sklearn.config_context(enable_metadata_routing=True):
         ours = PoissonRegression().set_fit_request(offset=True).set_score_request(offset=True)
         scores = cross_val_score(ours, X, y, cv=FOLDS, params={"offset": OFFSET})

@@ -2,10 +2,16 @@
 
 import subprocess
 import sys
+import tracemalloc
+from functools import cache, partial
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from samples import sample
+from scipy import sparse
+from sklearn.model_selection import ShuffleSplit
 
 import jaxreg
 from jaxreg.fitting import memory
@@ -77,3 +83,63 @@ def test_under_a_memory_cap_a_job_fits_or_is_refused():
     child = subprocess.run([sys.executable, "-c", CAPPED], capture_output=True, text=True)
     assert child.returncode == 0, child.stderr[-3000:]
     assert "needs 6.2 GB, but the budget is 1." in child.stdout
+
+
+@cache
+def large(kind):
+    """X, y and options whose copies or temporaries would be several times the budget."""
+    rng, m = np.random.default_rng(0), 30_000
+    flags, y = rng.integers(0, 2, (m, 200), "u1").view(bool), rng.normal(size=m)
+    frame = pd.DataFrame(flags).rename(columns=str).assign(age=y + rng.normal(size=m))
+    return {
+        "a mixed frame": lambda: (frame, y, {}),
+        "a nullable frame": lambda: (frame.astype({"0": "Int8"}), y, {}),
+        "sparse": lambda: (sparse.csr_array(flags[:, :80] * 1.0), y, {}),
+        "class weights of many targets": lambda: (
+            y[:, None] + 0,
+            np.broadcast_to(flags[:, :1], (m, 40)),
+            {"family": "logistic", "class_weight": {1: 2}, "tol": 1e-3},
+        ),
+    }[kind]()
+
+
+@pytest.mark.parametrize(
+    "kind", ["a mixed frame", "a nullable frame", "sparse", "class weights of many targets"]
+)
+def test_converting_and_weighting_stay_within_the_budget(kind):
+    X, y, options = large(kind)
+    call = partial(jaxreg.cross_validate, lams=[1.0], cv=np.arange(len(y)) % 2, **options)
+    ample = call(X, y[:, :1] if options else y)
+    tracemalloc.start()
+    try:
+        found = call(X, y, memory=16e6)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 16e6
+    np.testing.assert_allclose(found.mean_loss.ravel()[0], ample.mean_loss.ravel()[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"X": np.zeros((2000, 500), object)}, "Converting X needs 8.0 MB"),
+        ({"X": [[0.0] * 500] * 2000}, "Converting X needs 8.0 MB"),
+        ({"X": sparse.coo_array(np.ones((2000, 100)))}, "Converting X needs 8.0 MB.*CSR"),
+        ({"y": sparse.csr_array((2000, 500))}, "Converting y needs 8.0 MB"),
+        ({"cv": ShuffleSplit(10**6, train_size=0.5)}, r"cv, by its split \d+, needs"),
+        ({"y": np.arange(2000), "family": "softmax"}, "2,000 classes needs .*may be an id"),
+    ],
+)
+def test_what_cannot_fit_is_refused_at_once_with_its_cause(change, message):
+    given = {"X": np.zeros((2000, 3)), "y": np.arange(2000.0), "memory": 2e6}
+    with pytest.raises(ValueError, match=message):
+        jaxreg.cross_validate(**given | change)
+
+
+@pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
+def test_a_gap_in_a_frame_that_is_read_by_rows_is_named(library):
+    columns = {f"x{j}": np.arange(2000) % (j + 2) for j in range(60)}
+    frame = library.DataFrame(columns | {"late": [1.5] * 1999 + [None]})
+    with pytest.raises(ValueError, match="missing value.*row 1999, column 'late'"):
+        jaxreg.fit(frame, np.arange(2000.0), memory=1.5e6)

@@ -159,7 +159,7 @@ def test_groups_and_fold_labels_may_be_text(library):
 
 
 def test_rows_are_matched_by_position_whatever_the_index():
-    frame = pd.DataFrame(COLUMNS, index=np.arange(30)[::-1])
+    frame = pd.DataFrame(COLUMNS, index=np.arange(30)[::-1] + 100)
     before = frame.copy(deep=True)
     assert_solves(jaxreg.fit(frame, pd.Series(Y), standardize=True), standardize=True)
     pd.testing.assert_frame_equal(frame, before)
@@ -275,7 +275,7 @@ def test_a_missing_label_is_never_a_class(y):
 
 
 def test_a_repeated_column_name_is_named():
-    with pytest.raises(ValueError, match="'age'"):
+    with pytest.raises(ValueError, match="more than one column named 'age'.*Rename"):
         jaxreg.fit(pd.DataFrame(X, columns=["age", "size", "age"]), Y)
 
 

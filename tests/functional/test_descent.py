@@ -160,3 +160,10 @@ def test_descent_names_a_bad_argument(change, message):
 def test_the_normal_equation_refuses_a_negative_lam():
     with pytest.raises(ValueError, match="lam"):
         jaxreg.normal_equation([[0], [1]], [0, 1], -1)
+
+
+def test_the_normal_equation_blames_float32_where_the_columns_are_independent():
+    x = np.linspace(0, 1, 40)
+    with jax.enable_x64(False), pytest.warns(match="float32 cannot tell.*enable_x64") as caught:
+        jaxreg.normal_equation(x[:, None] ** np.arange(1, 12), x, 0)
+    assert "rank-deficient" not in str(caught[0].message) and caught[0].filename == __file__

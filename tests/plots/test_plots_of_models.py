@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import reference
 import showcase
 from numpy.testing import assert_allclose, assert_array_equal
 from showcase import LAMS, NAMES, X, Y, blank, drawn, legend, line, species, y
@@ -202,3 +203,17 @@ def test_fitted_checks_its_arguments(arguments, error, message):
 def test_fitted_asks_which_of_several_targets():
     with pytest.raises(ValueError, match="3 targets. Pick one"):
         plots.fitted(showcase.targets().best, x, Y, transform=powers)
+
+
+@pytest.mark.parametrize("family", ["linear", "logistic", "poisson"])
+def test_theta_and_a_descent_are_drawn_with_their_familys_mean(family):
+    x = np.arange(8.0)[:, None]
+    y = np.array([0, 0, 1, 0, 1, 0, 1, 1 if family == "logistic" else 3])
+    given = {"family": family} if family == "poisson" else {}
+    found = jaxreg.gradient_descent(x, y, [1, 5], family=family, learning_rate=0.01, steps=50)
+    theta = np.asarray(found.theta, float)
+    for model, label in ((found, "λ = 5"), (found.theta[1], "θ"), (theta[1].tolist(), "θ")):
+        side, curve = line(drawn(plots.fitted(model, x, y, blank(), **given)), label)
+        assert_allclose(curve, reference.mean(family, theta[1, 0] + theta[1, 1] * side))
+    with pytest.raises(ValueError, match=r"θ has shape \(2, 2\).*each θ on the same ax"):
+        plots.fitted(found.theta, x, y + 0.5, blank())

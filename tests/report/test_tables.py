@@ -6,6 +6,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import showcase
+from numpy.testing import assert_allclose
 from showcase import LAMS, NAMES, TARGETS, X, y
 
 import jaxreg
@@ -210,3 +211,18 @@ def test_a_missing_backend_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "polars", None)
     with pytest.raises(ImportError, match="pip install polars"):
         cv.to_frame("polars")
+
+
+def test_standardized_results_rank_and_tabulate_the_effect_per_deviation():
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(0, 500, 200), np.eye(200)[:, :9]]
+    y = X @ np.r_[0.1, np.full(9, 30)]
+    result = jaxreg.cross_validate(X, y, standardize=True)
+    table = result.best.to_frame()
+    assert_allclose(table["coef_per_sd"], np.r_[np.nan, result.best.coef * X.std(axis=0)])
+    assert "coef       x0: 0.1," in repr(result.best)
+    assert result.sweep.plot(showcase.blank()).lines[0].get_label() == "x0"
+    first = (ax := result.sweep.plot(showcase.blank(), per_sd=True)).lines[0]
+    assert first.get_label() == "x0" and ax.get_ylabel().endswith("per standard deviation")
+    assert_allclose(first.get_ydata(), result.sweep.coef[:, 0] * X[:, 0].std())
+    assert "coef_per_sd" not in jaxreg.fit(X, y).to_frame()

@@ -280,3 +280,16 @@ def test_bad_input_is_named(arguments, error, message):
     X, y = make_data("linear", M, N)
     with pytest.raises(error, match=message):
         jaxreg.standard_errors(**{"fit": jaxreg.fit(X, y), "X": X, "y": y} | arguments)
+
+
+def test_a_loss_whose_dispersion_is_not_1_gets_the_estimate_and_says_so():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 3))
+    y = rng.gamma(0.2, 5 * np.exp(X @ [0.3, 0, -0.2]))
+    gamma = jaxreg.Family(lambda eta, y: y * jnp.exp(-eta) + eta, jnp.exp)
+    with pytest.warns(UserWarning, match="dispersion of 1, but the data shows"):
+        errors = jaxreg.standard_errors(jaxreg.fit(X, y, 0, family=gamma), X, y, kind="model")
+    peer = sm.GLM(y, sm.add_constant(X), sm.families.Gamma(sm.families.links.Log()))
+    peer = peer.fit(method="newton")  # which takes the observed Hessian, as jaxreg does
+    assert errors.dispersion == pytest.approx(peer.scale, rel=1e-5)
+    assert_allclose(errors.coef, peer.bse[1:], rtol=1e-4)

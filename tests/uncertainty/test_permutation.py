@@ -22,7 +22,7 @@ FOLDS = np.arange(M) % 3
 
 
 def shuffles_of(X, y, cv=3, groups=None, **options):
-    return Shuffles(prepare(X, y, options), options.get("sample_weight"), cv, groups, 0, None)
+    return Shuffles(prepare(X, y, options), cv, groups, 0, None)
 
 
 def all_of(result, observed, null):

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxreg.model.families.likelihood import Likelihood, Measure, Weights, identity
 from jaxreg.runtime.arrays import Tensor, namespace
+from jaxreg.runtime.programs import numpy_rules
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
     return xp.where(xp.isfinite(guesses), guesses - rows.mean(offset[:, 0]), 0)[..., None]
 
 
+@numpy_rules()
 def likelihood_of(family: Family) -> Likelihood:
     """A function may read a variable that has since changed, so the key holds what it now does."""
     eta = jax.ShapeDtypeStruct((2,), jax.dtypes.canonicalize_dtype(float))

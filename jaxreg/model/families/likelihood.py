@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxreg.runtime.arrays import Tensor, namespace, on_host, weighted_sum
 from jaxreg.runtime.hosts import ALONE, Hosts
-from jaxreg.runtime.programs import Tile, by_lanes
+from jaxreg.runtime.programs import Tile, by_lanes, float64
 
 
 def identity(eta: Array) -> Array:
@@ -121,7 +121,7 @@ class Likelihood:
             return self.mean(eta)
         if self.rate is not None:
             return self._by_rows(_means, eta, np.zeros(()))
-        with jax.enable_x64(True):
+        with float64():
             mean = self.mean(jax.device_put(np.resize(eta, 1 << eta.size.bit_length())))
         return np.array(mean)[: eta.size].reshape(eta.shape)
 
@@ -131,7 +131,7 @@ class Likelihood:
         size = eta[0].size
         tile = Tile.fitting(1, len(eta), 1024 if size <= 4096 else 1 << 30)
         flat = eta.reshape(1, len(eta), size), np.broadcast_to(y, eta.shape[1:]).reshape(1, size)
-        with jax.enable_x64(True):
+        with float64():
             return np.array(by_lanes(function, self, tile, *flat)[0]).reshape(-1, *eta.shape[1:])
 
 

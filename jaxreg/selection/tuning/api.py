@@ -13,8 +13,8 @@ from jaxreg.fitting.options import Options, fitting_function
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, holds, plain
 from jaxreg.runtime.arrays import Host, slices
-from jaxreg.selection.choice import choose
-from jaxreg.selection.leave_one_out import single_rows
+from jaxreg.selection.choice import check_losses, choose
+from jaxreg.selection.leave_one_out import left_out_rows, single_rows
 from jaxreg.selection.search import search as search_grid
 from jaxreg.selection.tuning.general import Refitting
 from jaxreg.selection.tuning.groups import Bands, read_groups
@@ -23,6 +23,7 @@ from jaxreg.selection.tuning.result import Tuning
 from jaxreg.selection.tuning.search import Found, Objective, search
 from jaxreg.selection.tuning.wide import KernelRidge, Kernels
 from jaxreg.selection.validation import Validation
+from jaxreg.solvers.lanes import FAR
 from jaxreg.solvers.status import Status
 
 # With fewer held-out rows than this for each λ, the search fits their noise.
@@ -96,7 +97,7 @@ def tune_penalties(
         converged=shaped(status == Status.CONVERGED),
         n_iter=shaped(n_iter),
         best=_best(problem, final, lams[membership]),
-        _setup=problem.setup,
+        _setup=problem.remembered,
         status=shaped(status),
     )
 
@@ -104,6 +105,7 @@ def tune_penalties(
 def _best_single(validation: Validation) -> tuple[Host, Host]:
     """Each target's λ as `cross_validate` finds it, and its loss to `tol`."""
     grid, curves, _ = search_grid(validation, per_target=True)
+    check_losses(validation, grid, curves)
     best = choose(validation, curves, per_target=True).best
     if curves.deficient.any():
         warn_deficient()
@@ -142,7 +144,7 @@ def objectives(validation: Validation, cv: Any, bands: Bands) -> Iterator[tuple[
         # One Newton step is exact for squares, unless each fold has its own standardisation.
         one_step = cv == "alo" or (linear and not problem.setup.standardize)
         if not one_step:
-            folds = single_rows(problem, problem.hosts.numbers(np.flatnonzero(problem.weight)))
+            folds = single_rows(problem, left_out_rows(problem))
     if linear and not one_step and not problem.wide:
         for part in slices(problem.targets, targets_that_fit(problem, folds, len(bands))):
             yield part, BandedRidge(problem, folds, bands, part)
@@ -183,7 +185,7 @@ def _refit(validation: Validation, target: int, lams: Host) -> Refit:
     validation, builder = validation.on(problem), SweepBuilder(problem, 1, scored=False)
     validation.weight = validation.weight[..., [min(target, validation.weight.shape[-1] - 1)]]
     curves = validation.curves(np.ones(1), builder)
-    fit = builder.build(np.ones(1), np.zeros(1, int))[0]
+    fit = problem.trimmed(builder.build(np.ones(1), np.zeros(1, int))[0])
     return Refit(
         validation.mean_loss(curves)[0],
         fit.coef.reshape(len(lams), -1).T[None],
@@ -198,10 +200,11 @@ def _best(problem: Problem, final: Refit, lams: Host) -> Fit:
     """`lams` is (features[, targets])."""
     many, n = problem.response.many, len(lams)
     outputs = (-1,) if many or problem.likelihood.joint else ()
-    setup = problem.setup._replace(penalty_factor=(lams.T * problem.setup.penalty_factor).T)
+    setup = problem.remembered._replace(penalty_factor=(lams.T * problem.setup.penalty_factor).T)
     found = final.status == Status.CONVERGED, final.n_iter, final.status
     converged, n_iter, status = (x if many else plain(x[0]) for x in found)
-    coef, intercept = final.coef.reshape(-1, n).T.reshape(n, *outputs), final.intercept
+    coef = problem.for_all_classes(final.coef, 0, axis=1).reshape(-1, n).T.reshape(n, *outputs)
+    intercept = problem.for_all_classes(final.intercept, -FAR)
     coef = coef.astype(problem.dtype) if holds(problem.dtype, coef, axis=0) else coef
     return Fit(coef, intercept.reshape(outputs)[()], 1.0, converged, n_iter, setup, status)
 

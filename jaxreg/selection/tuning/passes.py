@@ -66,7 +66,7 @@ def _left_out_rows(loss: Loss, block: Any, rows: Rows, theta: Tensor, root: Tens
     inputs = xp.concatenate([eta, (weight * leverages(block, root))[None]], axis=1)
     slopes, losses = by_lanes(_one_step, loss.likelihood, loss.tile, inputs, rows.y)
     parts = xp.stack([losses[0], slopes[0, 0], slopes[0, 1] * weight[0], slopes[0, 2]])
-    return weighted(parts, weight)
+    return weighted(parts, xp.concatenate([rows.held_out] * 3 + [weight]))
 
 
 def _through_inverse(block: Any, parts: Tensor) -> tuple[Tensor, Tensor]:

@@ -136,7 +136,8 @@ def test_approximate_leave_one_out_follows_the_changing_leverages():
 def test_data_that_is_larger_than_the_budget_is_never_held_whole(family, m, n, targets):
     X, y, bands = make_bands(family, m, n, targets)
     labels, options = np.arange(m) % 5, {"family": family, "memory": 6e6}
-    tuple(evaluate(X, y, bands, labels, **options))  # Compiling allocates too.
+    if family != "linear":  # Compiling allocates too.
+        tuple(evaluate(X, y, bands, labels, **options))
     tracemalloc.start()
     try:
         loss, _ = evaluate(X, y, bands, labels, **options)

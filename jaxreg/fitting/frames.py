@@ -1,0 +1,191 @@
+"""The data frames of pandas, polars and Arrow: their names, their rows, and their numbers."""
+
+import numbers
+from collections import Counter
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+from narwhals.dependencies import (
+    is_into_dataframe,
+    is_into_series,
+    is_pandas_dataframe,
+    is_pandas_series,
+)
+from scipy import sparse
+
+from jaxreg.data.design import describe_non_finite
+from jaxreg.fitting.feedback import listed, warn
+from jaxreg.runtime.arrays import F32, F64, Host, batches
+
+Names = list[Any] | None
+# A frame is converted by so many numbers at a time, which bounds its library's temporaries.
+WINDOW = 1 << 21
+# What float32 holds exactly, as NumPy promotes.
+SINGLE = (nw.Float32, nw.Boolean, nw.Int8, nw.Int16, nw.UInt8, nw.UInt16)
+
+
+def column_names(value: Any, name: str = "X") -> Names:
+    if isinstance(value, FrameRows):
+        return value.names
+    if not is_into_dataframe(value):
+        return None
+    names = value.column_names if hasattr(type(value), "column_names") else value.columns
+    names = names if isinstance(names, list) else names.tolist()
+    if len(set(names)) < len(names):
+        repeated = (column for column, count in Counter(names).items() if count > 1)
+        raise ValueError(
+            f"{name} has more than one column named {listed(repeated)}, and columns are matched by "
+            "name. Rename them, or drop the copies."
+        )
+    return names
+
+
+def is_labelled(value: Any) -> bool:
+    return is_into_dataframe(value) or is_into_series(value)
+
+
+def take(value: Any, rows: Host, column: int | None = None) -> Any:
+    """Some rows, in the same kind of container, or those of one column if it has columns."""
+    if is_labelled(value):
+        value = nw.from_native(value, eager_only=True, allow_series=True)
+        if column is not None and len(value.shape) == 2:
+            value = value.get_column(value.columns[column])
+        return value[rows].to_native()
+    if column is not None and value.ndim == 2:
+        return value[rows, column]
+    return (value.tocsr() if sparse.issparse(value) else value)[rows]
+
+
+def in_order(frame: Any, names: list[Any]) -> Any:
+    """These of its columns."""
+    place = {name: j for j, name in enumerate(column_names(frame) or ())}
+    return nw.from_native(frame, eager_only=True)[:, [place[name] for name in names]].to_native()
+
+
+def warn_reordered(**by_row: Any) -> None:
+    """Of pandas indexes that hold the same labels in another order."""
+    pandas = {k: v for k, v in by_row.items() if is_pandas_dataframe(v) or is_pandas_series(v)}
+    for name, value in list(pandas.items())[1:]:
+        first, index = next(iter(pandas)), next(iter(pandas.values())).index
+        if len(index) != len(value) or index.equals(value.index):
+            continue
+        if index.nlevels == value.index.nlevels and index.isin(value.index).all():
+            warn(
+                f"The index of {name} has the labels of {first}'s in another order, but rows are "
+                f"matched by position. To match them by label, pass {name}.loc[{first}.index]. If "
+                f"the positions are right, pass {name}.to_numpy()."
+            )
+
+
+def values_of(name: str, column: nw.Series[Any], place: str = "", first: int = 0) -> Host:
+    """Numbers or labels, with none missing. `first` is the number of the column's first row."""
+    if column.null_count():
+        row = first + column.is_null().to_numpy().argmax()
+        raise ValueError(describe_non_finite(name, np.nan, f"row {row}{place}"))
+    return column.to_numpy()
+
+
+def is_number(value: Any) -> bool:
+    try:
+        return np.ndim(np.float64(value)) == 0
+    except (TypeError, ValueError):
+        return False
+
+
+class FrameRows:
+    """A frame of numbers that is sliced by rows, like an array in storage. A null becomes NaN."""
+
+    def __init__(self, name: str, frame: Any) -> None:
+        self.name, self.frame, self.names = name, frame, column_names(frame, name)
+        self.shape, self.pandas = frame.shape, is_pandas_dataframe(frame)
+        # narwhals takes longer to read a pandas frame's types than a prediction does.
+        types = set(frame.dtypes.tolist()) if self.pandas else {None}
+        self.plain = all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types)
+        self.dtype = np.result_type(bool, *types) if self.plain else self._float_type()
+        self.dtype = F64 if self.dtype.itemsize > 8 else self.dtype
+
+    def _float_type(self) -> np.dtype:
+        schema = nw.from_native(self.frame, eager_only=True).schema
+        types = {type(dtype): column for column, dtype in reversed(schema.items())}
+        for kind, column in reversed(types.items()):
+            if not (kind.is_numeric() or kind in (nw.Boolean, nw.Object, nw.Unknown)):
+                raise TypeError(
+                    f"{self.name}'s column {column!r} holds {kind.__name__} values, not numbers. "
+                    "Convert it, one-hot encode it (pandas.get_dummies, polars' to_dummies) or "
+                    "drop it."
+                )
+        return F32 if nw.Float32 in types and types.keys() <= {*SINGLE} else F64
+
+    def __getitem__(self, rows: slice) -> Host:
+        try:
+            if not self.pandas:
+                return np.asarray(self.frame[rows], self.dtype)
+            gaps = {} if self.plain else {"na_value": np.nan}
+            return self.frame.iloc[rows].to_numpy(self.dtype, **gaps)
+        except (TypeError, ValueError):
+            self._explain(rows)
+            raise
+
+    def _explain(self, rows: slice) -> None:
+        for column in nw.from_native(self.frame, eager_only=True)[rows].iter_columns():
+            place = f", column {column.name!r}"
+            values = values_of(self.name, column, place, rows.start)
+            for row, value in enumerate(values if values.dtype == object else (), rows.start):
+                if not is_number(value):
+                    raise TypeError(
+                        f"{self.name} must hold numbers, but has {listed([value])} at row "
+                        f"{row}{place}. Encode text as numbers, or drop it."
+                    ) from None
+
+    @property
+    def copy_size(self) -> int:
+        """The bytes that `whole` takes: none where pandas holds the columns as one array."""
+        if self.plain and np.may_share_memory(self[0:1], self[0:1]):
+            return 0
+        return self.shape[0] * self.shape[1] * self.dtype.itemsize
+
+    def whole(self) -> Host:
+        (m, n), every = self.shape, slice(0, self.shape[0])
+        if self.plain or m * n <= WINDOW:
+            return self[every] if n else np.zeros((m, 0))
+        out = np.empty((m, n), self.dtype, "F")
+        for rows in batches(m, WINDOW / n):
+            out[rows] = self[rows]
+        return out
+
+
+def is_sparse_frame(X: Any) -> bool:
+    """Whether X is a pandas frame in which at least half of the columns leave out their zeros."""
+    if not is_pandas_dataframe(X) or X.empty:
+        return False
+    return 2 * sum(map(_omits_zeros, X.dtypes.tolist())) >= X.shape[1]
+
+
+def _omits_zeros(dtype: Any) -> bool:
+    fill = getattr(dtype, "fill_value", None)
+    return fill is not None and isinstance(fill, numbers.Real) and fill == 0
+
+
+def _is_stored(column: Any) -> bool:
+    return _omits_zeros(column.dtype) and column.dtype.subtype.kind in "biuf"
+
+
+def sparse_entries(X: Any) -> int:
+    """At least as many as `from_sparse_frame` stores."""
+    return sum(x.array.npoints if _is_stored(x) else len(x) for _, x in X.items())
+
+
+def from_sparse_frame(X: Any) -> sparse.csr_array:
+    """Only a column that is not sparse is ever held whole."""
+    rows, values = [], []
+    for j, (_, column) in enumerate(X.items()):
+        if _is_stored(column):
+            rows.append(column.array.sp_index.to_int_index().indices)
+            values.append(column.array.sp_values)
+        else:
+            whole = FrameRows("X", X.iloc[:, [j]]).whole()[:, 0]
+            rows.append(np.flatnonzero(whole))
+            values.append(whole[rows[-1]])
+    starts = np.cumsum([0, *map(len, rows)])
+    return sparse.csc_array((np.concatenate(values), np.concatenate(rows), starts), X.shape).tocsr()

@@ -1,0 +1,158 @@
+"""Whether a loaded result is one that jaxreg could have made. A checksum cannot tell."""
+
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
+from jaxreg.functional.descent import Descent
+from jaxreg.model.families import resolve
+from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.tuning.result import Tuning
+from jaxreg.solvers.status import Status
+from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
+
+Shape = tuple[int, ...]
+
+
+def _require(holds: Any, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)
+
+
+def _numbers(record: Any, names: str, *shapes: Shape) -> None:
+    """Each of these fields has one of the shapes. One that ends in ? may be None."""
+    for name in names.split():
+        value = getattr(record, field := name.rstrip("?"))
+        if value is None and field != name:
+            continue
+        array = np.asarray(value)
+        _require(array.dtype.kind in "biuf", f"{field} does not hold numbers")
+        _require(array.shape in shapes, f"{field} has shape {array.shape}, and not {shapes[0]}")
+        if "lam" in field or field in ("penalty_factor", "feature_std"):
+            _require(not np.any(array < 0), f"{field} is negative")
+        if "status" in field:
+            _require(np.isin(array, list(Status)).all(), f"{field} has an unknown code")
+
+
+def _axes(setup: Setup, targets: Shape) -> tuple[int, Shape]:
+    """The number of features, and the shape of an intercept."""
+    _require(type(setup) is Setup, "its setup is missing")
+    likelihood, classes, n = resolve(setup.family), setup.classes, len(setup.penalty_factor)
+    flags = setup.many, setup.has_offset, setup.fit_intercept, setup.standardize
+    _require(all(isinstance(flag, bool | np.bool_) for flag in flags), "a flag is not a boolean")
+    _require(len(targets) == setup.many, "its axis of targets contradicts its setup")
+    _numbers(setup, "penalty_factor", (n,), (n, *targets))
+    _numbers(setup, "feature_std?", (n,))
+    for names, count in (setup.feature_names, n), (setup.target_names, np.prod(targets)):
+        _require(names is None or len(names) == count, "it has too many or too few names")
+    count = 0 if classes is None else classes.shape[0] * (classes.ndim == 1)
+    suits = count >= 2 if likelihood.joint else count == 2 * likelihood.classifies
+    _require(suits, f"it has {count} classes, for the {likelihood.name} family")
+    return n, (count,) if likelihood.joint else targets
+
+
+def _part(part: Any, kind: type, setup: Setup, converged: Shape) -> None:
+    _require(type(part) is kind, f"its {kind.__name__} is missing")
+    check(part)
+    same = len(part._setup.penalty_factor) == len(setup.penalty_factor)
+    _require(same and np.shape(part.converged) == converged, f"its {kind.__name__} is another's")
+
+
+@singledispatch
+def check(result: Any) -> None:
+    raise ValueError("it holds no result")
+
+
+@check.register
+def _(fit: Fit) -> None:
+    n, outputs = _axes(fit._setup, targets := np.shape(fit.converged))
+    _require(isinstance(fit.coef, np.ndarray), "coef is not an array")
+    _numbers(fit, "coef", (n, *outputs))
+    _numbers(fit, "intercept", outputs)
+    _numbers(fit, "converged status n_iter", targets)
+    _numbers(fit, "lam", (), targets)
+
+
+@check.register
+def _(sweep: Sweep) -> None:
+    count, coef = len(sweep.lams), sweep._coef
+    n, outputs = _axes(sweep._setup, targets := sweep.converged.shape[1:])
+    _numbers(sweep, "lams", (max(count, 1),))
+    _numbers(sweep, "intercept", (count, *outputs))
+    _numbers(sweep, "converged status n_iter train_loss", (count, *targets))
+    if isinstance(coef, Factored):
+        _numbers(coef, "fit penalty", axes := (len(coef.fit),))
+        _numbers(coef, "basis", (n, *axes))
+        _numbers(coef, "coords", (*axes, *(outputs or [1])))
+        _require(coef.dtype in ("float32", "float64"), f"its dtype is {coef.dtype!r}")
+    else:
+        _numbers(sweep, "coef", (count, n, *outputs))
+
+
+@check.register
+def _(cv: CrossValidation) -> None:
+    _, outputs = _axes(cv._setup, targets := cv.mean_loss.shape[1:])
+    curve = len(cv.lams), *targets
+    by_fold = curve if cv.loss is None else (len(cv.loss), *curve)
+    _numbers(cv, "lams", curve[:1])
+    _numbers(cv, "mean_loss std_error mean_score?", curve)
+    _numbers(cv, "loss? score? converged status", by_fold)
+    _numbers(cv, "best_lam lam_1se", (), targets)
+    _require(np.isin([cv.best_lam, cv.lam_1se], cv.lams).all(), "a chosen λ is not in lams")
+    _require((cv.metric is None) == (cv.mean_score is None), "its metric and scores disagree")
+    _numbers(cv, "predictions?", (*np.shape(cv.predictions)[:1], *outputs))
+    if cv.best is not None or cv.sweep is not None:
+        _part(cv.best, Fit, cv._setup, targets)
+        _part(cv.sweep, Sweep, cv._setup, curve)
+
+
+@check.register
+def _(descent: Descent) -> None:
+    lams = np.shape(descent.lam)
+    _numbers(descent, "lam grad_norm", lams)
+    _numbers(descent, "costs", (*lams, descent.costs.shape[-1]))
+    own = descent.theta.shape[len(lams) :]
+    _numbers(descent, "theta", (*lams, *own[:2]))
+
+
+@check.register
+def _(tuning: Tuning) -> None:
+    n, _ = _axes(tuning._setup, targets := np.shape(tuning.converged))
+    _numbers(tuning, "lams", (groups := len(tuning.feature_groups), *targets))
+    _numbers(tuning, "membership", (n,))
+    _require(np.isin(tuning.membership, range(groups)).all(), "a feature is in no group")
+    _numbers(tuning, "mean_loss single_lam single_loss converged status n_iter", targets)
+    _part(tuning.best, Fit, tuning._setup, targets)
+
+
+@check.register
+def _(draws: Bootstrap) -> None:
+    fit, count, units = draws.fit, len(draws.coef), draws._units
+    _part(fit, Fit, fit._setup, np.shape(fit.converged))
+    _numbers(draws, "coef", (count, *fit.coef.shape))
+    _numbers(draws, "intercept", (count, *np.shape(fit.intercept)))
+    _numbers(draws, "converged status", (count, *np.shape(fit.converged)))
+    _require(units.ndim == 1 and np.isin(units, np.arange(-1, len(units))).all(), "units is wrong")
+
+
+@check.register
+def _(errors: StandardErrors) -> None:
+    fit = errors.fit
+    _part(fit, Fit, fit._setup, targets := np.shape(fit.converged))
+    theta = len(fit.coef) + 1, *np.shape(fit.intercept)
+    _numbers(errors, "coef", fit.coef.shape)
+    _numbers(errors, "intercept", theta[1:])
+    _numbers(errors, "covariance?", (theta[0], *theta) if targets else theta * 2)
+    _numbers(errors, "degrees_of_freedom dispersion? residual_freedom?", targets)
+    _require(errors.kind in ("sandwich", "model"), f"its kind is {errors.kind!r}")
+
+
+@check.register
+def _(test: PermutationTest) -> None:
+    _axes(test._setup, targets := np.shape(test.p_value))
+    _numbers(test, "lams", (len(test.lams),))
+    _numbers(test, "p_value score best_lam converged status", targets)
+    null = len(test.null_scores), *targets
+    _numbers(test, "null_scores null_lams null_converged null_status", null)
