@@ -45,7 +45,8 @@ def table(calls: int) -> Iterator[str]:
             each = [partial(getattr(model, method), row) for model in (ours.result_, ours, theirs)]
             if not all(np.allclose(call(), each[-1](), atol=1e-5) for call in each):
                 raise RuntimeError(f"Wrong answers for {name} on {kind}.")
-            times = (1000 * np.median(timeit.repeat(call, repeat=calls, number=1)) for call in each)
+            rounds = [[timeit.timeit(call, number=1) for call in each] for _ in range(calls)]
+            times = 1000 * np.median(rounds, axis=0)
             yield f"| {kind} | `{name}` | {' | '.join(f'{ms:.2f}' for ms in times)} |"
 
 

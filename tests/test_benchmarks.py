@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from benchmarks import __main__ as command
-from benchmarks import gpu, real, report, tables
+from benchmarks import gpu, predict, real, report, tables
 from benchmarks.libraries import LIBRARIES, paths
 from benchmarks.reference import coefficient_error, reference
 from benchmarks.results import RESULTS_FILE, Results
@@ -175,6 +175,11 @@ def test_the_real_sets_are_skipped_without_their_folder(tmp_path, monkeypatch, c
     monkeypatch.delenv("JAXREG_DATA", raising=False)
     assert real.main(["--output", str(tmp_path / "results.json")]) == 0
     assert "Skipped" in capsys.readouterr().out and not list(tmp_path.glob("*.json"))
+
+
+def test_the_prediction_benchmark_checks_and_times_each_frame(capsys):
+    predict.main(["--calls", "1"])
+    assert capsys.readouterr().out.count("| `Ridge` |") == 3
 
 
 def test_both_choices_of_lam_are_scored_on_the_jobs_folds(data_dir, tmp_path, monkeypatch):

@@ -104,6 +104,9 @@ class Estimator(BaseEstimator, ABC):
         return setup._replace(family=self._family, many=coef.ndim > 1), coef
 
     def _rows(self, X: Any) -> Any:
+        names = getattr(self, "feature_names_in_", None)
+        if names is not None and inputs.column_names(X) == names.tolist():
+            return X  # scikit-learn's check would take as long as the prediction.
         return validate_data(self, self._checked(X), reset=False, skip_check_array=True)
 
     def _call(self, method: str, X: Any, offset: Any) -> Host:

@@ -42,7 +42,7 @@ class SweepBuilder:
         if whole and (count - 1) * targets > path.frame.shape[1] and self._add_factored(piece):
             return
         coef, n = self._expanded(), problem.X.shape[1]
-        most = problem.scratch / (8 * 4 * n * problem.columns)
+        most = problem.room_for(4 * n * problem.columns)
         count, targets = piece.status.shape
         for some in batches(targets, most):
             chosen = slice(piece.targets.start + some.start, piece.targets.start + some.stop)

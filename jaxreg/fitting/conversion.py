@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
-from narwhals.dependencies import is_into_dataframe
 from scipy import sparse
 
 from jaxreg.data.kinds import Split
 from jaxreg.fitting import frames, inputs
-from jaxreg.fitting.frames import FrameRows, Names
+from jaxreg.fitting.frames import FrameRows, Names, is_frame
 from jaxreg.fitting.memory import Memory
 
 # A frame whose copy would take more than this share of the budget is read by rows instead.
@@ -30,7 +29,7 @@ def converted(X: Any, memory: Memory, **by_row: Any) -> tuple[Any, Names, Memory
         remedy = "or pass a SciPy CSR array without duplicate entries"
         memory.require(peak, "Converting X", remedy)
         memory = memory.less(kept, "Converting X", remedy)
-    elif not is_into_dataframe(X):
+    elif not is_frame(X):
         memory = memory.less(
             _dense_size("X", X), "Converting X", "or pass a NumPy array of numbers"
         )
@@ -51,7 +50,7 @@ def _sparse_sizes(X: Any) -> tuple[int, int]:
 
 def _dense_size(name: str, value: Any) -> float:
     """Of the array that is made of it. An array of numbers is used in place."""
-    if is_into_dataframe(value):
+    if is_frame(value):
         return FrameRows(name, value).copy_size if value.shape[1] > 1 else 0
     if sparse.issparse(value):
         return np.prod(value.shape, dtype=float) * value.dtype.itemsize

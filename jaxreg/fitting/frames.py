@@ -11,6 +11,7 @@ from narwhals.dependencies import (
     is_into_series,
     is_pandas_dataframe,
     is_pandas_series,
+    is_polars_dataframe,
 )
 from scipy import sparse
 
@@ -22,13 +23,20 @@ Names = list[Any] | None
 # A frame is converted by so many numbers at a time, which bounds its library's temporaries.
 WINDOW = 1 << 21
 # What float32 holds exactly, as NumPy promotes.
-SINGLE = (nw.Float32, nw.Boolean, nw.Int8, nw.Int16, nw.UInt8, nw.UInt16)
+SINGLE = {"Float32", "Boolean", "Int8", "Int16", "UInt8", "UInt16"}
+
+
+def is_frame(value: Any) -> bool:
+    """narwhals' general test is slow, and a prediction asks many times."""
+    if is_pandas_dataframe(value) or is_polars_dataframe(value):
+        return True
+    return not isinstance(value, np.ndarray | FrameRows) and is_into_dataframe(value)
 
 
 def column_names(value: Any, name: str = "X") -> Names:
     if isinstance(value, FrameRows):
         return value.names
-    if not is_into_dataframe(value):
+    if not is_frame(value):
         return None
     names = value.column_names if hasattr(type(value), "column_names") else value.columns
     names = names if isinstance(names, list) else names.tolist()
@@ -42,7 +50,7 @@ def column_names(value: Any, name: str = "X") -> Names:
 
 
 def is_labelled(value: Any) -> bool:
-    return is_into_dataframe(value) or is_into_series(value)
+    return is_frame(value) or is_into_series(value)
 
 
 def take(value: Any, rows: Host, column: int | None = None) -> Any:
@@ -65,7 +73,9 @@ def in_order(frame: Any, names: list[Any]) -> Any:
 
 def warn_reordered(**by_row: Any) -> None:
     """Of pandas indexes that hold the same labels in another order."""
-    pandas = {k: v for k, v in by_row.items() if is_pandas_dataframe(v) or is_pandas_series(v)}
+    if len(given := {name: value for name, value in by_row.items() if value is not None}) < 2:
+        return
+    pandas = {k: v for k, v in given.items() if is_pandas_dataframe(v) or is_pandas_series(v)}
     for name, value in list(pandas.items())[1:]:
         first, index = next(iter(pandas)), next(iter(pandas.values())).index
         if len(index) != len(value) or index.equals(value.index):
@@ -99,23 +109,26 @@ class FrameRows:
     def __init__(self, name: str, frame: Any) -> None:
         self.name, self.frame, self.names = name, frame, column_names(frame, name)
         self.shape, self.pandas = frame.shape, is_pandas_dataframe(frame)
-        # narwhals takes longer to read a pandas frame's types than a prediction does.
+        # narwhals takes longer to read a wide frame's types than a prediction does.
         types = set(frame.dtypes.tolist()) if self.pandas else {None}
         self.plain = all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types)
         self.dtype = np.result_type(bool, *types) if self.plain else self._float_type()
         self.dtype = F64 if self.dtype.itemsize > 8 else self.dtype
 
     def _float_type(self) -> np.dtype:
-        schema = nw.from_native(self.frame, eager_only=True).schema
-        types = {type(dtype): column for column, dtype in reversed(schema.items())}
-        for kind, column in reversed(types.items()):
-            if not (kind.is_numeric() or kind in (nw.Boolean, nw.Object, nw.Unknown)):
+        if is_polars_dataframe(self.frame):  # Its types have narwhals' names and methods.
+            kinds: list[Any] = list(map(type, self.frame.dtypes))
+        else:
+            kinds = list(map(type, nw.from_native(self.frame, eager_only=True).schema.dtypes()))
+        distinct = {kind.__name__: kind for kind in dict.fromkeys(kinds)}
+        for name, kind in distinct.items():
+            if not (kind.is_numeric() or name in ("Boolean", "Object", "Unknown")):
                 raise TypeError(
-                    f"{self.name}'s column {column!r} holds {kind.__name__} values, not numbers. "
-                    "Convert it, one-hot encode it (pandas.get_dummies, polars' to_dummies) or "
-                    "drop it."
+                    f"{self.name}'s column {(self.names or [])[kinds.index(kind)]!r} holds {name} "
+                    "values, not numbers. Convert it, one-hot encode it (pandas.get_dummies, "
+                    "polars' to_dummies) or drop it."
                 )
-        return F32 if nw.Float32 in types and types.keys() <= {*SINGLE} else F64
+        return F32 if "Float32" in distinct and distinct.keys() <= SINGLE else F64
 
     def __getitem__(self, rows: slice) -> Host:
         try:

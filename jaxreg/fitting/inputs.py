@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import narwhals as nw
 import numpy as np
-from narwhals.dependencies import is_into_dataframe, is_into_series
+from narwhals.dependencies import is_into_series
 from scipy import sparse
 
 from jaxreg.data.design import describe_non_finite
@@ -21,6 +21,7 @@ from jaxreg.fitting.frames import (
     Names,
     column_names,
     from_sparse_frame,
+    is_frame,
     is_number,
     is_sparse_frame,
     values_of,
@@ -33,11 +34,13 @@ def as_array(name: str, value: Any) -> Host:
     """Any values, numbers or labels. Arrays are not copied."""
     if value is None:
         raise TypeError(f"{name} is None. Pass an array, a list or a data frame.")
+    if type(value) is np.ndarray:
+        return value
     if sparse.issparse(value):
         return value.toarray()
     if is_into_series(value):
         return values_of(name, nw.from_native(value, series_only=True))
-    if is_into_dataframe(value):
+    if is_frame(value):
         column_names(value, name)
         columns = nw.from_native(value, eager_only=True).iter_columns()
         arrays = [values_of(name, column, f", column {column.name!r}") for column in columns]
@@ -62,7 +65,7 @@ def is_real(dtype: Any) -> bool:
 
 def as_numbers(name: str, value: Any) -> Host:
     """Real numbers, in the type that they came in where that is numeric."""
-    if is_into_dataframe(value):
+    if is_frame(value):
         return FrameRows(name, value).whole()
     array = as_array(name, value)
     if is_real(array.dtype):
@@ -147,7 +150,7 @@ def _distinct(name: str, labels: Host) -> tuple[Host, Host]:
 
 def _kept_in_place(X: Any) -> Any:
     """X if it is sparse, a frame, on a device or in storage, and else None."""
-    if is_into_dataframe(X):
+    if is_frame(X):
         return from_sparse_frame(X) if is_sparse_frame(X) else FrameRows("X", X)
     if sparse.issparse(X):
         return sparse.csr_array(X) if X.ndim == 2 else X

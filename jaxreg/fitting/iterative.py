@@ -82,15 +82,17 @@ class Iterative:
         self.near = near
         width = min(problem.design.shape) if self.reduced else problem.design.shape[1]
         m = problem.hosts.most
-        self.theta_bytes = 8 * problem.columns * width
+        self.theta_size = problem.columns * width
         numbers, rows = 3 * PerClass.memory + 16, min(m, PIECE_ROWS)
         numbers, rows = (LANE_PER_FEATURE, m) if budget.matrix_free else (numbers, rows)
-        lane = numbers * self.theta_bytes + 8 * LANE_PER_ROW * problem.columns * rows
+        lane = numbers * self.theta_size + LANE_PER_ROW * problem.columns * rows
         widest = WIDEST_ON_DEVICE if problem.devices else WIDEST
-        self.most_lanes = max(min(problem.scratch / 3 / lane, max(widest / problem.columns, 8)), 1)
+        self.most_lanes = max(
+            min(problem.room_for(lane, 1 / 3), max(widest / problem.columns, 8)), 1
+        )
         # Streamed data has no walk to remember, and each further batch would read it all again.
         share = 7 / 12 if budget.streamed else 1 / 4
-        most = min(self.most_lanes, share * problem.scratch / (8 * FOLD_PER_ROW * m))
+        most = min(self.most_lanes, problem.room_for(FOLD_PER_ROW * m, share))
         # Standardised wide data has a kernel for each set of weights.
         self.apart = self.reduced and problem.setup.standardize
         fold_count = 1 if self.apart else even(folds.size, most)
@@ -98,9 +100,9 @@ class Iterative:
         targets = batches(problem.targets, 1 if by_target else most / fold_count)
         self.batches = list(product(targets, batches(folds.size, fold_count)))
         # A batch holds its rows, some solutions and perhaps its own axes.
-        size = folds.size * problem.targets * (8 * FOLD_PER_ROW * m + 16 * self.theta_bytes)
-        size += self.apart * len(self.batches) * 8 * 4 * problem.hosts.rows**2
-        self.keep = len(self.batches) == 1 or size <= problem.scratch / 2
+        size = folds.size * problem.targets * (FOLD_PER_ROW * m + 16 * self.theta_size)
+        size += self.apart * len(self.batches) * 4 * problem.hosts.rows**2
+        self.keep = len(self.batches) == 1 or problem.room_for(size, 1 / 2) >= 1
         self.free = np.flatnonzero(problem.design.widen(problem.setup.penalty_factor) == 0)
         self.careful = budget.has_room_for_care(m, problem.design.shape, len(self.free))
         self.kept: dict[int, _Batch] = {}
@@ -176,7 +178,7 @@ class _Batch:
             factor = assigned(factor.copy(), (..., data.frame.blank), 1)
         share = 1 / len(solver.batches) if solver.keep else 1
         driver = driver_for(problem, data, rows, factor, self.target[problems], share)
-        most_kept = share * problem.scratch / 3 / (solver.theta_bytes * len(problems))
+        most_kept = problem.room_for(solver.theta_size * len(problems), share / 3)
         return Path(driver, solver.most_lanes, most_kept, problem.budget.streamed)
 
     def _goal(self, accuracy: Accuracy) -> Goal:

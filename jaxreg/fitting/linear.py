@@ -106,10 +106,10 @@ class ClosedForm:
     def __init__(self, problem: Problem, folds: Folds, scored: bool = True) -> None:
         self.problem, self.folds, self.scored = problem, folds, scored
         self.spectra, width = Spectra(problem), min(problem.design.shape)
-        self.room = (problem.scratch / 2 / (8 * width**2) + problem.budget.spare_squares) / 2
+        self.room = (problem.room_for(width**2, 1 / 2) + problem.budget.spare_squares) / 2
         self.by_cells = not problem.wide and folds.size <= min(2 * self.room, MOST_CELLS)
         copies = 10 + 2 * min(folds.size, MOST_CELLS)
-        self.parts = batches(problem.targets, problem.scratch / 8 / (width * copies + 2048))
+        self.parts = batches(problem.targets, problem.room_for(width * copies + 2048))
         self.kept: dict[int, _Fold] = {}
         self.sums: FoldMoments | None = None
         self.least = np.inf
@@ -219,7 +219,7 @@ def _refined(piece: Piece, targets: Targets, weight: Host) -> Iterator[Piece]:
     """The piece with its error measured against the data, and reduced."""
     problem, path = targets.problem, piece.path
     assert isinstance(path, RidgePath) and isinstance(path.frame, Spectrum)
-    most = problem.scratch / (8 * 8 * (problem.design.shape[1] + 1024) * targets.count)
+    most = problem.room_for(8 * (problem.design.shape[1] + 1024) * targets.count)
     for part in batches(len(piece.lams), most):
         lams, theta = path.lams[part], path.frame.lift(path.at(part, slice(None))[:, :, 0])
         goal = problem.aim if lams.any() else max(problem.aim**2, EPS)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
-from narwhals.dependencies import is_into_dataframe
 
 from jaxreg.data.design import Design
 from jaxreg.data.kinds import hosts_of, open_source, working_devices
@@ -20,6 +19,7 @@ from jaxreg.fitting import inputs
 from jaxreg.fitting.budget import SMALL, Budget, plan
 from jaxreg.fitting.conversion import converted
 from jaxreg.fitting.feedback import listed, progress_bar
+from jaxreg.fitting.frames import is_frame
 from jaxreg.fitting.memory import Memory, available
 from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
 from jaxreg.fitting.response import Response, class_weights, encode, in_range
@@ -165,6 +165,10 @@ class Problem:
         """A squared error (..., targets) in y's own unit, where it may be infinite or 0."""
         with np.errstate(over="ignore"):
             return loss * self.unit * self.unit
+
+    def room_for(self, numbers: float, share: float = 1) -> float:
+        """How many items of so many float64 numbers fit in this share of the scratch."""
+        return share * self.scratch / (8 * numbers)
 
     def beside(self, lanes: float) -> int:
         """The numbers that a pass of so many lanes holds per row. The host takes few at a time."""
@@ -331,7 +335,7 @@ def _is_small(X: Any) -> bool:
     """Whether it is on the host, and too small to repay a device."""
     if isinstance(X, list):
         return not X or len(X) * operator.length_hint(X[0], 1) <= SMALL
-    return (isinstance(X, np.ndarray) or is_into_dataframe(X)) and math.prod(X.shape) <= SMALL
+    return (isinstance(X, np.ndarray) or is_frame(X)) and math.prod(X.shape) <= SMALL
 
 
 def _precision(dtype: Any, of_X: np.dtype) -> np.dtype:

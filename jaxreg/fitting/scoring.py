@@ -50,7 +50,7 @@ class Tiles:
         size = self.layout.size(len(index), width, most)
         self.parts = self.layout.parts(index, size)
         size = int(problem.hosts.max(size))
-        room = problem.scratch / (8 * METRIC_PER_ROW) / max(width, rows if whole else size)
+        room = problem.room_for(METRIC_PER_ROW * max(width, rows if whole else size))
         lanes = min(np.inf if self.layout.mesh else TILE_SIZE / size, room) / problem.columns
         self.lams = batches(count, lanes)
         self.targets = batches(targets, lanes // self.lams[0].stop)
@@ -133,8 +133,8 @@ def tally(
     if scorer is None:
         sums += sum(side_by_side(by_rows, shares(len(tiles.parts), layout.threads), layout.threads))
     else:
-        size = 8 * np.count_nonzero(multiplicity) * piece.path.frame.shape[1]
-        keep = len(tiles.groups) > 1 and (size <= problem.scratch / 2 or problem.budget.compressed)
+        fits = np.count_nonzero(multiplicity) <= problem.room_for(piece.path.frame.shape[1], 1 / 2)
+        keep = len(tiles.groups) > 1 and (fits or problem.budget.compressed)
         loaded = [piece.path.rows(part.rows) if keep else None for part in tiles.parts]
         for group in tiles.groups:
             own = [

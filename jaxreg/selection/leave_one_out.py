@@ -111,7 +111,7 @@ class ByLanes(_Scheme):
     def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
         problem, rows, last = self.problem, self.rows, len(self.rows)
         own = range(0 if 0 in folds else last, last + (1 in folds))
-        most = problem.scratch / 2 / (8 * problem.columns * problem.targets * problem.hosts.most)
+        most = problem.room_for(problem.columns * problem.targets * problem.hosts.most, 1 / 2)
         for part in batches(len(lams), most if 0 in folds else np.inf):
             shape = part.stop - part.start, problem.targets
             eta, status = np.zeros((problem.columns, *shape, problem.rows)), np.zeros(shape, int)
@@ -138,7 +138,7 @@ class OneStep(_Scheme):
             if 1 in folds:
                 yield piece._replace(fold=1)
             for t in range(piece.status.shape[1] * (0 in folds)):
-                most = self.problem.scratch / 64 / self.problem.hosts.most
+                most = self.problem.room_for(8 * self.problem.hosts.most)
                 for part in batches(len(piece.lams), most):
                     yield self._left_out(piece, part, t, lams)
 

@@ -120,7 +120,7 @@ class _Errors:
         """Targets and their λ. Linear ones with the same λ have the same Hessian."""
         problem, converged = self.problem, np.ravel(self.fit.converged)
         numbers = 8 * problem.rows + 8 * problem.design.shape[1] + self.spread[0].size
-        most = problem.scratch / 2 / (8 * numbers) if self.linear and self.groups is None else 1
+        most = problem.room_for(numbers, 1 / 2) if self.linear and self.groups is None else 1
         for lam in np.unique(self.lams):
             targets = np.flatnonzero((self.lams == lam) & converged)
             for part in slices(len(targets), even(len(targets), most)):

@@ -34,7 +34,7 @@ class AtFit(NamedTuple):
 
 def _blocks(problem: Problem, count: int) -> list[slice]:
     width = problem.columns * (problem.design.shape[1] + 1)
-    return batches(count, min(problem.scratch / 2 / (8 * 8 * width), max((1 << 21) / width, 256)))
+    return batches(count, min(problem.room_for(8 * width, 1 / 2), max((1 << 21) / width, 256)))
 
 
 def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:

@@ -107,7 +107,7 @@ def _batch_size(shuffles: Shuffles, lams: int, count: int) -> int:
     """How many shuffles' copies of y and validation curves fit in a third of the scratch."""
     problem, observed = shuffles.problem, shuffles.observed
     numbers = problem.targets * (6 * problem.hosts.most + 16 * observed.folds.size * lams)
-    most = problem.scratch / 3 / (8 * numbers) if shuffles.together else 1
+    most = problem.room_for(numbers, 1 / 3) if shuffles.together else 1
     refits = not problem.likelihood.quadratic or problem.setup.standardize
     if observed.by_rows and shuffles.cv == "loo" and refits:
         most = min(most, MOST_FITS // (problem.hosts.rows * problem.targets))

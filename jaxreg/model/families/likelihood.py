@@ -113,31 +113,23 @@ class Likelihood:
 
     def losses(self, eta: Tensor, y: Tensor) -> Tensor:
         """`held_out_loss` of any shape, which on the host takes a few programs in all."""
-        return self.held_out_loss(eta, y) if self.quadratic else self._by_rows(_losses, eta, y)[0]
-
-    def means(self, eta: Tensor) -> Tensor:
-        """Likewise for `mean`. A caller's may be written in NumPy, so it is not compiled."""
-        if self.mean is identity or not on_host(eta):
-            return self.mean(eta)
-        if self.rate is not None:
-            return self._by_rows(_means, eta, np.zeros(()))
-        with float64():
-            mean = self.mean(jax.device_put(np.resize(eta, 1 << eta.size.bit_length())))
-        return np.array(mean)[: eta.size].reshape(eta.shape)
-
-    def _by_rows(self, function: Callable[..., Any], eta: Tensor, y: Tensor) -> Tensor:
-        if not on_host(eta, y):
-            return function(self, eta, y)[0]
+        if self.quadratic or not on_host(eta, y):
+            return self.held_out_loss(eta, y)
         size = eta[0].size
         tile = Tile.fitting(1, len(eta), 1024 if size <= 4096 else 1 << 30)
         flat = eta.reshape(1, len(eta), size), np.broadcast_to(y, eta.shape[1:]).reshape(1, size)
         with float64():
-            return np.array(by_lanes(function, self, tile, *flat)[0]).reshape(-1, *eta.shape[1:])
+            return np.array(by_lanes(_losses, self, tile, *flat)[0]).reshape(eta.shape[1:])
+
+    def means(self, eta: Tensor) -> Tensor:
+        """A built-in `mean` runs in NumPy on the host. A caller's gets one of a few shapes."""
+        if self.mean is identity or self.rate is not None or not on_host(eta):
+            with np.errstate(over="ignore", invalid="ignore"):
+                return self.mean(eta)
+        with float64():
+            mean = self.mean(jax.device_put(np.resize(eta, 1 << eta.size.bit_length())))
+        return np.array(mean)[: eta.size].reshape(eta.shape)
 
 
 def _losses(likelihood: Likelihood, eta: Array, y: Array) -> tuple[Array]:
     return (likelihood.held_out_loss(eta, y)[None],)
-
-
-def _means(likelihood: Likelihood, eta: Array, y: Array) -> tuple[Array]:
-    return (likelihood.mean(eta),)

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import expit
 
 from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, Weights
-from jaxreg.runtime.arrays import Tensor, namespace
+from jaxreg.runtime.arrays import Tensor, namespace, on_host
 
 
 @jax.custom_jvp
@@ -32,6 +33,10 @@ def loss(eta: Array, y: Array) -> Array:
     return _log1p(jnp.exp(jnp.where(positive, -eta, eta))) + jnp.where(positive, 1 - y, -y) * eta
 
 
+def mean(eta: Tensor) -> Tensor:
+    return expit(eta) if on_host(eta) else jax.nn.sigmoid(eta)
+
+
 def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
     odds = rows.mean(y) / rows.mean(1 - y)
     return (namespace(odds).log(odds) - rows.mean(offset[:, 0]))[None, :, None]
@@ -40,7 +45,7 @@ def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
 LOGISTIC = Likelihood(
     "logistic",
     loss,
-    jax.nn.sigmoid,
+    mean,
     start,
     Measure("log loss", metric="neg_log_loss"),
     Domain("labels 0 and 1", 0, 1),

@@ -11,6 +11,10 @@ def loss(eta: Array, y: Array) -> Array:
     return jnp.exp(eta) - y * eta
 
 
+def mean(eta: Tensor) -> Tensor:
+    return namespace(eta).exp(eta)
+
+
 def saturated(y: Tensor) -> Tensor:
     xp = namespace(y)
     return y - y * xp.log(xp.where(y > 0, y, 1))
@@ -25,7 +29,7 @@ def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
 POISSON = Likelihood(
     "poisson",
     loss,
-    jnp.exp,
+    mean,
     start,
     Measure("deviance", 2, saturated, "neg_mean_poisson_deviance"),
     Domain("counts of at least 0", 0),

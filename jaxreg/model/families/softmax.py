@@ -1,13 +1,12 @@
 """Several classes, as their numbers from 0."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array
+from scipy.special import softmax
 
 from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, Weights
-from jaxreg.runtime.arrays import Tensor, namespace
+from jaxreg.runtime.arrays import Tensor, namespace, on_host
 
 
 def loss(eta: Array, y: Array) -> Array:
@@ -18,6 +17,10 @@ def loss(eta: Array, y: Array) -> Array:
     lead = jax.lax.stop_gradient(eta.max(axis=0) - own)
     others = jnp.where(chosen, 0, jnp.exp(eta - (own + lead)[None]))
     return jnp.log(others.sum(axis=0) + jnp.exp(-lead)) + lead
+
+
+def mean(eta: Tensor) -> Tensor:
+    return (softmax if on_host(eta) else jax.nn.softmax)(eta, axis=0)
 
 
 def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
@@ -31,7 +34,7 @@ def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
 SOFTMAX = Likelihood(
     "softmax",
     loss,
-    partial(jax.nn.softmax, axis=0),
+    mean,
     start,
     Measure("log loss", metric="neg_log_loss"),
     Domain("class indices", 0),

@@ -79,7 +79,7 @@ def _iterate(
 
 def targets_that_fit(problem: Problem, folds: Folds, groups: int) -> int:
     numbers = (5 * min(folds.size, 32) + 12) * problem.design.shape[1] + 50 * groups + 3 * 1024
-    return even(problem.targets, problem.scratch / 4 / (8 * numbers))
+    return even(problem.targets, problem.room_for(numbers, 1 / 4))
 
 
 class BandedRidge:

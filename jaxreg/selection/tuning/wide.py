@@ -43,7 +43,7 @@ class Kernels:
         self.data = Data(problem.design, problem.budget.copies)
         self.apart = problem.design.chosen(bands.apart)
         self.floor = bands.floor[bands.apart]
-        self.room = (problem.scratch / 4 / (8 * m**2) + problem.budget.spare_squares) // len(bands)
+        self.room = (problem.room_for(m**2, 1 / 4) + problem.budget.spare_squares) // len(bands)
         self.room *= width >= WORTH_KEEPING * len(bands)
         self.kept: dict[int, tuple[Host, Host]] = {}
 
@@ -66,7 +66,7 @@ class Kernels:
     def gradient(self, kernel: Kernel, left: Host, right: Host, direct: Host) -> Host:
         """(groups,), from pairs α and γ (pairs, rows), and Σ θⱼ·vⱼ for the columns apart."""
         total, own = np.zeros(len(kernel.inverse)), self.problem.hosts.own
-        for some in batches(len(left), self.problem.scratch / 512 / len(total)):
+        for some in batches(len(left), self.problem.room_for(8 * len(total), 1 / 8)):
             combined = self.data.combine(np.concatenate([left[some], right[some]])[:, own])
             total += np.einsum("pj,pj->j", *np.split(combined, 2))
         total *= kernel.inverse
