@@ -12,6 +12,7 @@ from jaxreg.functional.cost import cost
 from jaxreg.functional.descent import gradient_descent, normal_equation
 from jaxreg.functional.solve import solve
 from jaxreg.model.families import Family
+from jaxreg.model.terms import Interaction, Polynomial, Smooth
 from jaxreg.report import display as _display
 from jaxreg.report import tables as _tables
 from jaxreg.runtime import shown as _shown
@@ -35,7 +36,10 @@ __all__ = [
     "CrossValidation",
     "Family",
     "Fit",
+    "Interaction",
     "PermutationTest",
+    "Polynomial",
+    "Smooth",
     "StandardErrors",
     "Status",
     "Sweep",

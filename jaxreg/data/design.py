@@ -143,5 +143,6 @@ def _moments(block: Any, shares: Tensor) -> tuple[Tensor, Tensor]:
 
 def describe_non_finite(name: str, value: float, place: str) -> str:
     if np.isnan(value):
-        return f"{name} has a missing value (NaN) at {place}. Impute it, or drop the row."
+        how = ", as missing='mean' does" * (name == "X")
+        return f"{name} has a missing value (NaN) at {place}. Impute it{how}, or drop the row."
     return f"{name} has an infinite value ({value}) at {place}. Replace it, or drop the row."

@@ -22,6 +22,7 @@ class Split(NamedTuple):
     own: Any
     hosts: Hosts
     names: list[Any] | None
+    encoding: Any  # of a table, if X was one
     entries: int | None  # of all the processes, if X is sparse
     streamed: bool  # whether any process streams its rows
     arrays: bool  # whether each has a NumPy array

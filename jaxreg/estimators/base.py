@@ -27,6 +27,8 @@ from jaxreg.selection.cross_validation import cross_validate
 @dataclass(kw_only=True, eq=False, repr=False)
 class Estimator(BaseEstimator, ABC):
     penalty_factor: Any = None
+    terms: Any = None
+    missing: str = DEFAULTS["missing"]
     standardize: bool = False
     fit_intercept: bool = True
     dtype: Any = None
@@ -118,7 +120,8 @@ class Estimator(BaseEstimator, ABC):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse = not self.terms and self.missing != "mean"
+        tags.input_tags.allow_nan = self.missing == "mean"
         return tags
 
     def __getstate__(self) -> dict[str, Any]:

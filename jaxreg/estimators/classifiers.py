@@ -12,7 +12,9 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
 from jaxreg.fitting import inputs
+from jaxreg.fitting.conversion import converted
 from jaxreg.fitting.frames import warn_reordered
+from jaxreg.fitting.memory import available
 from jaxreg.fitting.response import class_weights, encode
 from jaxreg.fitting.results import Fit, Setup
 from jaxreg.model.families import resolve
@@ -36,7 +38,7 @@ class Classifier(ClassifierMixin, Estimator):
             arguments["class_weight"], Mapping
         ):
             return None
-        (X, names), family = inputs.as_matrix(arguments["X"]), arguments["family"]
+        X, family = arguments["X"], arguments["family"]
         response = encode(resolve(family), arguments["y"], X.shape[0])
         weight = inputs.as_weights(arguments["sample_weight"], X.shape[0])
         totals = class_totals(response.values[:, 0], weight, 2)
@@ -44,11 +46,13 @@ class Classifier(ClassifierMixin, Estimator):
         present = (totals if by_class is None else totals * by_class[0]) > 0
         if present.sum() != 1:
             return None
+        X, names, encoding, *_ = converted(arguments, available(None, None))
         intercept = FAR * (present - 1.0) if len(present) > 2 else FAR * np.diff(present * 1.0)[0]
         flags = arguments["offset"] is not None, True, False
         setup = Setup(
             family, response.classes, names, None, False, *flags, np.ones(X.shape[1]), None
         )
+        setup = setup._replace(encoding=encoding)
         coef = np.zeros((X.shape[1], *np.shape(intercept)))
         return Fit(coef, intercept, lam, False, 0, setup, Status.NO_MINIMUM)
 

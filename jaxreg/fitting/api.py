@@ -33,7 +33,7 @@ def fit(X: Any, y: Any, lam: Any = 1.0, **options: Unpack[Options]) -> Fit:
 
 
 def fit_problem(problem: Problem, lam: Any) -> Fit:
-    lam = as_lams("lam", lam)
+    lam = as_lams("lam", lam, problem.response.names)
     if lam.ndim and len(lam) != problem.targets:
         raise ValueError(
             f"lam has {len(lam)} values but y has {problem.targets} target(s). Give one λ, or one "

@@ -133,7 +133,7 @@ def plan(
         what, remedy = f"{what} × {classes:,} classes", "or use fewer rows, features or classes"
     if classes > max(m / FEW_ROWS, MANY_CLASSES):
         remedy += ". With so many classes, y may be an id or a quantity, and not a class label"
-    elif worthwhile and squares.host < 100 * memory.host:
+    elif worthwhile and needed[0] < squares.host < 100 * memory.host:
         size = amount(squares.host + memory.taken, up=True)
         remedy += f". With {size} it can factorise X, which is much faster"
     memory.require(needed[0], what, remedy, needed[1])

@@ -1,6 +1,7 @@
 """The copies that converting the caller's data makes, which count against the memory budget."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -9,6 +10,11 @@ from jaxreg.data.kinds import Split
 from jaxreg.fitting import frames, inputs
 from jaxreg.fitting.frames import FrameRows, Names, is_frame
 from jaxreg.fitting.memory import Memory
+from jaxreg.fitting.tables.columns import Collect
+from jaxreg.fitting.tables.encoding import Encoding
+from jaxreg.fitting.tables.learning import encoded
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.hosts import ALONE
 
 # A frame whose copy would take more than this share of the budget is read by rows instead.
 FRAME_SHARE = 1 / 4
@@ -16,14 +22,26 @@ FRAME_SHARE = 1 / 4
 ENTRY, SORTING = 12, 40
 
 
-def converted(X: Any, memory: Memory, **by_row: Any) -> tuple[Any, Names, Memory]:
-    """X as `as_matrix` gives it, its names, and what is left once `by_row` is converted too."""
-    if isinstance(X, Split):  # The processes have done this, and agreed on their memory.
-        return X, X.names, X.memory
-    for name, value in by_row.items():
-        memory = memory.less(
-            _dense_size(name, value), f"Converting {name}", "or pass a NumPy array"
-        )
+class Converted(NamedTuple):
+    X: Any  # as `as_matrix` gives it
+    names: Names
+    encoding: Encoding | None
+    memory: Memory  # what is left once y and the offset are converted too
+    patterns: Host | None = None  # which rows are equal, if many are known to be
+
+
+def converted(
+    arguments: Mapping[str, Any], memory: Memory, collect: Collect = ALONE.collect
+) -> Converted:
+    """From the arguments of a fitting function."""
+    if isinstance(X := arguments["X"], Split):  # The processes have done this together.
+        return Converted(X, X.names, X.encoding, X.memory)
+    for name in ("y", "offset"):
+        size = _dense_size(name, arguments.get(name))
+        memory = memory.less(size, f"Converting {name}", "or pass a NumPy array")
+    terms, missing = arguments.get("terms"), arguments.get("missing", "error")
+    if table := encoded(X, terms, missing, memory, collect):
+        return Converted(table[0], table[1].names(), *table[1:])
     if frames.is_sparse_frame(X) or sparse.issparse(X):
         kept, peak = _sparse_sizes(X)
         remedy = "or pass a SciPy CSR array without duplicate entries"
@@ -36,7 +54,7 @@ def converted(X: Any, memory: Memory, **by_row: Any) -> tuple[Any, Names, Memory
     X, names = inputs.as_matrix(X)
     if isinstance(X, FrameRows) and (size := X.copy_size) <= FRAME_SHARE * memory.host:
         X, memory = X.whole(), memory.less(size, "Converting X", "or pass a NumPy array")
-    return X, names, memory
+    return Converted(X, names, None, memory)
 
 
 def _sparse_sizes(X: Any) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import numbers
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import narwhals as nw
@@ -68,7 +69,48 @@ def take(value: Any, rows: Host, column: int | None = None) -> Any:
 def in_order(frame: Any, names: list[Any]) -> Any:
     """These of its columns."""
     place = {name: j for j, name in enumerate(column_names(frame) or ())}
+    if list(place) == names:
+        return frame
     return nw.from_native(frame, eager_only=True)[:, [place[name] for name in names]].to_native()
+
+
+def by_labels(value: Any, labels: Any) -> Any:
+    """A frame or Series in the order of the targets' or classes' labels, if it has just those."""
+    names = column_names(value, "The frame")
+    if labels is not None and names and set(names) == set(labels):
+        return in_order(value, list(labels))
+    keyed = isinstance(value, Mapping) or is_pandas_series(value)
+    if labels is not None and keyed and set(value.keys()) == set(labels):
+        return [value[label] for label in labels]
+    return value
+
+
+def mistakes_positions(value: Any) -> bool:
+    """Whether value[positions] would raise nothing, and yet give other rows than those."""
+    if not is_pandas_series(value) or value.index.dtype.kind not in "iu":
+        return False
+    index, places = value.index.to_numpy(), np.arange(len(value))
+    return not np.array_equal(index, places) and np.array_equal(np.sort(index), places)
+
+
+def require_columns(given: list[Any], names: list[Any]) -> None:
+    present = set(given)
+    if missing := [name for name in names if name not in present]:
+        raise ValueError(f"X lacks the column {listed(missing)}, which the fit used. Add it.")
+
+
+def _kinds(frame: Any) -> list[Any]:
+    """The columns' classes of type. Those of polars have narwhals' names and methods."""
+    if is_polars_dataframe(frame):
+        return list(map(type, frame.dtypes))
+    return list(map(type, nw.from_native(frame, eager_only=True).schema.dtypes()))
+
+
+def holds_levels(frame: Any) -> list[bool]:
+    """For each column, whether it is text or categorical."""
+    if is_pandas_dataframe(frame) and all(t.kind in "biuf" for t in set(frame.dtypes.tolist())):
+        return [False] * frame.shape[1]
+    return [kind.__name__ in ("String", "Categorical", "Enum") for kind in _kinds(frame)]
 
 
 def warn_reordered(**by_row: Any) -> None:
@@ -116,17 +158,13 @@ class FrameRows:
         self.dtype = F64 if self.dtype.itemsize > 8 else self.dtype
 
     def _float_type(self) -> np.dtype:
-        if is_polars_dataframe(self.frame):  # Its types have narwhals' names and methods.
-            kinds: list[Any] = list(map(type, self.frame.dtypes))
-        else:
-            kinds = list(map(type, nw.from_native(self.frame, eager_only=True).schema.dtypes()))
+        kinds = _kinds(self.frame)
         distinct = {kind.__name__: kind for kind in dict.fromkeys(kinds)}
         for name, kind in distinct.items():
-            if not (kind.is_numeric() or name in ("Boolean", "Object", "Unknown")):
+            if not (kind.is_numeric() or name in ("Boolean", "Object", "Unknown", "Null")):
                 raise TypeError(
                     f"{self.name}'s column {(self.names or [])[kinds.index(kind)]!r} holds {name} "
-                    "values, not numbers. Convert it, one-hot encode it (pandas.get_dummies, "
-                    "polars' to_dummies) or drop it."
+                    "values, not numbers. Encode it as numbers, such as a date's year, or drop it."
                 )
         return F32 if "Float32" in distinct and distinct.keys() <= SINGLE else F64
 
@@ -148,7 +186,8 @@ class FrameRows:
                 if not is_number(value):
                     raise TypeError(
                         f"{self.name} must hold numbers, but has {listed([value])} at row "
-                        f"{row}{place}. Encode text as numbers, or drop it."
+                        f"{row}{place}. Encode it as numbers, or drop it. For levels, use a "
+                        "categorical type."
                     ) from None
 
     @property

@@ -25,7 +25,7 @@ def problem_of(
     setup = model._setup
     warn_reordered(X=X, y=y, sample_weight=sample_weight, offset=offset)
     problem = prepare(
-        model._matrix(X),
+        setup.features(X),
         y,
         {
             "family": setup.family,
@@ -38,6 +38,7 @@ def problem_of(
             "memory": memory,
         },
     )
+    problem.setup = problem.setup._replace(encoding=setup.encoding)
     outputs = np.shape(model.intercept)[model._leading :]
     same_classes = np.array_equal(np.asarray(problem.response.classes), np.asarray(setup.classes))
     if problem.targets * len(problem.present) != np.prod(outputs) or not same_classes:
@@ -72,7 +73,7 @@ def degrees_of_freedom(
         else:
             fits = model if isinstance(model, Sweep) else [model]
             counts = _by_hessians(
-                problem, lams, (fit.decision_function(problem.X, offset=offset) for fit in fits)
+                problem, lams, (fit._predictor(problem.X, offset) for fit in fits)
             )
     counts = np.broadcast_to(counts, (len(lams), problem.targets))
     return counts.reshape(np.shape(model.converged)).copy()[()]

@@ -19,6 +19,7 @@ from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.frames import (
     FrameRows,
     Names,
+    by_labels,
     column_names,
     from_sparse_frame,
     is_frame,
@@ -239,11 +240,17 @@ def as_offset(offset: Any, m: int, outputs: int) -> Host | None:
     return array
 
 
-def by_column(name: str, value: Any, n: int, names: Names, default: Any) -> Any:
-    """One value per feature, from a sequence, or from a dict or Series keyed by column."""
+def keyed(value: Any, names: Names) -> Any:
+    """A Series as a dict, unless its index only counts."""
     if is_into_series(value) and names is not None and hasattr(value, "keys"):
         keys = list(value.keys())
-        value = value if keys == list(range(len(keys))) and keys != names else value.to_dict()
+        return value if keys == list(range(len(keys))) and keys != names else value.to_dict()
+    return value
+
+
+def by_column(name: str, value: Any, n: int, names: Names, default: Any) -> Any:
+    """One value per feature, from a sequence, or from a dict or Series keyed by column."""
+    value = keyed(value, names)
     if not isinstance(value, Mapping):
         return value
     columns = range(n) if names is None else names
@@ -265,7 +272,10 @@ def as_factors(penalty_factor: Any, n: int, names: Names) -> Host:
     return factor.astype(np.float64)
 
 
-def as_lams(name: str, value: Any) -> Host:
+def as_lams(name: str, value: Any, targets: Names = None) -> Host:
+    """With the `targets`' names, a dict or Series may give one for each."""
+    if isinstance(value := by_labels(value, targets), Mapping):
+        raise ValueError(f"{name} must be numbers, or a dict with just the names of y's columns.")
     if isinstance(value, str) and not is_number(value):
         raise TypeError(f"{name} must be numbers, not {value!r}. Give a family as family=.")
     lams = finite(name, value, "position", signed=False).astype(np.float64)

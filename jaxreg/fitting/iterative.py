@@ -15,6 +15,7 @@ from jaxreg.data.frame import Frame
 from jaxreg.data.passes import Data
 from jaxreg.fitting import paths
 from jaxreg.fitting.budget import FOLD_PER_ROW, LANE_PER_FEATURE, LANE_PER_ROW, PIECE_ROWS
+from jaxreg.fitting.merging import Merged
 from jaxreg.fitting.paths import LOSS_ERROR, Accuracy, Piece, for_targets, is_deficient
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.spectra import Spectra
@@ -49,19 +50,24 @@ def driver_for(
             "family: the loss is NaN or infinite for this y, at η = 0 and at every other start "
             "that was tried. Check that y is in the loss's domain."
         )
+    if problem.merged:
+        problems.repeats = problem.rows / len(problem.merged.rows)
     room = share * problem.scratch / 4 + problem.budget.matrices
     curvatures = Curvatures(problems, target, room, problem.budget.matrix_free)
     return Driver(Bound(problems, room), curvatures, problem.max_iter, lambda: problem.tick())
 
 
-def rows_of(problem: Problem, pairs: list[tuple[Host, Host]], targets: slice) -> Rows:
+def rows_of(
+    problem: Problem, pairs: list[tuple[Host, Host]], targets: slice, merged: Merged | None
+) -> Rows:
     """A problem for each of these folds and targets, fold by fold."""
     count = targets.stop - targets.start
 
     def weights(side: int) -> Host:
         found = np.empty((len(pairs), count, problem.rows))
         for own, pair in zip(found, pairs, strict=True):
-            own[:] = problem.weights(pair[side], targets)
+            weight = problem.weights(pair[side], targets)
+            own[:] = merged.weights(weight) if merged else weight
         return found.reshape(-1, problem.rows)
 
     def by_problem(values: Host) -> Host:
@@ -78,7 +84,7 @@ class Iterative:
 
     def __init__(self, problem: Problem, folds: Folds, near: Host | None = None) -> None:
         self.problem, self.folds, budget = problem, folds, problem.budget
-        self.reduced = problem.wide and not budget.matrix_free
+        self.reduced = problem.by_kernel
         self.near = near
         width = min(problem.design.shape) if self.reduced else problem.design.shape[1]
         m = problem.hosts.most
@@ -128,7 +134,10 @@ class Iterative:
             whitened = Whitened(problem.design, weight, self.free)
             frame = whitened if whitened.needed else frame
         keep = np.inf if self.reduced else problem.budget.copies
-        return Data(frame, keep, beside=problem.beside(self.most_lanes), classes=problem.columns)
+        index = problem.merged.rows if problem.merged else None
+        return Data(
+            frame, keep, index, beside=problem.beside(self.most_lanes), classes=problem.columns
+        )
 
     def _batches(self, folds: range) -> Iterator["_Batch"]:
         for i, (targets, part) in enumerate(self.batches):
@@ -162,7 +171,7 @@ class _Batch:
     def __init__(self, solver: Iterative, folds: range, targets: slice) -> None:
         self.solver, self.folds, self.targets = solver, folds, targets
         problem, self.count = solver.problem, targets.stop - targets.start
-        self.rows = rows_of(problem, list(map(solver.folds.pair, folds)), targets)
+        self.rows = rows_of(problem, list(map(solver.folds.pair, folds)), targets, problem.merged)
         self.target = np.tile(np.arange(self.count), len(folds))
         data = solver.data(self.rows.weight[0]) if solver.apart else solver.shared
         self.path = self._path(data, np.arange(len(self.target)))

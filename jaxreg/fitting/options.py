@@ -18,6 +18,7 @@ from jaxreg.fitting.inputs import as_devices
 from jaxreg.fitting.memory import explaining_exhaustion
 from jaxreg.fitting.processes import BY_ROW, link_for, pooled
 from jaxreg.model.families import Family
+from jaxreg.model.terms import Interaction, Polynomial, Smooth
 from jaxreg.runtime.programs import float64
 
 P = ParamSpec("P")
@@ -30,6 +31,8 @@ class Options(TypedDict, total=False):
     class_weight: str | Mapping[Any, float] | None
     offset: ArrayLike | None
     penalty_factor: ArrayLike | Mapping[Any, float] | None
+    terms: Sequence[Smooth | Interaction | Polynomial] | None
+    missing: str
     standardize: bool
     fit_intercept: bool
     dtype: DTypeLike | None
@@ -42,6 +45,7 @@ class Options(TypedDict, total=False):
 
 DEFAULTS: dict[str, Any] = dict.fromkeys(Options.__annotations__) | {
     "family": "linear",
+    "missing": "error",
     "standardize": False,
     "fit_intercept": True,
     "max_iter": 500,
@@ -54,6 +58,8 @@ HELP = """
         class_weight: "balanced", or a dict from label to weight. Multiplies `sample_weight`.
         offset: Added to each row's linear predictor, such as the log of an exposure.
         penalty_factor: Multiplies λ for each feature; 0 leaves it free. A dict gives it by column.
+        terms: A list of `Smooth`, `Interaction` and `Polynomial`, which make features of columns.
+        missing: With "mean", a gap in numbers gets its column's mean, and a 0/1 feature marks it.
         standardize: Penalise the coefficients of z-scored features. Results keep X's units.
         fit_intercept: The intercept is never penalised.
         dtype: That of `coef`. By default float32 only for X in float32 or half precision.

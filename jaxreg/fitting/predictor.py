@@ -12,16 +12,23 @@ from jaxreg.runtime.arrays import Host
 
 # Gives the coefficients (classes or 1, features) and their intercepts.
 Coefficients = Callable[[], tuple[Host, Host]]
+# Gives the matrix for raw rows.
+Features = Callable[[Any], Any]
 
 
 class Regressor:
     """One target at one λ. For the scored rows `X`, η (classes or 1, rows) is already known."""
 
     def __init__(
-        self, likelihood: Likelihood, X: Any, eta: Host, model: Coefficients | None, offset: bool
+        self,
+        likelihood: Likelihood,
+        X: Any,
+        eta: Host,
+        model: Coefficients | None,
+        features: Features | None,
     ) -> None:
         self._likelihood, self._X, self._known = likelihood, X, eta
-        self._model, self._offset = model, offset
+        self._model, self._features = model, features
 
     @cached_property
     def _coefficients(self) -> tuple[Host, Host]:
@@ -43,13 +50,19 @@ class Regressor:
     def _eta(self, X: Any) -> Host:
         if X is self._X:
             return self._known
-        if self._offset:
+        if self._features is None:
             raise TypeError("metric: with an offset, a scorer can only predict the X it is given.")
-        (coef, intercept), (X, names) = self._coefficients, inputs.as_matrix(X)
-        return (inputs.finite_rows(X, slice(0, X.shape[0]), names) @ coef.T + intercept).T
+        (coef, intercept), X = self._coefficients, self._features(X)
+        return (inputs.finite_rows(X, slice(0, X.shape[0]), None) @ coef.T + intercept).T
 
     def predict(self, X: Any) -> Host:
         return self._likelihood.means(self._eta(X))[0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        from sklearn import metrics
+
+        measure = metrics.accuracy_score if self._likelihood.classifies else metrics.r2_score
+        return measure(y, self.predict(X), sample_weight=sample_weight)
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import Tags, TargetTags

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,12 @@ from jaxreg.fitting.conversion import converted
 from jaxreg.fitting.feedback import listed, progress_bar
 from jaxreg.fitting.frames import is_frame
 from jaxreg.fitting.memory import Memory, available
+from jaxreg.fitting.merging import Merged, patterns
 from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
 from jaxreg.fitting.response import Response, class_weights, encode, in_range
 from jaxreg.fitting.results import Fit, Setup
 from jaxreg.fitting.scorers import Given, as_given
+from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.model.families import Likelihood, resolve
 from jaxreg.runtime.arrays import Host, as_slice, batches, class_totals, namespace
 from jaxreg.runtime.hosts import Hosts
@@ -48,6 +51,7 @@ class Problem:
     scratch: float  # the bytes that a batch of lanes may use
     budget: Budget
     devices: Sequence[Any] | None  # None is the host
+    patterns: Host | None  # which rows of X are equal, if many are known to be
     tick: Callable[..., object] = lambda fits=0: None  # counts finished fits, between passes
 
     @cached_property
@@ -141,6 +145,19 @@ class Problem:
     @property
     def wide(self) -> bool:
         return self.X.shape[1] + self.setup.fit_intercept > self.hosts.rows
+
+    @cached_property
+    def merged(self) -> Merged | None:
+        """The rows that differ in X, y or the offset, if they are few."""
+        if self.patterns is None or self.by_kernel:
+            return None
+        offsets = () if self.offset is None else self.offset.T
+        found = patterns(chain([self.patterns], self.response.values.T, offsets), self.rows)
+        return None if found is None else Merged.of(found)
+
+    @property
+    def by_kernel(self) -> bool:
+        return self.wide and not self.budget.matrix_free
 
     @property
     def closed_form(self) -> bool:
@@ -238,11 +255,15 @@ class Problem:
             return np.broadcast_to(self.factor(weights[0]), (len(weights), self.design.shape[1]))
         return np.stack(list(map(self._factor, self.design.variances(weights))))
 
+    @cached_property
+    def _scaled(self) -> Any:
+        return self.setup.encoding.scaled() if self.setup.encoding else True
+
     def _factor(self, variance: Host) -> Host:
         """Standardising is only a change of penalty: a z-score's is variance · coefficient²."""
         factor = self.setup.penalty_factor / self.design.scale**2
         if self.setup.standardize:
-            factor = factor * np.where(variance > 0, variance, 1)
+            factor = factor * np.where((variance > 0) & self._scaled, variance, 1)
         return self.design.widen(factor)
 
     def class_totals(self, weight: Host) -> Host:
@@ -270,7 +291,7 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
     if devices or not _is_small(X):  # Asking starts JAX.
         devices = working_devices(X, devices)
     passed, memory = X, available(inputs.as_bytes(given["memory"]), devices)
-    X, names, memory = converted(X, memory, y=y, offset=given["offset"])
+    X, names, encoding, memory, alike = converted(given | {"X": X, "y": y}, memory)
     hosts = hosts_of(X)
     m, n = hosts.count, X.shape[1]
     dtype = _precision(given["dtype"], X.dtype)
@@ -278,7 +299,9 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
     budget = plan(X, 1, memory, on_host=not devices)
     response = encode(likelihood, y, m, hosts=hosts)
     as_passed = (
-        Given() if hosts.link else as_given(X if isinstance(passed, list) else passed, y, response)
+        Given()
+        if hosts.link
+        else as_given(X if isinstance(passed, list) and not encoding else passed, y, response)
     )
     weight = sample_weight = inputs.as_weights(given["sample_weight"], m, hosts)
     by_class = class_weights(given["class_weight"], response, weight, hosts)
@@ -298,10 +321,11 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         given["offset"] is not None,
         flag("fit_intercept", given["fit_intercept"]),
         flag("standardize", given["standardize"]),
-        inputs.as_factors(given["penalty_factor"], n, names),
+        _factors(given["penalty_factor"], n, names, encoding),
         copy.copy(given["class_weight"]),
+        encoding=encoding,
     )
-    offset = inputs.as_offset(given["offset"], m, outputs)
+    offset = inputs.as_offset(setup.in_order(given["offset"]), m, outputs)
     if likelihood.quadratic:
         response, offset = in_range(response, offset, hosts)
     problem = Problem(
@@ -322,6 +346,7 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
         budget.scratch,
         budget,
         devices,
+        alike,
     )
     if problem.labelled and np.count_nonzero(totals := problem.class_totals(weight)) < 2:
         raise ValueError(
@@ -329,6 +354,13 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
             "rows with a positive weight. A classifier needs two classes with weight."
         )
     return problem
+
+
+def _factors(given: Any, n: int, names: inputs.Names, encoding: Encoding | None) -> Host:
+    if encoding is None:
+        return inputs.as_factors(given, n, names)
+    given = None if given is None else encoding.by_feature("penalty_factor", given, 1.0)
+    return inputs.as_factors(given, n, names) * encoding.penalised()
 
 
 def _is_small(X: Any) -> bool:

@@ -44,9 +44,7 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
     """The same arguments, with an X that knows of the other processes' rows."""
     devices = working_devices(arguments["X"], inputs.as_devices(arguments.get("devices")))
     own = available(inputs.as_bytes(arguments.get("memory")), devices)
-    X, names, own = converted(
-        arguments["X"], own, y=arguments.get("y"), offset=arguments.get("offset")
-    )
+    X, names, encoding, own, _ = converted(arguments, own, link.collect)
     shares = list(map(Share._make, link.collect(_share(X, names, own, devices, arguments))))
     rows, stored, streamed, arrays, memory, threads, (first, *others) = zip(*shares, strict=True)
     for process, common in enumerate(others, 1):
@@ -61,7 +59,15 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
     total = None if stored[0] is None else sum(stored)
     least = Memory(*np.min(memory, axis=0).tolist())
     whole = Split(
-        X, Hosts(rows, link), names, total, any(streamed), all(arrays), least, min(threads)
+        X,
+        Hosts(rows, link),
+        names,
+        encoding,
+        total,
+        any(streamed),
+        all(arrays),
+        least,
+        min(threads),
     )
     return arguments | {"X": whole}
 

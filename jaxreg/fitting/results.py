@@ -16,6 +16,7 @@ from jaxreg.fitting.feedback import listed, warn
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.response import encode
 from jaxreg.fitting.scorers import Given, Origin, as_given, scorer
+from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.model.families import Family, resolve
 from jaxreg.model.metrics import Scored, explained
 from jaxreg.runtime.arrays import Host, slices
@@ -40,6 +41,27 @@ class Setup(NamedTuple):
     penalty_factor: Host  # (features,)
     class_weight: str | dict[Any, float] | None
     feature_std: Host | None = None  # (features,), with `standardize`
+    encoding: Encoding | None = None  # where the features are not just X's columns
+
+    def in_order(self, offset: Any) -> Any:
+        """A frame of offsets by the targets' names or by softmax's classes."""
+        if not frames.is_frame(offset):
+            return offset
+        joint = self.classes is not None and not self.many
+        return frames.by_labels(offset, self.classes.tolist() if joint else self.target_names)  # type: ignore[union-attr]
+
+    def features(self, X: Any) -> Any:
+        """The matrix for new rows, whose columns are matched by name where both have names."""
+        if self.encoding:
+            return self.encoding.matrix(self.encoding.values(X))
+        names, given = self.feature_names, inputs.column_names(X)
+        if names is not None and given is not None and given != names:
+            frames.require_columns(given, names)
+            X = frames.in_order(X, names)
+        matrix, _ = inputs.as_matrix(X)
+        if matrix.shape[1] != (n := len(self.penalty_factor)):
+            raise ValueError(f"X has {matrix.shape[1]} features, but the fit has {n}.")
+        return matrix
 
 
 class Factored(NamedTuple):
@@ -100,34 +122,22 @@ class Model(HasStatus):
 
     @property
     def feature_names(self) -> list[Any] | None:
-        """X's column names, if it was a data frame."""
+        """X's column names, if it was a data frame, or those of the features made of them."""
         return self._setup.feature_names
-
-    def _matrix(self, X: Any) -> Any:
-        """X with the fit's columns, matched by name where both have names."""
-        names, given = self.feature_names, inputs.column_names(X)
-        if names is not None and given is not None and given != names:
-            present = set(given)
-            if missing := [name for name in names if name not in present]:
-                raise ValueError(
-                    f"X lacks the column {listed(missing)}, which the fit used. Add it."
-                )
-            X = frames.in_order(X, names)
-        matrix, _ = inputs.as_matrix(X)
-        if matrix.shape[1] != (n := len(self._setup.penalty_factor)):
-            raise ValueError(f"X has {matrix.shape[1]} features, but the fit has {n}.")
-        return matrix
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Host:
         """The linear predictor η: (rows,), or (rows, outputs) for classes or targets."""
         frames.warn_reordered(X=X, offset=offset)
-        X, intercept = self._matrix(X), np.asarray(self.intercept)
+        return self._predictor(self._setup.features(X), offset)
+
+    def _predictor(self, X: Any, offset: Any) -> Host:
+        intercept = np.asarray(self.intercept)
         if self._setup.has_offset and offset is None:
             raise ValueError(
                 "This model was fitted with an offset, so pass offset= for these rows."
             )
         m, outputs = X.shape[0], intercept.shape[self._leading :]
-        offset = inputs.as_offset(offset, m, int(np.prod(outputs)))
+        offset = inputs.as_offset(self._setup.in_order(offset), m, int(np.prod(outputs)))
         coef = np.moveaxis(self.coef, self._leading, 0)
         coef = np.ascontiguousarray(coef.reshape(len(coef), -1), np.float64)
         eta = np.empty((m, *intercept.shape))
@@ -182,14 +192,18 @@ class Model(HasStatus):
             return fit.coef.reshape(len(fit.coef), -1).T[own], np.ravel(fit.intercept)[own]
 
         rows = np.arange(data.y.shape[1])
-        scores = score(data, Origin(given, rows, 0, model, offset is not None))
+        scores = score(
+            data, Origin(given, rows, 0, model, self._setup.features if offset is None else None)
+        )
         if score.failure:
             warn(f"The metric is undefined here, so the score is NaN.{score.failure}")
         return self._shaped(scores)
 
     def _explained(self, X: Any, y: Any, sample_weight: Any, offset: Any, by_loss: bool) -> Any:
         data, _ = self._scored(X, y, sample_weight, offset)
-        offset = inputs.as_offset(0 if offset is None else offset, *data.y.shape[::-1])
+        offset = inputs.as_offset(
+            0 if offset is None else self._setup.in_order(offset), *data.y.shape[::-1]
+        )
         return self._shaped(explained(resolve(self.family), data, np.transpose(offset), by_loss))
 
     def _scored(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> tuple[Scored, Given]:
@@ -201,8 +215,7 @@ class Model(HasStatus):
         eta = (
             eta.transpose(2, 0, 1)[:, :, None] if likelihood.joint else eta.transpose(0, 2, 1)[None]
         )
-        if names and set(names) == set(inputs.column_names(y, "y") or ()):
-            y = frames.in_order(y, names)
+        y = frames.by_labels(y, names) if frames.is_frame(y) else y
         response = encode(likelihood, y, m, self.classes)
         truth = response.values.T.astype(np.float64)
         if len(truth) != eta.shape[2]:
@@ -236,6 +249,28 @@ class Fit(Model):
     _setup: Setup
     status: Any = None
     _leading = 0
+
+    def contributions(self, X: Any) -> dict[Any, Host]:
+        """Each column's or term's part of η. With the intercept and any offset, they sum to it.
+
+        An interaction's key is "a:b", and that of a polynomial of several columns "a, b".
+        """
+        if encoding := self._setup.encoding:
+            return self._by_features(X, encoding.by_label())
+        names = self.feature_names or range(len(self.coef))
+        return self._by_features(X, {name: slice(j, j + 1) for j, name in enumerate(names)})
+
+    def _by_features(self, X: Any, groups: dict[Any, Any]) -> dict[Any, Host]:
+        X, coef = self._setup.features(X), self.coef.astype(np.float64)
+        m = X.shape[0]
+        check_result(8 * m * len(groups) * coef[0].size, "The contributions", "Pass fewer rows.")
+        found = {key: np.empty((m, *coef.shape[1:])) for key in groups}
+        for rows in slices(m, m if issparse(X) else max((1 << 24) // len(coef), 1)):
+            block = inputs.finite_rows(X, rows, self.feature_names)
+            block = block.tocsc() if issparse(block) else block
+            for key, index in groups.items():
+                found[key][rows] = block[:, index] @ coef[index]
+        return found
 
 
 @dataclass(eq=False, repr=False)
@@ -283,7 +318,7 @@ class Sweep(Model):
 
     def at(self, lam: Any) -> Fit:
         """The fit at one of `lams`, or at one of them per target, such as `lam_1se`."""
-        lam = inputs.as_lams("lam", lam)
+        lam = inputs.as_lams("lam", lam, self._setup.target_names)
         if lam.ndim and lam.shape != self.converged.shape[1:]:
             raise ValueError(f"lam must be a number, or one per target, but has shape {lam.shape}.")
         same = np.isclose(self.lams, lam[..., None], rtol=1e-12, atol=0)

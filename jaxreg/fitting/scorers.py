@@ -1,9 +1,12 @@
 """A `metric` argument as a scorer: one of ours by name, one of scikit-learn's, or the caller's."""
 
+import copy
 import difflib
 import inspect
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxreg.fitting import frames, inputs
-from jaxreg.fitting.predictor import Classifier, Regressor
+from jaxreg.fitting.predictor import Classifier, Features, Regressor
 from jaxreg.fitting.response import Response
 from jaxreg.model.families import Likelihood, resolve
 from jaxreg.model.metrics import Scored, named
@@ -24,6 +27,9 @@ RESPONSES = {
     "average_precision_score top_k_accuracy_score",
     "decision_function": "hinge_loss",
 }
+# The functions behind those of its scorers that must be told the classes, which a fold may lack.
+BEHIND = {name: name for name in ("d2_log_loss_score", "d2_brier_score")}
+BEHIND["top_k_accuracy"] = "top_k_accuracy_score"
 # A caller's function with such a parameter gets probabilities.
 SOFT = {"y_score", "y_prob", "y_proba"}
 # What a metric raises where it is not defined.
@@ -63,7 +69,13 @@ class Origin(NamedTuple):
     first: int  # the number of their first target
     # From a place among their λ and targets, to the coefficients and intercepts.
     model: Callable[[int, int], tuple[Host, Host]] | None
-    offset: bool
+    features: Features | None  # None with an offset, which other rows lack
+
+
+class Weights(Enum):
+    NONE = auto()  # A row's weight is then how often it is held out.
+    PASSED = auto()
+    IGNORED = auto()  # but for 0
 
 
 class Scorer:
@@ -91,13 +103,17 @@ def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: 
     labels = None if classes is None else np.arange(len(classes)) + reverse
     suits = partial(_suits, likelihood, labels)
     if isinstance(metric, str) and metric in metrics.get_scorer_names() and suits(metric):
+        if metric in BEHIND and likelihood.joint:
+            found = _from_callable(getattr(metrics, BEHIND[metric]), likelihood, classes, weighted)
+            found.name = metric
+            return found
         theirs = metrics.get_scorer(metric)
-        weighted &= not metric.endswith("max_error")  # on which weights have no bearing
-        if weighted and not suits(metric, sample_weight=1.0):
+        weights = _weights_for(theirs, metric, weighted)
+        if weights is Weights.PASSED and not suits(metric, sample_weight=1.0):
             raise TypeError(
                 f"metric={metric!r} cannot be weighted. Drop sample_weight, or change it."
             )
-        return _Protocol(metric, theirs, likelihood, labels, weighted, own=False)
+        return _Protocol(metric, theirs, likelihood, labels, weights, own=False)
     usable = list(named(likelihood))
     close = difflib.get_close_matches(str(metric), {*usable, *metrics.get_scorer_names()}, 3, 0.75)
     close = [name for name in close if name in usable or suits(name)]
@@ -109,18 +125,26 @@ def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: 
     )
 
 
+def _weights_for(theirs: Any, name: str, weighted: bool) -> Weights:
+    """For one of scikit-learn's. Weights have no bearing on a maximum, and a scorer may decline."""
+    routing = theirs.get_metadata_routing() if hasattr(theirs, "set_score_request") else None
+    declined = routing is not None and routing.score.requests.get("sample_weight") is False
+    ignored = declined or "max_error" in name
+    return Weights.NONE if not weighted else Weights.IGNORED if ignored else Weights.PASSED
+
+
 def _suits(likelihood: Likelihood, labels: Host | None, name: str, **weight: float) -> bool:
     """Whether scikit-learn's scorer of this name takes such predictions, by trying a few."""
     from sklearn.metrics import get_scorer
 
     y, linear = np.arange(1, 5) / 3, resolve("linear")
-    estimator = Regressor(linear, None, y[None], None, False)
+    estimator = Regressor(linear, None, y[None], None, None)
     if labels is not None:
         if _suits(linear, None, name):
             return False
         y = np.repeat(labels[:4], 2)
         eta = np.eye(len(y) // 2).repeat(2, axis=1)[int(not likelihood.joint) :]
-        estimator = Classifier(labels[:4], likelihood, None, eta, None, False)
+        estimator = Classifier(labels[:4], likelihood, None, eta, None, None)
     weights = {key: np.full(len(y), value) for key, value in weight.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Clustering metrics expects discrete")
@@ -139,13 +163,16 @@ def _from_callable(
     name, signature = getattr(inner, "__name__", "score"), inspect.signature(metric)
     theirs = (getattr(inner, "__module__", None) or "").startswith("sklearn.metrics")
     if theirs and not inspect.isfunction(inner):
-        return _Protocol(repr(metric), metric, likelihood, classes, weighted, own=True)
+        name = repr(metric)
+        return _Protocol(name, metric, likelihood, classes, _weights_for(metric, name, weighted))
     parameters = signature.parameters
     needed = [
         p.name for p in parameters.values() if p.default is p.empty and "VAR" not in p.kind.name
     ]
     count = 3 if len(set(needed) - {"sample_weight"}) == 3 else 2
-    weighted = (weighted or "sample_weight" in needed) and not (theirs and name == "max_error")
+    weights = Weights.PASSED if weighted or "sample_weight" in needed else Weights.NONE
+    weights = _weights_for(inner, name, weighted) if theirs else weights
+    weighted = weights is Weights.PASSED
     try:
         signature.bind(*[None] * count, **({"sample_weight": None} if weighted else {}))
     except TypeError:
@@ -155,10 +182,10 @@ def _from_callable(
             f"not of {signature}."
         ) from None
     if count == 3:
-        return _Protocol(name, metric, likelihood, classes, weighted, own=True)
+        return _Protocol(name, metric, likelihood, classes, weights)
     if not theirs:
         soft = classes is None or bool(SOFT & parameters.keys())
-        return _Function(name, metric, likelihood, classes, weighted, soft)
+        return _Function(name, metric, likelihood, classes, weights, soft)
     from sklearn.metrics import make_scorer
 
     method = next((key for key, names in RESPONSES.items() if name in names.split()), "predict")
@@ -171,7 +198,7 @@ def _from_callable(
     elif method != "predict":
         raise ValueError(f"metric={name} is for classes, and not for the {likelihood.name} family.")
     metric = make_scorer(inner, response_method=method, **options)
-    return _Protocol(name, metric, likelihood, classes, weighted, own=False)
+    return _Protocol(name, metric, likelihood, classes, weights, own=False)
 
 
 class _Ours(Scorer):
@@ -192,12 +219,12 @@ class _Called(Scorer):
         metric: Any,
         likelihood: Likelihood,
         classes: Host | None,
-        weighted: bool,
+        weights: Weights,
         own: bool = True,
     ) -> None:
         super().__init__(name)
         self.metric, self.likelihood, self.classes = metric, likelihood, classes
-        self.weighted, self.own = weighted, own
+        self.weights, self.own = weights, own
         self.theirs = type(metric).__module__.startswith("sklearn.")
         self.as_passed = own  # until the metric turns out to need arrays
 
@@ -209,9 +236,9 @@ class _Called(Scorer):
         data = jax.device_get(data)
         weights, scores = np.broadcast_to(data.weight, data.y.shape), np.empty(data.eta.shape[1:3])
         for t, (values, weight) in enumerate(zip(data.y, weights, strict=True)):
-            times = (weight > 0) * 1 if self.weighted else weight.astype(int)
+            times = weight.astype(int) if self.weights is Weights.NONE else (weight > 0) * 1
             kept = np.repeat(np.arange(len(weight)), times)
-            extra = {"sample_weight": weight[kept]} if self.weighted else {}
+            extra = {"sample_weight": weight[kept]} if self.weights is Weights.PASSED else {}
             values, own = values[kept], origin._replace(rows=origin.rows[kept])
             plain = values if self.classes is None else self.classes[values.astype(int)]
             passed = self.as_passed and origin.given.y is not None
@@ -221,7 +248,7 @@ class _Called(Scorer):
                 # A large λ predicts one class, of which these would warn for every fold.
                 warnings.filterwarnings("ignore", category=UserWarning, module="sklearn")
                 for i, lane in enumerate(self.lanes(data.eta[:, :, t, kept], own, t)):
-                    scores[i, t] = self._score(partial(lane, **extra), y, plain, lacking)
+                    scores[i, t] = self._score(partial(_on_copies, lane, extra), y, plain, lacking)
         return scores
 
     def _score(self, lane: Callable[..., Any], y: Any, plain: Host, lacking: bool) -> float:
@@ -233,11 +260,20 @@ class _Called(Scorer):
                 raise
             self.failure = self.failure or f" {self.name} raised: {str(error).rstrip('.')}."
             return np.nan
+        except TypeError as error:
+            if "keyword argument 'sample_weight'" not in str(error):
+                raise
+            raise TypeError(
+                f"metric={self.name} cannot be weighted. Drop sample_weight, or change it."
+            ) from error
 
     def _either(self, lane: Callable[..., Any], y: Any, plain: Host) -> Any:
         """A function may index y by position, or negate it, as only an array of floats allows."""
         if y is plain or not self.as_passed:
             return lane(plain)
+        if frames.mistakes_positions(y):
+            with suppress(Exception):
+                return lane(plain)
         try:
             return lane(y)
         except Exception as error:
@@ -247,6 +283,12 @@ class _Called(Scorer):
                 raise error from None
         self.as_passed = False
         return found
+
+
+def _on_copies(lane: Callable[..., Any], extra: dict[str, Host], y: Any) -> Any:
+    """Every λ gets the same values, whatever a metric does to them."""
+    own = y.copy() if hasattr(y, "copy") else copy.copy(y)
+    return lane(own, **{name: value.copy() for name, value in extra.items()})
 
 
 def _one_number(value: Any) -> float:
@@ -292,7 +334,7 @@ class _Protocol(_Called):
         def lane(i: int) -> Callable[..., Any]:
             model = partial(origin.model, i, t) if origin.model else None
             return partial(
-                self.metric, kind(self.likelihood, X, eta[:, i], model, origin.offset), X
+                self.metric, kind(self.likelihood, X, eta[:, i], model, origin.features), X
             )
 
         return list(map(lane, range(eta.shape[1])))

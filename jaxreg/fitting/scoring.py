@@ -96,9 +96,8 @@ class Tiles:
             return tuple(problem.for_all_classes(x * unit, absent, 0) for x, absent in pairs)  # type: ignore[return-value]
 
         known = model if piece.path.one_model else None
-        origin = Origin(
-            problem.given, hosts.gather(rows), targets.start, known, problem.offset is not None
-        )
+        features = problem.setup.features if problem.offset is None else None
+        origin = Origin(problem.given, hosts.gather(rows), targets.start, known, features)
         return Scored(eta * unit, np.multiply(y, unit, order="C"), weight[None]), origin
 
 

@@ -8,8 +8,9 @@ if find_spec("matplotlib") is None:
     )
 
 from jaxreg.plots.coefficients import paths
+from jaxreg.plots.effects import effect
 from jaxreg.plots.predictions import fitted
 from jaxreg.plots.training import descent, learning_curve
 from jaxreg.plots.validation import validation_curve
 
-__all__ = ["descent", "fitted", "learning_curve", "paths", "validation_curve"]
+__all__ = ["descent", "effect", "fitted", "learning_curve", "paths", "validation_curve"]

@@ -185,8 +185,9 @@ def _feature_map(X: Any, transform: Any) -> Callable[[Host], Any]:
 
 def _predictors(fits: list[Fit], grid: Host, features: Callable[[Host], Any], offset: Any) -> Host:
     """η, (fits, points[, classes]). The features are made in blocks, as they may be many."""
-    width, blocks = len(fits[0].coef), []
-    for some in slices(len(grid), max((1 << 22) // width, 1)):
+    encoding, blocks = fits[0]._setup.encoding, []
+    width = len(encoding.columns if encoding else fits[0].coef)
+    for some in slices(len(grid), max((1 << 22) // len(fits[0].coef), 1)):
         block = features(grid[some])
         if np.ndim(block) != 2 or (np.shape(block)[1] != width and not inputs.column_names(block)):
             raise ValueError(

@@ -151,8 +151,8 @@ def cross_validate(
     if score and np.isnan(curves.score).any():
         warn(
             "The metric is undefined in some folds, as ROC AUC is where the held-out rows have "
-            "one class. Those folds are left out of mean_score, and a target without any goes by "
-            f"its loss.{score.failure}"
+            "one class. A fold with no score at all is left out of mean_score, a λ that lacks any "
+            f"other is passed over, and a target with no λ left goes by its loss.{score.failure}"
         )
     if isinstance(lams, numbers.Integral):
         warn(f"lams={lams} is the single λ to try, not a count. Leave it out for a whole grid.")

@@ -28,7 +28,8 @@ def learning_losses(
     problem: Problem, lam: Any, sizes: Any, cv: Any, groups: Any, seed: int
 ) -> Learning:
     """Each size of each fold is one more fold, which trains on the first rows of one shuffle."""
-    lams = inputs.as_lams("lam", lam).reshape(1, -1)
+    lam = inputs.as_lams("lam", lam, problem.response.names)
+    lams = lam.reshape(1, -1)
     if np.ndim(lam) and lams.size != problem.targets:
         raise ValueError(
             f"lam has {lams.size} values but y has {problem.targets} target(s). Give one λ, or one "

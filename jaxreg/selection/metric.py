@@ -20,10 +20,13 @@ def read_metric(
     weighted = options.get("sample_weight") is not None
     score = scorer(metric, problem.likelihood, problem.response.classes, weighted)
     name = score.name
-    if name.endswith(("_error", "_loss", "_deviance")) and "neg" not in name:
+    measured = name.removeprefix("make_scorer(").partition(",")[0]
+    negated = "neg" in name or "greater_is_better=False" in name
+    if measured.endswith(("_error", "_loss", "_deviance")) and not negated:
         warn(
-            f"The λ with the highest {name} is chosen, since higher counts as better. If it "
-            "measures an error, pass its negative."
+            f"The λ with the highest {measured} is chosen, since higher counts as better. If it "
+            "measures an error, pass its negative, as by a name such as 'neg_log_loss' or by "
+            "make_scorer's greater_is_better=False."
         )
     return score, name
 
@@ -32,7 +35,7 @@ def check_scores(score: Scorer | None, curves: Curves) -> None:
     """Refuse a metric that says nothing of λ."""
     if score is not None and curves.converged.any() and np.isnan(curves.score).all():
         raise ValueError(
-            "The metric is undefined in every fold, as R² is on one held-out row and ROC AUC on "
-            "one class. Use fewer folds, or cv='loo', which scores all the rows together."
-            + score.failure
+            f"The metric is undefined in every fold.{score.failure} R² is so on one held-out row, "
+            "and ROC AUC on one class: use fewer folds, or cv='loo', which scores all the rows "
+            "together."
         )

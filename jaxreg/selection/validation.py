@@ -147,8 +147,12 @@ class Validation:
         return worst_row(self.problem, piece, self._held_out(k), target)
 
     def pooled(self, values: Host, scored: bool = False) -> Host:
-        """The mean over the folds, by held-out weight, of the losses or scores that are defined."""
-        weight = (self.score_weight if scored else self.weight) * ~np.isnan(values)
+        """The mean over the folds, by held-out weight, of losses or scores (folds, λ, targets).
+
+        A fold that is NaN at every λ is left out. One that fails at some λ must not favour them.
+        """
+        defined = ~np.isnan(values).all(axis=1, keepdims=True)
+        weight = (self.score_weight if scored else self.weight) * defined
         with np.errstate(invalid="ignore"):
             return np.where(weight > 0, weight * values, 0).sum(axis=0) / weight.sum(axis=0)
 

@@ -46,7 +46,7 @@ def _misled(driver: Driver, kind: Kind, lam: float, theta: Host, share: float) -
     stand_in = driver.curvatures.build(kind, lanes, rough, driver.dtype)
 
     # The residual must fall below what one row adds to it, where that row alone gives curvature.
-    weight = problems.total / hosts.total(problems.rows.weight > 0)
+    weight = problems.total / hosts.total(problems.rows.weight > 0) / problems.repeats
     row = np.sqrt(null.slopes / null.curvature * weight)[own].astype(driver.dtype)
     exact = adjoint(problems, lanes, rough, grad, stand_in, LOOSE, MOST_WITH_MATRIX, LOOSE * row)
     squares, target = dot(grad, exact), driver.curvatures.target[own]

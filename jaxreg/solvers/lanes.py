@@ -162,6 +162,8 @@ def _by_class(y: Host, weight: Host, classes: int) -> tuple[Host, Host]:
 class Problems:
     """`factor` is (problems, width): the penalty on each column at λ = 1."""
 
+    repeats = 1.0  # how many of the caller's rows a row stands for, on average
+
     def __init__(
         self, likelihood: Likelihood, classes: int, data: Data, rows: Rows, factor: Host
     ) -> None:

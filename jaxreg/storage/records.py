@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
+from jaxreg.fitting.tables.columns import Column
+from jaxreg.fitting.tables.encoding import Encoding
+from jaxreg.fitting.tables.parts import Term
 from jaxreg.functional.descent import Descent
 from jaxreg.selection.cross_validation import CrossValidation
 from jaxreg.selection.tuning.result import Tuning
@@ -63,9 +66,12 @@ PARTS = {
     "setup": _record(
         Setup,
         "family classes feature_names target_names has_offset fit_intercept standardize "
-        "penalty_factor class_weight feature_std",
+        "penalty_factor class_weight feature_std encoding",
         has_target_axis="many",
     ),
+    "encoding": _record(Encoding, "columns terms named"),
+    "column": _record(Column, "name levels gaps mean"),
+    "term": _record(Term, "kind columns degree span basis"),
     "factored": _record(Factored, "basis coords fit penalty dtype"),
 }
 
@@ -81,7 +87,7 @@ def from_version_1(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_version_2(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
-    return {"feature_std": None} | fields
+    return {"feature_std": None, "encoding": None} | fields
 
 
 # Each brings a record of that version up to the next.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
+from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.functional.descent import Descent
 from jaxreg.model.families import resolve
 from jaxreg.selection.cross_validation import CrossValidation
@@ -47,10 +48,29 @@ def _axes(setup: Setup, targets: Shape) -> tuple[int, Shape]:
     _numbers(setup, "feature_std?", (n,))
     for names, count in (setup.feature_names, n), (setup.target_names, np.prod(targets)):
         _require(names is None or len(names) == count, "it has too many or too few names")
+    if setup.encoding is not None:
+        _encoding(setup.encoding, n)
     count = 0 if classes is None else classes.shape[0] * (classes.ndim == 1)
     suits = count >= 2 if likelihood.joint else count == 2 * likelihood.classifies
     _require(suits, f"it has {count} classes, for the {likelihood.name} family")
     return n, (count,) if likelihood.joint else targets
+
+
+def _encoding(encoding: Encoding, n: int) -> None:
+    for column in encoding.columns:
+        _numbers(column, "gaps mean?", ())
+    for term in encoding.terms:
+        count = {"smooth": 1, "interaction": 2, "polynomial": len(term.columns)}[term.kind]
+        known = {j for j in term.columns if 0 <= j < len(encoding.columns)}
+        _require(len(known) == len(term.columns) == count > 0, "a term has the wrong columns")
+        _require(isinstance(term.degree, int) and 0 < term.degree <= n, "a term's degree is wrong")
+        if term.kind != "interaction":
+            _require(all(encoding.columns[j].levels is None for j in known), "a curve has levels")
+        if term.kind == "smooth":
+            size = max(len(np.asarray(term.basis)), 4)
+            _numbers(term, "basis", (size, size - 1))
+            _numbers(term, "span", (2,))
+    _require(encoding.width == n, f"its columns make {encoding.width} features, and not {n}")
 
 
 def _part(part: Any, kind: type, setup: Setup, converged: Shape) -> None:

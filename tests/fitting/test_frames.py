@@ -230,12 +230,25 @@ def test_a_missing_column_is_named(library):
         (pl, pl.Series([[1.0, 2.0]] * 30)),
     ],
 )
-def test_a_column_that_is_not_numbers_is_named_with_the_remedy(library, column):
+def test_a_column_that_should_be_numbers_is_named_with_the_remedy(library, column):
     frame = library.DataFrame(COLUMNS | {"größe": column})
     model = jaxreg.fit(library.DataFrame(COLUMNS), Y)
-    for call in (lambda: jaxreg.fit(frame, Y), lambda: model.predict(frame)):
-        with pytest.raises(TypeError, match="column 'größe'.*(?i:encode)"):
-            call()
+    with pytest.raises(TypeError, match="column 'größe'.*(?i:encode)"):
+        model.predict(frame)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pd.DataFrame({"x": pd.date_range("2020-01-01", periods=30)}),
+        pd.DataFrame({"x": pd.date_range("2020-01-01", periods=30).date, "word": WORDS}),
+        pd.DataFrame({"x": [1.5, "n/a"] * 15}),
+        pl.DataFrame({"x": [[1.0, 2.0]] * 30, "word": WORDS}),
+    ],
+)
+def test_a_column_of_neither_numbers_nor_levels_is_named_with_the_remedy(frame):
+    with pytest.raises(TypeError, match="column 'x'.*Encode"):
+        jaxreg.fit(frame, Y)
 
 
 @pytest.mark.parametrize(
@@ -321,3 +334,12 @@ assert jaxreg.plots is sys.modules["jaxreg.plots"]
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_lams_and_offsets_are_matched_to_the_targets_by_name():
+    targets, offset = pd.DataFrame({"u": Y, "v": -Y}), pd.DataFrame({"v": WEIGHT, "u": 0 * Y})
+    expected = jaxreg.fit(X, targets.to_numpy(), [1, 50], offset=np.c_[0 * Y, WEIGHT])
+    for lam in ({"v": 50, "u": 1}, pd.Series({"v": 50, "u": 1})):
+        model = jaxreg.fit(X, targets, lam, offset=offset)
+        assert_array_equal(model.coef, expected.coef)
+    assert_allclose(model.predict(X, offset=offset), expected.predict(X, offset=offset[["u", "v"]]))

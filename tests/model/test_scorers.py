@@ -283,3 +283,49 @@ def test_no_score_depends_on_how_the_rows_are_written(family, seed=1):
         assert_allclose(written.mean_score, weighted.mean_score, rtol=1e-5, err_msg=name)
         compared += 1
     assert compared >= 10
+
+
+def test_a_lam_gains_nothing_from_the_folds_in_which_it_has_no_score():
+    X, y = sample("linear")
+    spread = iter([1, 0.5, np.nan, 0.1, 0.2, 0.1])  # fold by fold, at two λ
+    with pytest.warns(UserWarning, match="passed over"):
+        result = jaxreg.cross_validate(X, y, [1, 2], cv=thirds(X), metric=lambda a, b: next(spread))
+    assert result.best_lam == 2 and np.isnan(result.mean_score[0])
+
+
+@pytest.mark.parametrize("form", [np.asarray, pd.Series])
+def test_a_function_that_changes_y_spoils_no_other_lam(form):
+    def in_place(y_true, y_pred):
+        y_true -= y_pred
+        return -np.mean(y_true**2)
+
+    X, y = sample("linear")
+    result = jaxreg.cross_validate(X, form(y), LAMS, metric=in_place)
+    assert_allclose(result.score, -result.loss)
+
+
+def test_positions_are_never_taken_for_the_labels_of_a_shuffled_index():
+    X, y, model = fitted("linear")
+    top = lambda y_true, y_pred: y_true[np.argsort(y_pred)[-5:]].mean()  # noqa: E731
+    shuffled = pd.Series(y, np.random.default_rng(0).permutation(60))
+    assert model.result_.score(X, shuffled, top) == model.result_.score(X, y, top)
+
+
+@pytest.mark.parametrize("metric", ["neg_max_error", metrics.get_scorer("neg_max_error")], ids=str)
+def test_the_greatest_error_loses_only_the_rows_without_weight(metric):
+    (X, y, model), weight = fitted("linear"), np.arange(60) % 2 / 10
+    expected = -np.abs(model.predict(X) - y)[1::2].max()
+    assert model.result_.score(X, y, metric, sample_weight=weight) == pytest.approx(expected)
+
+
+def test_a_name_of_probabilities_takes_rows_that_lack_a_class():
+    X, y, model = fitted("softmax")
+    expected = metrics.d2_log_loss_score(y[y > 0], model.predict_proba(X[y > 0]), labels=[0, 1, 2])
+    assert model.result_.score(X[y > 0], y[y > 0], "d2_log_loss_score") == pytest.approx(expected)
+
+
+def test_a_scorer_of_an_error_that_is_not_negated_is_warned_of():
+    with pytest.warns(UserWarning, match="highest mean_squared_error"):
+        jaxreg.cross_validate(
+            *sample("linear"), LAMS, metric=metrics.make_scorer(metrics.mean_squared_error)
+        )

@@ -115,6 +115,14 @@ def test_a_version_1_bootstrap_still_knows_the_rows_of_each_draw():
         assert slope == pytest.approx(counts @ (centred * y) / (counts @ centred**2 + 2))
 
 
+def test_a_version_3_table_model_predicts_the_known_answers():
+    """A with a gap in x, and A with terms at so large a λ that only the smooth's line is left."""
+    gaps, terms = load(SAVED / "v3" / "fit_gaps.npz"), load(SAVED / "v3" / "fit_terms.npz")
+    assert_allclose(gaps.predict([[2], [np.nan]]), np.r_[2.3, 1.15 * 4 / 3 - 4 / 11] + 1.55757576)
+    rows = pd.DataFrame({"x": [4.0, 0], "u": [9, 9], "c": ["b", "a"]})
+    assert_allclose(terms.predict(rows), [6.5, 0.9], rtol=1e-6)
+
+
 def test_version_1_labels_have_their_types():
     model = version_1("fit_labels")
     assert repr(model.feature_names) == repr(NAMES)

@@ -34,7 +34,7 @@ ROWS_PER_GROUP = 10
 def tune_penalties(
     X: Any,
     y: Any,
-    feature_groups: Any,
+    feature_groups: Any = None,
     *,
     cv: Any = 5,
     groups: Any = None,
@@ -48,6 +48,7 @@ def tune_penalties(
 
     Args:
         feature_groups: One label per feature, or a dict from each group's label to its columns.
+            By default each term and each column of levels has a λ, and the other columns share one.
         cv, groups, seed: The folds, as in `cross_validate`. `groups` labels rows, not features.
 
     <options>
@@ -61,10 +62,7 @@ def tune_penalties(
     (['noise', 'signal'], True)
     """
     problem = prepare(X, y, options)
-    labels, membership = read_groups(
-        feature_groups, problem.X.shape[1], problem.setup.feature_names
-    )
-    problem.require_squares("tune_penalties")
+    labels, membership = read_groups(feature_groups, problem.setup)
     validation = Validation(problem, cv, groups, seed)
     bands = Bands(problem, membership)
     _warn_optimistic(validation, len(labels))
@@ -139,7 +137,7 @@ def _search(
 def objectives(validation: Validation, cv: Any, bands: Bands) -> Iterator[tuple[slice, Objective]]:
     """The targets in batches, each with the cheapest way to its held-out loss and gradient."""
     problem, folds = validation.problem, validation.folds
-    linear, one_step = problem.likelihood.quadratic, False
+    linear, one_step = problem.closed_form, False
     if validation.by_rows:
         # One Newton step is exact for squares, unless each fold has its own standardisation.
         one_step = cv == "alo" or (linear and not problem.setup.standardize)
@@ -149,11 +147,11 @@ def objectives(validation: Validation, cv: Any, bands: Bands) -> Iterator[tuple[
         for part in slices(problem.targets, targets_that_fit(problem, folds, len(bands))):
             yield part, BandedRidge(problem, folds, bands, part)
         return
-    design = problem.design
+    design, index = problem.design, problem.merged.rows if problem.merged and not one_step else None
     data = (
         Kernels(problem, bands)
-        if problem.wide
-        else Data(design, problem.budget.copies, beside=problem.beside(folds.size))
+        if problem.by_kernel
+        else Data(design, problem.budget.copies, index, beside=problem.beside(folds.size))
     )
     for t in range(problem.targets):
         if linear and not one_step and isinstance(data, Kernels):

@@ -49,7 +49,10 @@ class Refitting:
         return sums[1:2] / sums[0], sums[None, 2:] / sums[0]
 
     def _rows(self, batch: slice) -> Rows:
-        return rows_of(self.problem, [self.folds.pair(k) for k in np.r_[batch]], self.target)
+        merged = None if self.one_step else self.problem.merged
+        return rows_of(
+            self.problem, [self.folds.pair(k) for k in np.r_[batch]], self.target, merged
+        )
 
     def _guess(self, count: int) -> Host | None:
         return None if self.last is None else self.last[np.arange(count) % len(self.last)]

@@ -9,19 +9,29 @@ from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.grid import typical_curvature
 from jaxreg.fitting.problem import Problem
+from jaxreg.fitting.results import Setup
+from jaxreg.fitting.tables.encoding import OTHER, Encoding
 from jaxreg.runtime.arrays import Host
 
 FORMS = "one label per feature, or a dict from each group's label to its columns"
 
 
-def read_groups(feature_groups: Any, n: int, names: inputs.Names) -> tuple[Host, Host]:
+def read_groups(feature_groups: Any, setup: Setup) -> tuple[Host, Host]:
     """The groups' labels in sort order, and each feature's place among them."""
-    if feature_groups is None or np.isscalar(feature_groups):
+    n, names, encoding = len(setup.penalty_factor), setup.feature_names, setup.encoding
+    if feature_groups is None:
+        feature_groups = encoding.groups() if encoding else [OTHER] * n
+    if np.isscalar(feature_groups):
         raise TypeError(f"feature_groups must be {FORMS}, not {feature_groups!r}.")
     if isinstance(feature_groups, list | tuple) and all(map(_is_collection, feature_groups)):
         feature_groups = dict(enumerate(feature_groups))
     if isinstance(feature_groups, Mapping) and any(map(_is_collection, feature_groups.values())):
-        feature_groups = _labels(feature_groups, n, names)
+        members = feature_groups
+        if encoding:
+            members = {label: _features(encoding, own) for label, own in members.items()}
+        feature_groups = _labels(members, n, names)
+    elif encoding:
+        feature_groups = encoding.by_feature("feature_groups", feature_groups, None)
     labels = inputs.by_column("feature_groups", feature_groups, n, names, None)
     array = inputs.as_array("feature_groups", labels)
     if array.shape != (n,):
@@ -39,6 +49,14 @@ def read_groups(feature_groups: Any, n: int, names: inputs.Names) -> tuple[Host,
 
 def _is_collection(value: Any) -> bool:
     return isinstance(value, slice) or (hasattr(value, "__len__") and not np.isscalar(value))
+
+
+def _features(encoding: Encoding, columns: Any) -> list[int]:
+    """Those of a group that lists a table's columns or terms."""
+    if isinstance(columns, slice):
+        columns = [column.name for column in encoding.columns[columns]]
+    columns = list(columns) if _is_collection(columns) else [columns]
+    return sorted(set().union(*encoding.features_of("feature_groups", columns)))
 
 
 def _labels(members: Mapping[Any, Any], n: int, names: inputs.Names) -> list[Any]:
@@ -88,10 +106,10 @@ class Bands:
         self.floor = 1e-9 * stiffness * design.widen(self.free[design.first :])
         # The λ at which a column's penalty matches its pull on the loss.
         size = stiffness * design.widen(design.spread / design.scale) ** 2
-        self._pull, self._wide = size / np.where(self.free, np.inf, factor), problem.wide
+        self._pull, self._wide = size / np.where(self.free, np.inf, factor), problem.by_kernel
         # The columns that stay out of a kernel: the free ones, and a few that would swamp it.
         self.apart = self.free.copy()
-        if problem.wide:
+        if self._wide:
             ranked = np.sort(self._pull)[::-1]
             rest = ranked[problem.hosts.rows // 4 :].sum()
             self.apart |= self._pull > 1e3 * (rest or np.inf)

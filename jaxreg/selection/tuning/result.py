@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxreg.fitting.results import Fit, HasBest, Setup
+import numpy as np
+
+from jaxreg.fitting.results import Fit, HasBest, Setup, plain
 from jaxreg.runtime.arrays import Host
 
 
@@ -37,3 +39,15 @@ class Tuning(HasBest):
     best: Fit
     _setup: Setup
     status: Any = None
+
+    @property
+    def lam_of(self) -> dict[Any, Any]:
+        """`lams` by the groups' labels."""
+        return dict(zip(self.feature_groups.tolist(), map(plain, self.lams), strict=True))
+
+    def contributions(self, X: Any) -> dict[Any, Host]:
+        """Each group's part of η. With the intercept and any offset, they sum to it."""
+        groups = enumerate(self.feature_groups.tolist())
+        return self.best._by_features(
+            X, {key: np.flatnonzero(self.membership == k) for k, key in groups}
+        )

@@ -1,0 +1,151 @@
+"""A table's columns as numbers or as codes of levels, and what a fit learns of them."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+from narwhals.dependencies import is_pandas_series
+
+from jaxreg.data.design import describe_non_finite
+from jaxreg.fitting import frames, inputs
+from jaxreg.fitting.feedback import listed, warn
+from jaxreg.fitting.tables import text
+from jaxreg.runtime.arrays import Host
+
+# Gives every process's item.
+Collect = Callable[[Any], list[Any]]
+
+
+class Column(NamedTuple):
+    name: Any  # or its number, in an array
+    levels: list[Any] | None  # None for numbers
+    gaps: bool  # whether it had any, and so has a feature for them
+    mean: float | None  # what fills a gap in numbers, if anything does
+
+    @property
+    def width(self) -> int:
+        return (1 if self.levels is None else len(self.levels)) + self.gaps
+
+
+class Coded(NamedTuple):
+    """A column of levels."""
+
+    labels: list[Any]
+    codes: Host  # each row's place in `labels`, or −1 for a gap
+    declared: bool  # whether its type says that it holds levels, and `labels` are in their order
+
+
+def coded(column: nw.Series[Any]) -> Coded:
+    """Each library's own hashing is many times faster than sorting the text in NumPy."""
+    native, declared = column.to_native(), column.dtype in (nw.Categorical, nw.Enum)
+    if is_pandas_series(native):
+        codes, labels = (
+            (native.cat.codes, native.cat.categories) if declared else native.factorize()
+        )
+        return Coded(labels.tolist(), np.asarray(codes), declared)
+    if hasattr(native, "dictionary_encode"):  # Arrow
+        found = native.dictionary_encode().unify_dictionaries().combine_chunks()
+        codes = found.indices.cast("int64").fill_null(-1).to_numpy()
+        return Coded(found.dictionary.to_pylist(), codes, declared)
+    if column.dtype == nw.Enum:
+        labels, column = list(column.dtype.categories), column.cast(nw.String)  # type: ignore[attr-defined]
+    else:  # The order of a polars Categorical is that of its text.
+        column = column.cast(nw.String) if declared else column
+        column = column.fill_nan(None) if column.dtype.is_float() else column
+        labels = column.drop_nulls().unique(maintain_order=True).to_list()
+        labels = sorted(labels) if declared else labels
+    if not labels:
+        return Coded([], np.full(len(column), -1), declared)
+    found = column.replace_strict(labels, range(len(labels)), return_dtype=nw.Int32)
+    return Coded(labels, found.fill_null(-1).to_numpy(), declared)
+
+
+def read(X: Any, names: list[Any], of_levels: list[bool]) -> list[Any]:
+    """These columns: each a `Coded`, or numbers with NaN for a gap."""
+    if not frames.is_frame(X):
+        if any(of_levels):
+            raise TypeError(
+                f"X must be a data frame, since the fit's column {names[of_levels.index(True)]!r} "
+                "has levels. Pass the raw rows, with their column names."
+            )
+        return list(X.T)
+    frame = nw.from_native(X, eager_only=True)
+    numeric = [name for name, levels in zip(names, of_levels, strict=True) if not levels]
+    numbers = iter(frames.FrameRows("X", frames.in_order(X, numeric)).whole().T if numeric else ())
+    pairs = zip(names, of_levels, strict=True)
+    return [coded(frame.get_column(name)) if levels else next(numbers) for name, levels in pairs]
+
+
+def learn(names: list[Any], values: list[Any], fill: bool, collect: Collect) -> list[Column]:
+    """From the columns as `read` gives them. With `fill`, gaps in numbers are to get the mean."""
+    found = collect(list(map(_survey, values)))
+    return [
+        _levels(name, shares) if isinstance(own, Coded) else _numbers(name, shares, fill)
+        for name, own, *shares in zip(names, values, *found, strict=True)
+    ]
+
+
+def _survey(values: Any) -> tuple[Any, ...]:
+    if isinstance(values, Coded):
+        counts = np.bincount(values.codes + np.intp(1), minlength=len(values.labels) + 1).tolist()
+        return values.labels, counts[1:], counts[0], values.declared
+    known = np.isfinite(values)
+    return float(values.sum(where=known, dtype=float)), int(known.sum()), len(values)
+
+
+def _numbers(name: Any, shares: list[Any], fill: bool) -> Column:
+    total, known, rows = map(sum, zip(*shares, strict=True))
+    if fill and not known:
+        raise ValueError(f"X's column {name!r} has no values, and so no mean. Drop it.")
+    return Column(name, None, fill and known < rows, total / known if fill else None)
+
+
+def _levels(name: Any, shares: list[Any]) -> Column:
+    counts: Counter[Any] = Counter()
+    for labels, rows, *_ in shares:
+        counts.update(dict(zip(labels, rows, strict=True)))
+    levels, (*_, gaps, declared) = list(counts), zip(*shares, strict=True)
+    if not any(declared):
+        for level in (level for level in levels if not isinstance(level, str)):
+            raise text.NotLevels(
+                f"X's column {name!r} mixes text such as {levels[0]!r} with {level!r}. Convert it "
+                f"to one type. {text.LEVELS}"
+            )
+        text.refuse_unless_levels(name, counts)
+        levels.sort()
+    text.warn_alike(name, levels)
+    return Column(name, levels, any(gaps), None)
+
+
+def cleaned(columns: list[Column], values: list[Any]) -> list[Any]:
+    """Levels as their places in the column's, a gap last, or −1 if new. Numbers as a pair: filled,
+    and where the gaps were.
+    """
+    found, new = [], []
+    for column, own in zip(columns, values, strict=True):
+        if column.levels is None:
+            found.append(_filled(column, own))
+            continue
+        places = {level: j for j, level in enumerate(column.levels)}
+        gap = len(places) if column.gaps else -1
+        table = np.array([*(places.get(label, -1) for label in own.labels), gap], np.int32)
+        found.append(codes := table[own.codes])
+        if len(unknown := np.unique(own.codes[codes < 0])):
+            labels = [*own.labels, None]
+            new.append(f"{listed(labels[code] for code in unknown)} in column {column.name!r}")
+    if new:
+        warn(f"X has levels that the fit has not seen, which contribute 0: {'; '.join(new[:10])}.")
+    return found
+
+
+def _filled(column: Column, values: Host) -> tuple[Host, Host]:
+    gaps = np.isnan(values)
+    filled = (
+        values if column.mean is None or not gaps.any() else np.where(gaps, column.mean, values)
+    )
+    for row in np.flatnonzero(~np.isfinite(filled))[:1]:
+        place = inputs.place((row, 0), [column.name])
+        raise ValueError(describe_non_finite("X", filled[row], place))
+    return filled, gaps

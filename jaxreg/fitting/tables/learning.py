@@ -1,0 +1,97 @@
+"""Find the encoding for the rows that a fit is given, within its memory."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from jaxreg.fitting import frames, inputs
+from jaxreg.fitting.feedback import listed
+from jaxreg.fitting.memory import Memory
+from jaxreg.fitting.merging import patterns
+from jaxreg.fitting.tables import columns as reading
+from jaxreg.fitting.tables.columns import Collect, Column
+from jaxreg.fitting.tables.encoding import Encoding, in_memory, place_of
+from jaxreg.fitting.tables.parts import Term
+from jaxreg.model.terms import Interaction, Polynomial, Smooth, spline_basis
+from jaxreg.runtime.arrays import Host
+
+# The bytes of a cell while it is read, of an entry in CSR, and of a feature's name and penalty.
+CELL, ENTRY, FEATURE = 10, 12, 100
+REMEDY = "or use fewer rows, columns or terms"
+
+
+def encoded(
+    X: Any, terms: Any, missing: Any, memory: Memory, collect: Collect
+) -> tuple[Any, Encoding, Memory, Host | None] | None:
+    """The features, their encoding, the memory that is left and the rows' `patterns`, or None if X
+    needs no encoding.
+    """
+    terms, names = _as_terms(terms), inputs.column_names(X)
+    if not isinstance(missing, str) or missing not in ("error", "mean"):
+        raise ValueError(f"missing must be 'error' or 'mean', not {missing!r}.")
+    of_levels = frames.holds_levels(X) if frames.is_frame(X) else []
+    every = collect((np.flatnonzero(of_levels).tolist(), repr(terms), missing))
+    if any(other != every[0] for other in every):
+        raise ValueError("The processes differ in terms, missing, or the columns that hold levels.")
+    if not (terms or missing == "mean" or any(of_levels)):
+        return None
+    inputs.refuse_file(X)
+    if hasattr(X, "shape"):
+        memory.require(CELL * np.prod(X.shape, dtype=float), "Reading X's columns", REMEDY)
+    X = in_memory(X) if names is None else X
+    if 0 in X.shape:
+        inputs.as_matrix(np.empty(X.shape))
+    own = names or list(range(X.shape[1]))
+    values = reading.read(X, own, of_levels or [False] * len(own))
+    columns = reading.learn(own, values, missing == "mean", collect)
+    values = reading.cleaned(columns, values)
+    fitted = [_fitted(term, columns, values, collect) for term in terms]
+    _refuse_repeats(terms, fitted, own)
+    encoding, m = Encoding(columns, fitted, names is not None), X.shape[0]
+    size = m * (8 * encoding.width if encoding.dense else ENTRY * encoding.entries)
+    size, what = size + FEATURE * encoding.width, f"Making {encoding.width:,} features of X"
+    widest = max(part.entries for part in encoding.parts)
+    memory.require(size + m * (CELL * len(own) + 16 * widest), what, REMEDY)
+    alike = patterns((x for own in values for x in (own if isinstance(own, tuple) else [own])), m)
+    return encoding.matrix(values), encoding, memory.less(size, what, REMEDY), alike
+
+
+def _as_terms(terms: Any) -> list[Any]:
+    terms = [] if terms is None else list(terms) if isinstance(terms, list | tuple) else [terms]
+    for term in terms:
+        if not isinstance(term, Smooth | Interaction | Polynomial):
+            raise TypeError(
+                f"terms must list jaxreg.Smooth, Interaction or Polynomial objects, not {term!r}."
+            )
+    return terms
+
+
+def _fitted(term: Any, columns: list[Column], values: list[Any], collect: Collect) -> Term:
+    places = [place_of(repr(term), name, [c.name for c in columns]) for name in term.columns]
+    if len(set(places)) < len(places):
+        raise ValueError(f"{term!r} names a column twice. For its powers, use Polynomial's degree.")
+    if isinstance(term, Interaction):
+        return Term("interaction", places)
+    for column in (columns[j] for j in places if columns[j].levels is not None):
+        raise TypeError(f"{term!r} needs numbers, but X's column {column.name!r} holds levels.")
+    if isinstance(term, Polynomial):
+        return Term("polynomial", places, int(term.degree))
+    x = values[places[0]][0]
+    lows, highs = zip(*collect((float(x.min()), float(x.max()))), strict=True)
+    if min(lows) == max(highs):
+        raise ValueError(f"{term!r} needs a column that varies, but every value is {lows[0]:g}.")
+    return Term("smooth", places, span=(min(lows), max(highs)), basis=spline_basis(term.size))
+
+
+def _refuse_repeats(terms: list[Any], fitted: list[Term], names: list[Any]) -> None:
+    replaced = Counter(j for term in fitted if term.kind != "interaction" for j in term.columns)
+    if twice := [names[j] for j, count in replaced.items() if count > 1]:
+        raise ValueError(
+            f"terms: column {listed(twice)} is in more than one Smooth or Polynomial, each of "
+            "which takes its place. Keep one."
+        )
+    pairs = [sorted(term.columns) if term.kind == "interaction" else None for term in fitted]
+    for k, pair in enumerate(pairs):
+        if pair and pair in pairs[:k]:
+            raise ValueError(f"terms lists {terms[k]!r} twice. Keep one.")

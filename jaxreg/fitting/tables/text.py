@@ -1,0 +1,124 @@
+"""Whether a column of text holds levels, or something that only failed to be read."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+from jaxreg.fitting.feedback import listed, warn
+
+_CURRENCY = r"[$€£¥₹₩₽¢]|(?:USD|EUR|GBP|CHF|R\$|US\$)"
+_DIGITS = r"(?:\d+(?:[.,'’ _  ]\d+)*\.?|[.,]\d+)(?:[eE][-+]?\d+)?"
+# With a sign, a currency or accountants' brackets, and then perhaps a unit.
+NUMBER = re.compile(
+    rf"[-+−(<>~]?\s*(?:{_CURRENCY})?\s*[-+−]?{_DIGITS}[-)]?\s*(?P<unit>[^\d\s][^\s]{{0,11}})?"
+)
+UNITS = re.compile(
+    rf"|%|‰|°[CF]?|{_CURRENCY}|[KM]|[kmcµ]?[glms]|lbs?|oz|ft|in|mi|h|min|[KkMGT]B|[km]?Wh?|bn|k"
+)
+# After a number these make a code, as in "2nd", "4B", "65+" or "18-24".
+CODES = re.compile(r"st|nd|rd|th|[A-Z]|[-+–_/].*")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_TIME = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?\s*(?:[ap]m)?\s*(?:z|utc|[-+]\d\d:?\d\d)?"
+DATE = re.compile(
+    rf"(?:[a-z]{{3,9}},? )?(?:\d{{4}}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:\d\d){{1,2}}"
+    rf"|(?:19|20)\d\d-(?:0\d|1[012])|(?:\d\d?(?:st|nd|rd|th|\.)?[- ])?{_MONTH}"
+    rf"(?:[- ]\d\d?(?:st|nd|rd|th)?,?)?[- ](?:\d\d){{1,2}})(?:[t ,]+{_TIME})?|{_TIME}",
+    re.IGNORECASE,
+)
+GAPS = {"", "-", "--", "–", "—", ".", "?", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none"}
+GAPS |= {"missing", "unknown"}
+# A column is judged by so many of its distinct values.
+SAMPLE = 2000
+# It is an id if it has at least so many rows, and this share of them are distinct. It is free text
+# if half are, with so many words on average.
+ID_ROWS, ID_SHARE, WORDS = 10, 0.9, 6
+LEVELS = "If its values are levels, encode them as a categorical type, as by astype('category')."
+
+
+class NotLevels(TypeError, ValueError):
+    """The column's type is wrong, and its values show it."""
+
+
+def refuse_unless_levels(column: Any, counts: Mapping[str, int]) -> None:
+    """`counts` has the rows of each distinct value, in the order of their first."""
+    sample = dict(islice(counts.items(), SAMPLE))
+    values = {text: n for text, n in sample.items() if text.strip().lower() not in GAPS}
+
+    def most(some: Iterable[str]) -> bool:
+        some = list(some)
+        return 2 * len(some) > len(values) or 2 * sum(map(values.__getitem__, some)) > sum(
+            values.values()
+        )
+
+    def refuse(what: str, value: str, remedy: str) -> None:
+        raise NotLevels(f"X's column {column!r} {what} {value!r:.60}. {remedy} {LEVELS}")
+
+    if most(dates := [text for text in values if DATE.fullmatch(text.strip())]):
+        remedy = "Parse it and pass numbers, such as the days since a start, or drop it."
+        refuse("holds dates or times as text, such as", dates[0], remedy)
+    if most(numbers := _numbers(values)):
+        refuse(*_why_text(numbers, [text for text in sample if text not in numbers]))
+    rows, words = sum(counts.values()), sum(len(text.split()) for text in sample)
+    free_text = 2 * len(counts) > rows and words >= WORDS * len(sample)
+    if rows >= ID_ROWS and (len(counts) >= ID_SHARE * rows or free_text):
+        what = f"has {len(counts):,} distinct values in {rows:,} rows, like an id or free text:"
+        refuse(what, next(iter(sample)), "Drop it, or turn the text into features, as TF-IDF does.")
+
+
+def _numbers(values: Iterable[str]) -> dict[str, str]:
+    """Those that are quantities, with their units: a known one, or any that they all share."""
+    matches = {text: NUMBER.fullmatch(text.strip()) for text in values}
+    units = {text: match["unit"] or "" for text, match in matches.items() if match}
+    shared = len(units) > 1 and len({unit.removesuffix("s") for unit in units.values()}) == 1
+    return {
+        text: unit
+        for text, unit in units.items()
+        if not re.fullmatch(r"\d+\s*-\s*\D.*", text)
+        and (UNITS.fullmatch(unit) or (shared and not CODES.fullmatch(unit)))
+    }
+
+
+def _why_text(numbers: dict[str, str], strays: list[str]) -> tuple[str, str, str]:
+    for text, unit in numbers.items():
+        if unit or re.search(_CURRENCY, text):
+            return "holds numbers with a unit, such as", text, "Strip the unit, and convert it."
+    for text in numbers:
+        if not _is_float(text):
+            return (
+                "holds numbers with a mark, like a decimal comma or thousands separator, such as",
+                text,
+                "Convert it, or read the file with pandas' decimal= or thousands=, or polars' "
+                "decimal_comma=.",
+            )
+    if strays:
+        return (
+            "holds numbers, but also the text",
+            strays[0],
+            "If that means a gap, read the file with pandas' na_values= or polars' null_values=, "
+            "and pass missing='mean'. If it is a heading or a total, drop its row.",
+        )
+    return "holds numbers as text, such as", next(iter(numbers)), "Convert it to numbers."
+
+
+def _is_float(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def warn_alike(column: Any, levels: Iterable[Any]) -> None:
+    """Of levels that differ only in case or spaces."""
+    spellings = defaultdict(list)
+    for level in levels:
+        if isinstance(level, str):
+            spellings["".join(level.casefold().split())].append(level)
+    if alike := [level for same in spellings.values() if len(same) > 1 for level in same]:
+        warn(
+            f"X's column {column!r} has levels that differ only in case or spaces: "
+            f"{listed(alike, 8)}. Each gets its own coefficient. If they mean the same, merge them, "
+            "as by str.strip() and str.lower()."
+        )
