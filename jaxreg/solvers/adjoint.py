@@ -25,6 +25,10 @@ def adjoint(
 ) -> Host:
     """H⁻¹·grad at θ, in θ's precision. The rest is as in `conjugate_gradients`."""
 
+    if stand_in.iterative:  # It is the Hessian itself.
+        every = np.arange(len(theta))
+        return np.asarray(stand_in.solve(every, theta, grad, np.full(len(theta), reduction)))
+
     def precondition(residual: Tensor, some: Host) -> Tensor:
         return stand_in.solve(some, theta[as_slice(some)], residual, np.zeros(len(some)))
 

@@ -16,6 +16,7 @@ from sklearn.base import clone
 from together import on_hosts
 
 import jaxreg
+from benchmarks import raw_tables
 from jaxreg import estimators
 from jaxreg.fitting import merging
 from jaxreg.fitting.problem import prepare
@@ -279,7 +280,9 @@ def test_memory_grows_with_the_columns_and_not_the_levels():
 def test_equal_rows_are_merged_without_changing_a_number(family, route, monkeypatch):
     rng = np.random.default_rng(1)
     rows, y = rng.integers(12, size=600), sample(family)[1][rng.integers(60, size=600)]
-    given = {"sample_weight": rng.uniform(0, 2, 600), "offset": rng.integers(2, size=(600, 1)) / 2}
+    given = {"sample_weight": rng.uniform(0, 2, 600), "offset": rng.integers(2, size=600) / 2}
+    if family == "softmax":
+        given["offset"] = np.outer(given["offset"], [0, 1, 2])
     monkeypatch.setattr(merging, "LEAST_ROWS", 0)
     X, options = TABLE.iloc[rows], {"family": family, "missing": "mean"} | given
     assert len(prepare(X, y, options).merged.rows) < 300
@@ -304,3 +307,26 @@ def test_rows_share_a_pattern_only_if_every_column_is_equal():
         found, np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
     )
     assert merging.patterns([*columns, rng.random(9000)], 9000) is None
+
+
+@pytest.mark.parametrize("name", ["ames", "credit"])
+def test_a_real_table_in_one_call_is_scikit_learns_pipeline(name, data_dir):
+    job = raw_tables.load(name)
+    assert raw_tables.pipeline_gap(job, jaxreg.fit(job.X, job.y, 5.0, **job.options)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "last, kind, message",
+    [
+        (",,", ValueError, "row 2 is empty"),
+        ("Total,3,", UserWarning, "'Total' in a single row"),
+        ("Zu\u0308rich,3,", UserWarning, "differ only in"),
+        ("Oslo.,3,", UserWarning, "differ only in"),
+    ],
+)
+def test_what_a_spreadsheet_leaves_in_a_file_is_named(last, kind, message):
+    X = pd.read_csv(io.StringIO(f"town,area,\nZürich,1,\nOslo,2,\n{last}"))
+    with pytest.raises(ValueError, match="'Unnamed: 2' has no values"):
+        jaxreg.fit(X[:2], [1, 2])
+    with pytest.raises(kind, match=message):
+        jaxreg.fit(X[["town", "area"]], [1, 2, 3])

@@ -97,8 +97,8 @@ def _survey(values: Any) -> tuple[Any, ...]:
 
 def _numbers(name: Any, shares: list[Any], fill: bool) -> Column:
     total, known, rows = map(sum, zip(*shares, strict=True))
-    if fill and not known:
-        raise ValueError(f"X's column {name!r} has no values, and so no mean. Drop it.")
+    if not known:
+        raise ValueError(f"X's column {name!r} has no values, only gaps. Drop it.")
     return Column(name, None, fill and known < rows, total / known if fill else None)
 
 
@@ -114,6 +114,7 @@ def _levels(name: Any, shares: list[Any]) -> Column:
                 f"to one type. {text.LEVELS}"
             )
         text.refuse_unless_levels(name, counts)
+        text.warn_total(name, counts)
         levels.sort()
     text.warn_alike(name, levels)
     return Column(name, levels, any(gaps), None)
@@ -126,7 +127,7 @@ def cleaned(columns: list[Column], values: list[Any]) -> list[Any]:
     found, new = [], []
     for column, own in zip(columns, values, strict=True):
         if column.levels is None:
-            found.append(_filled(column, own))
+            found.append(_filled(column, own, values))
             continue
         places = {level: j for j, level in enumerate(column.levels)}
         gap = len(places) if column.gaps else -1
@@ -140,12 +141,16 @@ def cleaned(columns: list[Column], values: list[Any]) -> list[Any]:
     return found
 
 
-def _filled(column: Column, values: Host) -> tuple[Host, Host]:
+def _filled(column: Column, values: Host, table: list[Any]) -> tuple[Host, Host]:
     gaps = np.isnan(values)
     filled = (
         values if column.mean is None or not gaps.any() else np.where(gaps, column.mean, values)
     )
     for row in np.flatnonzero(~np.isfinite(filled))[:1]:
+        if len(table) > 1 and all(
+            x.codes[row] < 0 if isinstance(x, Coded) else np.isnan(x[row]) for x in table
+        ):
+            raise ValueError(f"X's row {row} is empty: every value is missing. Drop such rows.")
         place = inputs.place((row, 0), [column.name])
         raise ValueError(describe_non_finite("X", filled[row], place))
     return filled, gaps

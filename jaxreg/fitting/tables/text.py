@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
+from unicodedata import normalize
 
 from jaxreg.fitting.feedback import listed, warn
 
@@ -27,6 +28,7 @@ DATE = re.compile(
     rf"(?:[- ]\d\d?(?:st|nd|rd|th)?,?)?[- ](?:\d\d){{1,2}})(?:[t ,]+{_TIME})?|{_TIME}",
     re.IGNORECASE,
 )
+TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum):?\s*", re.IGNORECASE)
 GAPS = {"", "-", "--", "–", "—", ".", "?", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none"}
 GAPS |= {"missing", "unknown"}
 # A column is judged by so many of its distinct values.
@@ -111,14 +113,24 @@ def _is_float(text: str) -> bool:
 
 
 def warn_alike(column: Any, levels: Iterable[Any]) -> None:
-    """Of levels that differ only in case or spaces."""
+    """Of levels that differ only in case, spaces, a full stop, or how Unicode spells them."""
     spellings = defaultdict(list)
     for level in levels:
         if isinstance(level, str):
-            spellings["".join(level.casefold().split())].append(level)
+            spellings["".join(normalize("NFKC", level).casefold().split()).rstrip(".")].append(
+                level
+            )
     if alike := [level for same in spellings.values() if len(same) > 1 for level in same]:
         warn(
-            f"X's column {column!r} has levels that differ only in case or spaces: "
-            f"{listed(alike, 8)}. Each gets its own coefficient. If they mean the same, merge them, "
-            "as by str.strip() and str.lower()."
+            f"X's column {column!r} has levels that differ only in case, spaces or the like: "
+            f"{listed(alike, 8)}. Each gets its own coefficient. If they mean the same, merge "
+            "them, as by str.strip() and str.lower()."
+        )
+
+
+def warn_total(column: Any, counts: Mapping[str, int]) -> None:
+    for level in (level for level, rows in counts.items() if rows == 1 and TOTAL.fullmatch(level)):
+        warn(
+            f"X's column {column!r} has {level!r} in a single row. If that row sums up the others, "
+            "drop it."
         )
