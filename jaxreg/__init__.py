@@ -11,7 +11,8 @@ from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.functional.cost import cost
 from jaxreg.functional.descent import gradient_descent, normal_equation
 from jaxreg.functional.solve import solve
-from jaxreg.model.families import Family
+from jaxreg.model.families import Family, NegativeBinomial, Tweedie
+from jaxreg.model.penalty import difference_penalty
 from jaxreg.model.terms import Interaction, Polynomial, Smooth
 from jaxreg.report import display as _display
 from jaxreg.report import tables as _tables
@@ -37,6 +38,7 @@ __all__ = [
     "Family",
     "Fit",
     "Interaction",
+    "NegativeBinomial",
     "PermutationTest",
     "Polynomial",
     "Smooth",
@@ -44,10 +46,12 @@ __all__ = [
     "Status",
     "Sweep",
     "Tuning",
+    "Tweedie",
     "bootstrap",
     "cost",
     "cross_validate",
     "degrees_of_freedom",
+    "difference_penalty",
     "fit",
     "gradient_descent",
     "load",

@@ -77,9 +77,9 @@ class Case(NamedTuple):
     tol: float
 
 
-def draw(seed):
+def draw(seed, families=FAMILIES):
     rng = np.random.default_rng(seed)
-    family, plan = FAMILIES[seed % len(FAMILIES)], PLANS[seed // len(FAMILIES) % len(PLANS)]
+    family, plan = families[seed % len(families)], PLANS[seed // len(families) % len(PLANS)]
 
     def sometimes(chance):
         return bool(rng.random() < chance)
@@ -101,7 +101,9 @@ def draw(seed):
         Y[:3], Y[3:6] = 0, 1  # Every fold trains on both classes.
     elif family == "linear":
         Y = (Y + sometimes(0.2) * 1e4) * 10 ** rng.uniform(-3, 3)
-    elif family == "poisson":
+    elif family == "binomial":
+        Y[:3] = 0.4
+    elif family != "softmax":
         Y[:3] += 1
         Y = Y * 10 ** rng.uniform(-2, 3) if sometimes(0.3) else Y
     if sometimes(0.25):  # collinear
@@ -237,7 +239,7 @@ def judge_case(case, seed, route, hold):
     return (UNCHECKED, missing[0]) if missing else (MATCHED, "")
 
 
-def main(judge=judge, about=__doc__, draw=draw):
+def main(judge=judge, about=__doc__, draw=draw, families=FAMILIES):
     parser = argparse.ArgumentParser(description=about.splitlines()[0])
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--start", type=int, default=0)
@@ -250,7 +252,7 @@ def main(judge=judge, about=__doc__, draw=draw):
             verdict, reason = judge(seed, arguments.route)
         except Exception as error:
             verdict, reason = WRONG, repr(error)
-        found[FAMILIES[seed % len(FAMILIES)], verdict].append(seed)
+        found[families[seed % len(families)], verdict].append(seed)
         if verdict == WRONG or (arguments.verbose and reason):
             print(f"seed {seed}, {verdict}: {reason}", flush=True)
     if arguments.cases == 1:
@@ -258,9 +260,9 @@ def main(judge=judge, about=__doc__, draw=draw):
             print(draw(arguments.start))
 
     print("\n| family | " + " | ".join(VERDICTS) + " |\n| --- |" + " ---: |" * len(VERDICTS))
-    for family in FAMILIES:
+    for family in families:
         print(f"| {family} | " + " | ".join(str(len(found[family, v])) for v in VERDICTS) + " |")
-    wrong = sorted(seed for family in FAMILIES for seed in found[family, WRONG])
+    wrong = sorted(seed for family in families for seed in found[family, WRONG])
     print(f"\n{time.perf_counter() - began:.0f} s. Wrong seeds: {wrong or 'none'}")
     return bool(wrong)
 

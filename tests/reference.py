@@ -15,6 +15,14 @@ def loss(family, eta, y):
         return (eta - y) ** 2 / 2
     if family == "logistic":
         return np.logaddexp(0, (1 - 2 * y) * eta)
+    if family == "binomial":
+        return y * np.logaddexp(0, -eta) + (1 - y) * np.logaddexp(0, eta)
+    if family == "gamma":
+        return y * np.exp(-eta) + eta
+    if p := getattr(family, "power", None):
+        return np.exp((2 - p) * eta) / (2 - p) - y * np.exp((1 - p) * eta) / (1 - p)
+    if alpha := getattr(family, "alpha", None):
+        return (y + 1 / alpha) * np.log1p(alpha * np.exp(eta)) - y * eta
     return np.exp(eta) - y * eta
 
 
@@ -22,6 +30,14 @@ def held_out_loss(family, eta, y):
     value = loss(family, eta.reshape(len(y), -1), y)
     if family == "poisson":
         return 2 * (value - y + xlogy(y, y))
+    if family == "binomial":
+        return 2 * (value + xlogy(y, y) + xlogy(1 - y, 1 - y))
+    if family == "gamma":
+        return 2 * (value - 1 - np.log(y))
+    if p := getattr(family, "power", None):
+        return 2 * (value + y ** (2 - p) / ((1 - p) * (2 - p)))
+    if alpha := getattr(family, "alpha", None):
+        return 2 * (value - (y + 1 / alpha) * np.log1p(alpha * y) + xlogy(y, y))
     return 2 * value if family == "linear" else value
 
 
@@ -37,6 +53,18 @@ def derivatives(family, eta, y):
         return eta - y, np.ones_like(eta)[..., None]
     if family == "logistic":
         return np.where(y, -expit(-eta), expit(eta)), (expit(eta) * expit(-eta))[..., None]
+    if family == "binomial":
+        return (1 - y) * expit(eta) - y * expit(-eta), (expit(eta) * expit(-eta))[..., None]
+    if family == "gamma":
+        return 1 - y * np.exp(-eta), (y * np.exp(-eta))[..., None]
+    if p := getattr(family, "power", None):
+        up, down = np.exp((2 - p) * eta), y * np.exp((1 - p) * eta)
+        return up - down, ((2 - p) * up + (p - 1) * down)[..., None]
+    if alpha := getattr(family, "alpha", None):
+        mu = np.exp(eta)
+        return (mu - y) / (1 + alpha * mu), (mu * (1 + alpha * y) / (1 + alpha * mu) ** 2)[
+            ..., None
+        ]
     return np.exp(eta) - y, np.exp(eta)[..., None]
 
 
@@ -51,6 +79,7 @@ def solve(
     standardize=False,
     fit_intercept=True,
     start=None,
+    penalty_matrix=None,
 ):
     """(coef, intercept), or None where Newton's method does not settle to 1e-9.
 
@@ -67,15 +96,21 @@ def solve(
     mean = np.where(constant, X[0], w @ X / w.sum())
     sd = np.where(constant, 1, np.sqrt(w @ (X - mean) ** 2 / w.sum()))
     factor = np.ones(n) if penalty_factor is None else np.asarray(penalty_factor, float)
-    ridge = lam * factor / (1 if standardize else sd**2)
+    unit = np.ones(n) if standardize else sd
+    ridge = (
+        lam * (np.diag(factor) if penalty_matrix is None else penalty_matrix) / unit / unit[:, None]
+    )
     A = (X - mean * fit_intercept) / sd
     if fit_intercept:
-        A, ridge = np.c_[np.ones(len(A)), A], np.r_[0, ridge]
+        A, ridge = np.c_[np.ones(len(A)), A], np.pad(ridge, (1, 0))
     d, plain = A.shape[1], A.astype(float)
+
+    def pull(theta):
+        return np.diag(ridge)[:, None] * theta if penalty_matrix is None else ridge @ theta
 
     def cost(theta):
         with np.errstate(over="ignore"):
-            return w @ loss(family, A @ theta + offset, y) + ridge @ (theta**2).sum(axis=1) / 2
+            return w @ loss(family, A @ theta + offset, y) + (theta * pull(theta)).sum() / 2
 
     theta = np.zeros((d, classes), WIDE)
     if start is not None:
@@ -84,10 +119,10 @@ def solve(
         theta -= theta.mean(axis=1, keepdims=True) * (classes > 1)
     for _ in range(300):
         slope, curvature = derivatives(family, A @ theta + offset, y)
-        grad = A.T @ (w[:, None] * slope) + ridge[:, None] * theta
+        grad = A.T @ (w[:, None] * slope) + pull(theta)
         weighted = (w[:, None, None] * curvature).astype(float)
         H = np.tensordot(plain, weighted[:, :, None] * plain[:, None, :, None], (0, 0))
-        H = H.reshape(d * classes, -1) + np.diag(np.repeat(ridge.astype(float), classes))
+        H = H.reshape(d * classes, -1) + np.kron(ridge.astype(float), np.eye(classes))
         if classes > 1:
             H += np.kron(
                 np.diag(np.diag(H).reshape(d, -1).min(axis=1)), np.ones((classes, classes))
@@ -136,6 +171,14 @@ def make_data(family, m, n, seed=0, targets=None, classes=3):
         y = 2 + eta + rng.standard_normal(eta.shape)
     elif family == "logistic":
         y = (2 * eta + rng.logistic(size=eta.shape) > 0).astype(int)
+    elif family == "binomial":
+        y = rng.binomial(5, expit(1.5 * eta)) / 5
+    elif family == "gamma":
+        y = rng.gamma(2, np.exp(0.6 * eta))
+    elif hasattr(family, "power"):
+        y = rng.gamma(2 * rng.poisson(np.exp(0.5 + 0.4 * eta)), np.exp(0.2 * eta))
+    elif hasattr(family, "alpha"):
+        y = rng.poisson(rng.gamma(2, np.exp(0.5 + 0.6 * eta)))
     else:
         y = rng.poisson(np.exp(0.5 + 0.6 * eta))
     return X, y if targets else y[:, 0]
@@ -156,7 +199,7 @@ def predictor(X, solution, offset=None):
 def mean(family, eta):
     if family == "softmax":
         return softmax(eta, axis=-1)
-    return {"linear": np.asarray, "logistic": expit, "poisson": np.exp}[family](eta)
+    return {"linear": np.asarray, "logistic": expit, "binomial": expit}.get(family, np.exp)(eta)
 
 
 def held_out_predictor(X, y, lam, train, test, family="linear", **options):

@@ -144,10 +144,10 @@ def test_a_fold_that_trains_on_held_out_rows_warns():
 
 
 def test_a_feature_group_may_be_one_column_but_no_slice_of_names():
-    names = ("a", "b", "c")
-    assert read_groups({"lone": "b", "rest": ["a", "c"]}, 3, names)[1].tolist() == [1, 0, 1]
+    setup = prepare(X[:, :3], Y, {}).setup._replace(feature_names=["a", "b", "c"])
+    assert read_groups({"lone": "b", "rest": ["a", "c"]}, setup)[1].tolist() == [1, 0, 1]
     with pytest.raises(TypeError, match="slice of names"):
-        read_groups({"all": slice("a", "c")}, 3, names)
+        read_groups({"all": slice("a", "c")}, setup)
 
 
 def test_a_refusal_names_the_budget_that_factorises():

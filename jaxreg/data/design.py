@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,20 @@ def row_blocks(index: Host, width: int) -> list[Host]:
     return [index[part] for part in batches(len(index), most)]
 
 
+class Rotation(NamedTuple):
+    """How X was made of the caller's columns: centred, divided by `std`, and turned by blocks."""
+
+    turns: list[tuple[Host, Host]]  # some columns, and an orthogonal matrix for them
+    centre: Host
+    std: Host
+
+    def turn(self, values: Host, back: bool = False) -> Host:
+        """(..., features), in place."""
+        for own, vectors in self.turns:
+            values[..., own] = np.tensordot(values[..., own], vectors.T if back else vectors, 1)
+        return values
+
+
 class Design(Frame):
     """X, read by blocks and never changed.
 
@@ -34,7 +48,12 @@ class Design(Frame):
     """
 
     def __init__(
-        self, source: Source, weight: Host, intercept: bool, names: Sequence[Any] | None
+        self,
+        source: Source,
+        weight: Host,
+        intercept: bool,
+        names: Sequence[Any] | None,
+        rotation: Rotation | None = None,
     ) -> None:
         self.layout: Source = source
         self.hosts = source.hosts
@@ -50,6 +69,11 @@ class Design(Frame):
         grid = self.scale / 1024
         self.centre = np.where(self.blank, mean, np.round(mean / grid) * grid) * intercept
         self.scaling = Scaling(self.centre, 1 / self.scale, intercept)
+        self.rotation, self.origin = rotation, self.centre  # the centre, in the caller's columns
+        if rotation:
+            self.origin = (
+                rotation.centre + rotation.turn(self.centre.copy(), back=True) * rotation.std
+            )
         both = (1 / self.scale * ~self.blank, np.sqrt(self.variance) / self.scale)
         self.units = np.stack([self.widen(norm / (norm.max() or 1)) for norm in both])
 
@@ -129,12 +153,33 @@ class Design(Frame):
     def in_user_units(self, theta: Host) -> tuple[Host, Host]:
         """The coefficients (..., n) and intercepts (...) for the caller's columns."""
         coef = theta[..., self.first :] * (~self.blank / self.scale)
-        return coef, theta[..., : self.first].sum(axis=-1) - coef @ self.centre
+        if self.rotation:
+            coef = self.rotation.turn(coef, back=True) / self.rotation.std
+        return coef, theta[..., : self.first].sum(axis=-1) - coef @ self.origin
 
     def in_own_units(self, coef: Host, intercept: Host) -> Host:
         """The inverse of `in_user_units`."""
-        level = (intercept + coef @ self.centre)[..., None]
+        level = (intercept + coef @ self.origin)[..., None]
+        coef = self.rotation.turn(coef * self.rotation.std) if self.rotation else coef
         return np.concatenate([level[..., : self.first], coef * self.scale], axis=-1)
+
+
+class KernelDesign(Design):
+    """X is a kernel of precision `eps`, as it is, and θ holds an amount of each row."""
+
+    def __init__(self, source: Source, intercept: bool, eps: float) -> None:
+        self.layout, self.hosts, self.intercept, self.eps = source, source.hosts, intercept, eps
+        self.first, m = int(intercept), len(source.X)
+        self.shape, self.rotation, self.blank = (m, m + self.first), None, np.zeros(m, bool)
+        # As if the rows' spread in the kernel's space were shared equally by the columns.
+        spread = np.diagonal(source.X).mean() - intercept * source.X.mean()
+        self.variance = np.full(m, max(spread, eps * np.abs(source.X[0, 0]), 1e-100) / m)
+        self.spread, self.scale = np.sqrt(self.variance), np.ones(m)
+        self.centre = self.origin = np.zeros(m)
+        self.scaling, self.units = (
+            Scaling(self.centre, self.scale, intercept),
+            np.tile(self.widen(self.scale), (2, 1)),
+        )
 
 
 def _moments(block: Any, shares: Tensor) -> tuple[Tensor, Tensor]:

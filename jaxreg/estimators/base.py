@@ -1,4 +1,4 @@
-"""What the six estimators share: their parameters, and scikit-learn's conventions around a fit.
+"""What the estimators share: their parameters, and scikit-learn's conventions around a fit.
 
 The estimators are dataclasses, which gives each the explicit `__init__` that scikit-learn reads.
 Every parameter has the name and the meaning of an argument of the function that it wraps.
@@ -27,6 +27,7 @@ from jaxreg.selection.cross_validation import cross_validate
 @dataclass(kw_only=True, eq=False, repr=False)
 class Estimator(BaseEstimator, ABC):
     penalty_factor: Any = None
+    penalty_matrix: Any = None
     terms: Any = None
     missing: str = DEFAULTS["missing"]
     standardize: bool = False
@@ -47,7 +48,7 @@ class Estimator(BaseEstimator, ABC):
         return super().__new__(cls)
 
     @abstractmethod
-    def _response(self, y: Any, rows: int) -> tuple[Any, str]:
+    def _response(self, y: Any, rows: int) -> tuple[Any, Any]:
         """y as the fitting functions take it, and the family for it."""
 
     def _checked(self, X: Any, least_rows: int = 1) -> Any:
@@ -72,7 +73,7 @@ class Estimator(BaseEstimator, ABC):
         X = self._checked(X, least_rows)
         validate_data(self, X, y, skip_check_array=True)
         y, family = self._response(y, X.shape[0])
-        return {"X": X, "y": y, "family": family, **self.get_params(deep=False)}
+        return {**self.get_params(deep=False), "X": X, "y": y, "family": family}
 
     def _constant(self, arguments: dict[str, Any], lam: Any) -> Fit | None:
         """The model, if the weights leave nothing to fit."""

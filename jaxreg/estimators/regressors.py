@@ -10,16 +10,22 @@ from sklearn.utils.validation import column_or_1d
 
 from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
 from jaxreg.fitting import inputs
+from jaxreg.model.families import resolve
 
 
 class Regressor(RegressorMixin, Estimator):
+    def _response(self, y: Any, rows: int) -> tuple[Any, Any]:
+        shape = y.shape if hasattr(y, "shape") else inputs.as_array("y", y).shape
+        return column_or_1d(y, warn=True) if shape[1:] == (1,) else y, self._family
+
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The share of the deviance that is explained, averaged over targets: R², or D².
 
         It is measured against a model with only an intercept and the same offset.
         """
         model, X = self._model(), self._rows(X)
-        return float(np.mean(model._explained(X, y, sample_weight, offset, by_loss=True)))
+        by_loss = resolve(model.family).rate is not None  # A caller's loss has no deviance.
+        return float(np.mean(model._explained(X, y, sample_weight, offset, by_loss)))
 
 
 class Linear(Regressor):
@@ -36,10 +42,6 @@ class Linear(Regressor):
 
 class Poisson(Regressor):
     _family = "poisson"
-
-    def _response(self, y: Any, rows: int) -> tuple[Any, str]:
-        shape = y.shape if hasattr(y, "shape") else inputs.as_array("y", y).shape
-        return column_or_1d(y, warn=True) if shape[1:] == (1,) else y, "poisson"
 
     def __sklearn_tags__(self) -> Tags:
         # Several targets work, but `multi_output` stays off: its check fits negative counts.

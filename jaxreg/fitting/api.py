@@ -11,16 +11,38 @@ from jaxreg.fitting.engine import solve_lanes, warn_deficient, warn_unconverged
 from jaxreg.fitting.grid import default_grid
 from jaxreg.fitting.inputs import as_lams
 from jaxreg.fitting.options import Options, fitting_function
-from jaxreg.fitting.problem import Problem, prepare
+from jaxreg.fitting.preparation import prepared
+from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit, Sweep, plain
+from jaxreg.fitting.shrinkage import lam_for
 from jaxreg.runtime.arrays import Host
 
 
+class _Default(float):
+    """Tells a λ that was left out from one that was given."""
+
+
+ONE = _Default(1)
+
+
 @fitting_function
-def fit(X: Any, y: Any, lam: Any = 1.0, **options: Unpack[Options]) -> Fit:
+def fit(
+    X: Any,
+    y: Any,
+    lam: Any = ONE,
+    *,
+    df: Any = None,
+    fraction: Any = None,
+    **options: Unpack[Options],
+) -> Fit:
     """Minimise J at one λ, or at one λ per target.
 
-    λ is Ridge's `alpha` and LogisticRegression's `1/C`, and may be 0.
+    λ is Ridge's `alpha` and LogisticRegression's `1/C`, and may be 0. For the linear family,
+    either of these may take its place, and the result's `lam` reports it.
+
+    Args:
+        df: The effective number of parameters, as `degrees_of_freedom` counts them.
+        fraction: ‖θ‖ as a share of the least-squares ‖θ‖, both in the penalty's norm.
 
     <options>
 
@@ -29,16 +51,15 @@ def fit(X: Any, y: Any, lam: Any = 1.0, **options: Unpack[Options]) -> Fit:
     >>> model.coef.round(6), model.predict([[4]]).round(6)
     (array([1.]), array([5.5]))
     """
-    return fit_problem(prepare(X, y, options), lam)
+    units = {name: x for name, x in (("df", df), ("fraction", fraction)) if x is not None}
+    if len(units) + (lam is not ONE) > 1:
+        raise ValueError("lam, df and fraction each set λ. Give one.")
+    problem = prepared(X, y, options, lam=lam)
+    return fit_problem(problem, lam_for(problem, *units.popitem()) if units else lam)
 
 
 def fit_problem(problem: Problem, lam: Any) -> Fit:
-    lam = as_lams("lam", lam, problem.response.names)
-    if lam.ndim and len(lam) != problem.targets:
-        raise ValueError(
-            f"lam has {len(lam)} values but y has {problem.targets} target(s). Give one λ, or one "
-            "per target. To try several, use jaxreg.sweep or jaxreg.cross_validate."
-        )
+    lam = problem.as_lam(lam)
     builder = on_all_rows(problem, lam.reshape(1, -1), scored=False)
     lam = lam if problem.response.many else lam.reshape(())
     return replace(builder.build(np.zeros(1), np.zeros(1, int))[0], lam=plain(lam))
@@ -56,7 +77,7 @@ def sweep(X: Any, y: Any, lams: Any = None, **options: Unpack[Options]) -> Sweep
            [1. ],
            [0.5]])
     """
-    problem = prepare(X, y, options)
+    problem = prepared(X, y, options, lams=lams)
     lams = default_grid(problem) if lams is None else np.atleast_1d(as_lams("lams", lams))
     grid, order = np.unique(lams, return_inverse=True)
     return on_all_rows(problem, grid[:, None]).build(lams, order)

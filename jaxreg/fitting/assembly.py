@@ -58,7 +58,7 @@ class SweepBuilder:
                 intercept = (intercept + path.shift[some, None]) * unit
                 if coef.dtype != found.dtype:  # Or a column's mean would magnify their rounding.
                     lost = found - coef[piece.lams[part], :, chosen]
-                    intercept += np.einsum("lntk,n->ltk", lost, problem.design.centre)
+                    intercept += np.einsum("lntk,n->ltk", lost, problem.design.origin)
                 self.intercept[piece.lams[part], chosen] = intercept
 
     def _expanded(self) -> Host:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxreg.data.folds import Folds
+from jaxreg.fitting.blocks import ByBlocks
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
 from jaxreg.fitting.iterative import Iterative
 from jaxreg.fitting.linear import ClosedForm
@@ -23,6 +24,8 @@ def solver_for(
     """
     if not (lams.all() and problem.setup.penalty_factor.any()):
         problem.require_squares("A fit without a penalty, as at λ = 0,")
+    if problem.closed_form and problem.is_kernel and folds.labels is not None and folds.size > 1:
+        return ByBlocks(problem, folds)
     if problem.closed_form:
         return ClosedForm(problem, folds, scored)
     return Iterative(problem, folds, near)

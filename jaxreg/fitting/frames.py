@@ -153,6 +153,7 @@ class FrameRows:
         self.shape, self.pandas = frame.shape, is_pandas_dataframe(frame)
         # narwhals takes longer to read a wide frame's types than a prediction does.
         types = set(frame.dtypes.tolist()) if self.pandas else {None}
+        self.objects = np.dtype(object) in types
         self.plain = all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types)
         self.dtype = np.result_type(bool, *types) if self.plain else self._float_type()
         self.dtype = F64 if self.dtype.itemsize > 8 else self.dtype
@@ -160,20 +161,32 @@ class FrameRows:
     def _float_type(self) -> np.dtype:
         kinds = _kinds(self.frame)
         distinct = {kind.__name__: kind for kind in dict.fromkeys(kinds)}
-        for name, kind in distinct.items():
-            if not (kind.is_numeric() or name in ("Boolean", "Object", "Unknown", "Null")):
+        numeric = ("Boolean", "Object", "Unknown")
+        wrong = {
+            kind for name, kind in distinct.items() if not (kind.is_numeric() or name in numeric)
+        }
+        for column, kind in zip(self.names or (), kinds, strict=True) if wrong else ():
+            if kind in wrong and not self._is_empty(column):
                 raise TypeError(
-                    f"{self.name}'s column {(self.names or [])[kinds.index(kind)]!r} holds {name} "
-                    "values, not numbers. Encode it as numbers, such as a date's year, or drop it."
+                    f"{self.name}'s column {column!r} holds {kind.__name__} values, not numbers. "
+                    "Encode it as numbers, such as a date's year, or drop it."
                 )
         return F32 if "Float32" in distinct and distinct.keys() <= SINGLE else F64
+
+    def _is_empty(self, column: Any) -> bool:
+        """Its type then says nothing."""
+        return (
+            nw.from_native(self.frame, eager_only=True).get_column(column).null_count()
+            == self.shape[0]
+        )
 
     def __getitem__(self, rows: slice) -> Host:
         try:
             if not self.pandas:
                 return np.asarray(self.frame[rows], self.dtype)
             gaps = {} if self.plain else {"na_value": np.nan}
-            return self.frame.iloc[rows].to_numpy(self.dtype, **gaps)
+            dtype = object if self.objects else self.dtype  # where pandas.NA is no float
+            return self.frame.iloc[rows].to_numpy(dtype, **gaps).astype(self.dtype, copy=False)
         except (TypeError, ValueError):
             self._explain(rows)
             raise

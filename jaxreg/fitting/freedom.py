@@ -7,8 +7,10 @@ import numpy as np
 from jaxreg.fitting.frames import warn_reordered
 from jaxreg.fitting.hessian import AXES_ERROR, Hessians
 from jaxreg.fitting.options import fitting_scope
+from jaxreg.fitting.preparation import with_kernel
 from jaxreg.fitting.problem import Problem, prepare
 from jaxreg.fitting.results import Fit, Sweep
+from jaxreg.fitting.rotation import rotated
 from jaxreg.fitting.spectra import Spectra
 from jaxreg.runtime.arrays import Host
 
@@ -33,12 +35,17 @@ def problem_of(
             "class_weight": setup.class_weight,
             "offset": offset,
             "penalty_factor": setup.penalty_factor,
-            "standardize": setup.standardize,
+            "standardize": setup.standardize and not setup.kernel,
             "fit_intercept": setup.fit_intercept,
             "memory": memory,
         },
     )
-    problem.setup = problem.setup._replace(encoding=setup.encoding)
+    if setup.kernel:
+        problem = with_kernel(problem, "precomputed", {})
+    else:
+        problem.setup = problem.setup._replace(encoding=setup.encoding)
+    if setup.penalty_matrix is not None:
+        problem = rotated(problem, setup.penalty_matrix)
     outputs = np.shape(model.intercept)[model._leading :]
     same_classes = np.array_equal(np.asarray(problem.response.classes), np.asarray(setup.classes))
     if problem.targets * len(problem.present) != np.prod(outputs) or not same_classes:
@@ -73,7 +80,7 @@ def degrees_of_freedom(
         else:
             fits = model if isinstance(model, Sweep) else [model]
             counts = _by_hessians(
-                problem, lams, (fit._predictor(problem.X, offset) for fit in fits)
+                problem, lams, (fit.decision_function(X, offset=offset) for fit in fits)
             )
     counts = np.broadcast_to(counts, (len(lams), problem.targets))
     return counts.reshape(np.shape(model.converged)).copy()[()]

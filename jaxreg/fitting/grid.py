@@ -32,6 +32,8 @@ def default_span(problem: Problem) -> tuple[int, int]:
     rows = max(problem.counted, problem.total)
     pull = pull * typical_curvature(problem) * problem.total / rows
     low = min(1e-2 * np.median(pull), pull.min()) * max(len(pull) / rows, 1)
+    if problem.is_kernel:  # Below this, its rounding would exceed the default tol.
+        low = max(low, 1e-7 * rows * pull.sum())
     steps = PER_DECADE * np.log10([max(low, 1e-12 * np.median(pull)), 10 * rows * pull.sum()])
     return int(np.floor(steps[0] + 1e-9)), int(np.ceil(steps[1] - 1e-9))
 

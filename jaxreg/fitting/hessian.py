@@ -66,21 +66,28 @@ class Hessians:
     def _typical(self) -> float:
         return typical_curvature(self.problem)
 
-    def at(self, eta: Host, target: int, lam: float) -> tuple[Host, Host]:
+    def at(self, eta: Host, target: int, lam: float, expected: bool = False) -> tuple[Host, Host]:
         """That of the loss, and R for which RᵀR inverts that of the loss and the penalty.
 
         They are in the coordinates of `self.axes`, class by class, for η (classes, rows). R is NaN
-        if there is no inverse.
+        if there is no inverse. With `expected`, y is taken at its mean: Fisher's information.
         """
         self._find_axes(target, lam)
         hessian = np.diag(self.axes.fit)
         with np.errstate(all="ignore"):
             if not self.problem.likelihood.quadratic:
-                curvature = self.loss.curvature(eta[None], self.problem.y([target]))
+                curvature = self.curvature(eta, target, expected)
                 rows = self.data.split((curvature, self.weight[None]), F64)
                 piece = hessian_piece(len(eta) * len(hessian))
                 hessian = np.asarray(self.data.sum(staged(_hessian), F64, rows, piece=piece))
             return hessian, joint_inverse(hessian[None], lam * self.axes.penalty[None]).whitening[0]
+
+    def curvature(self, eta: Host, target: int, expected: bool) -> Host:
+        """(1, classes, rows). A built-in family's is linear in y."""
+        likelihood, y = self.problem.likelihood, self.problem.y([target])
+        if expected and likelihood.rate and not likelihood.classifies:
+            y = likelihood.means(eta)
+        return self.loss.curvature(eta[None], y)
 
     def degrees_of_freedom(self, eta: Host, target: int, lam: float) -> float:
         hessian, root = self.at(eta, target, lam)

@@ -58,7 +58,7 @@ def driver_for(
 
 
 def rows_of(
-    problem: Problem, pairs: list[tuple[Host, Host]], targets: slice, merged: Merged | None
+    problem: Problem, pairs: list[tuple[Host, Host]], targets: slice, merged: Merged | None = None
 ) -> Rows:
     """A problem for each of these folds and targets, fold by fold."""
     count = targets.stop - targets.start
@@ -111,6 +111,7 @@ class Iterative:
         self.keep = len(self.batches) == 1 or problem.room_for(size, 1 / 2) >= 1
         self.free = np.flatnonzero(problem.design.widen(problem.setup.penalty_factor) == 0)
         self.careful = budget.has_room_for_care(m, problem.design.shape, len(self.free))
+        self.careful &= not problem.is_kernel
         self.kept: dict[int, _Batch] = {}
         self.last = np.inf  # the λ from which to look ahead
         self.proving = self.misled = False  # whether a search has given up estimates, and should

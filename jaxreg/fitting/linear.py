@@ -184,7 +184,10 @@ class ClosedForm:
             if rough.any() and isinstance(fold.fast, Spectrum):
                 yield from _refined(piece(rough, fold.fast, fold.trained.cross), targets, weight)
                 sound |= rough
-        if not sound.all():
+        if not sound.all() and fold.fast and self.problem.is_kernel:  # which has no careful route
+            found = piece(~sound, fold.fast, fold.trained.cross)
+            yield found._replace(status=np.full_like(found.status, Status.ROUNDING))
+        elif not sound.all():
             fold.careful = fold.careful or self.spectra.careful(weight)
             self.least = min(self.least, fold.careful.floor())
             found = piece(~sound, fold.careful, targets.moments(fold.careful, weight, False).cross)

@@ -17,7 +17,7 @@ from jaxreg.fitting.frames import warn_reordered
 from jaxreg.fitting.inputs import as_devices
 from jaxreg.fitting.memory import explaining_exhaustion
 from jaxreg.fitting.processes import BY_ROW, link_for, pooled
-from jaxreg.model.families import Family
+from jaxreg.model.families import AnyFamily
 from jaxreg.model.terms import Interaction, Polynomial, Smooth
 from jaxreg.runtime.programs import float64
 
@@ -26,11 +26,14 @@ R = TypeVar("R")
 
 
 class Options(TypedDict, total=False):
-    family: str | Family
+    family: AnyFamily
     sample_weight: ArrayLike | None
     class_weight: str | Mapping[Any, float] | None
     offset: ArrayLike | None
     penalty_factor: ArrayLike | Mapping[Any, float] | None
+    penalty_matrix: Any
+    kernel: str | None
+    kernel_options: Mapping[str, Any] | None
     terms: Sequence[Smooth | Interaction | Polynomial] | None
     missing: str
     standardize: bool
@@ -53,11 +56,14 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(Options.__annotations__) | {
 
 HELP = """
     Options, all by keyword:
-        family: "linear", "logistic", "softmax", "poisson", or a `Family` of your own.
+        family: "linear", "logistic", "softmax", "poisson", "binomial", "gamma", a `Tweedie`, a
+            `NegativeBinomial`, or a `Family` of your own.
         sample_weight: One weight per row, or one for all. A weight of 2 is the row written twice.
         class_weight: "balanced", or a dict from label to weight. Multiplies `sample_weight`.
         offset: Added to each row's linear predictor, such as the log of an exposure.
         penalty_factor: Multiplies λ for each feature; 0 leaves it free. A dict gives it by column.
+        penalty_matrix: P for the penalty (λ/2)·θᵀPθ: symmetric and positive semi-definite.
+        kernel, kernel_options: One of scikit-learn's pairwise kernels, or "precomputed".
         terms: A list of `Smooth`, `Interaction` and `Polynomial`, which make features of columns.
         missing: With "mean", a gap in numbers gets its column's mean, and a 0/1 feature marks it.
         standardize: Penalise the coefficients of z-scored features. Results keep X's units.

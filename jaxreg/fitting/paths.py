@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.data.frame import Frame
 from jaxreg.data.layout import Layout
-from jaxreg.linalg.spectral import Axes
+from jaxreg.linalg.spectral import Axes, GramSpectrum
 from jaxreg.linalg.whitened import Whitened
 from jaxreg.runtime.arrays import Host, Tensor
 from jaxreg.runtime.programs import staged
@@ -110,7 +110,7 @@ def for_targets(lams: Host, targets: Any) -> Host:
 
 def is_deficient(axes: Frame, lams: Host) -> bool:
     """Whether some axis is missing that no penalty would pin down."""
-    if not isinstance(axes, Axes):
+    if not isinstance(axes, Axes) or isinstance(axes, GramSpectrum):  # which has every axis
         return isinstance(axes, Whitened) and len(axes.blank) > 0
     free_axes, factor = np.count_nonzero(axes.penalty == 0), axes.factor
     return free_axes < (factor == 0).sum() or (lams.min() == 0 and axes.shape[1] < len(factor))

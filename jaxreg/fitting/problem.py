@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxreg.data.design import Design
+from jaxreg.data.design import Design, KernelDesign, Rotation
 from jaxreg.data.kinds import hosts_of, open_source, working_devices
 from jaxreg.data.layout import ROWS, Layout
 from jaxreg.fitting import inputs
@@ -52,6 +52,11 @@ class Problem:
     budget: Budget
     devices: Sequence[Any] | None  # None is the host
     patterns: Host | None  # which rows of X are equal, if many are known to be
+    # Where X and `setup` are in another basis than the caller's:
+    outer: Setup | None = None  # what a result remembers
+    rotation: Rotation | None = None  # for a penalty matrix
+    strictness: float = 1  # so many times below `tol` a solver must then aim
+    kernel_rounding: float | None = None  # for a kernel, its precision
     tick: Callable[..., object] = lambda fits=0: None  # counts finished fits, between passes
 
     @cached_property
@@ -61,7 +66,9 @@ class Problem:
         mesh = Mesh(self.devices, (ROWS,)) if self.devices else None
         layout = Layout(self.hosts, mesh, budget.room, 1 if mesh else budget.threads)
         source = open_source(self.X, layout, budget.compressed, budget.resident, budget.matrix_free)
-        return Design(source, self.weight, setup.fit_intercept, setup.feature_names)
+        if self.kernel_rounding:
+            return KernelDesign(source, setup.fit_intercept, self.kernel_rounding)
+        return Design(source, self.weight, setup.fit_intercept, setup.feature_names, self.rotation)
 
     @contextmanager
     def tracking(self, fits: int) -> Iterator[None]:
@@ -139,12 +146,14 @@ class Problem:
     @property
     def remembered(self) -> Setup:
         """The setup for a result, with what has been learnt of X."""
+        if self.outer:
+            return self.outer
         std = np.sqrt(self.design.variance) if self.setup.standardize else None
         return self.setup._replace(feature_std=std)
 
     @property
     def wide(self) -> bool:
-        return self.X.shape[1] + self.setup.fit_intercept > self.hosts.rows
+        return self.is_kernel or self.X.shape[1] + self.setup.fit_intercept > self.hosts.rows
 
     @cached_property
     def merged(self) -> Merged | None:
@@ -154,6 +163,11 @@ class Problem:
         offsets = () if self.offset is None else self.offset.T
         found = patterns(chain([self.patterns], self.response.values.T, offsets), self.rows)
         return None if found is None else Merged.of(found)
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether X is a caller's kernel."""
+        return self.kernel_rounding is not None
 
     @property
     def by_kernel(self) -> bool:
@@ -171,7 +185,7 @@ class Problem:
     @property
     def aim(self) -> float:
         """The error that a solver may leave, so that `tol` holds after rounding to that dtype."""
-        return self.tol - self.finest / 2 if self.tol >= self.finest else self.tol
+        return (self.tol - self.finest / 2 * (self.tol >= self.finest)) / self.strictness
 
     @property
     def unit(self) -> Host:
@@ -256,15 +270,28 @@ class Problem:
         return np.stack(list(map(self._factor, self.design.variances(weights))))
 
     @cached_property
-    def _scaled(self) -> Any:
+    def scaled(self) -> Any:
+        """Which features `standardize` applies to."""
         return self.setup.encoding.scaled() if self.setup.encoding else True
 
     def _factor(self, variance: Host) -> Host:
         """Standardising is only a change of penalty: a z-score's is variance · coefficient²."""
         factor = self.setup.penalty_factor / self.design.scale**2
-        if self.setup.standardize:
-            factor = factor * np.where((variance > 0) & self._scaled, variance, 1)
-        return self.design.widen(factor)
+        return self.design.widen(factor * self.variance_units(variance))
+
+    def variance_units(self, variance: Host) -> Host:
+        """The square of the unit in which each feature is penalised."""
+        return np.where((variance > 0) & self.scaled & self.setup.standardize, variance, 1)
+
+    def as_lam(self, lam: Any) -> Host:
+        """One λ, or one per target."""
+        lam = inputs.as_lams("lam", lam, self.response.names)
+        if lam.ndim and len(lam) != self.targets:
+            raise ValueError(
+                f"lam has {len(lam)} values but y has {self.targets} target(s). Give one λ, or one "
+                "per target. To try several, use jaxreg.sweep or jaxreg.cross_validate."
+            )
+        return lam
 
     def class_totals(self, weight: Host) -> Host:
         """(classes,): over all the hosts' rows, for a single target."""

@@ -12,6 +12,7 @@ from jaxreg.data.kinds import Split, entries, is_array, is_streamed, working_dev
 from jaxreg.fitting import inputs
 from jaxreg.fitting.conversion import converted
 from jaxreg.fitting.memory import Memory, available
+from jaxreg.model.families import WITH_PARAMETERS
 from jaxreg.runtime.hosts import Hosts
 from jaxreg.runtime.link import Link
 from jaxreg.runtime.threads import cpu_threads
@@ -100,6 +101,8 @@ def _has_rows(name: str, value: Any) -> bool:
 
 def _fingerprint(value: Any) -> Any:
     """Values that can be compared across processes. Of a function or object, only the type."""
+    if type(value) in WITH_PARAMETERS.values():
+        return repr(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):

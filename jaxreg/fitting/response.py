@@ -32,10 +32,8 @@ def encode(
                 f"y must hold numbers for the {likelihood.name} family, but has "
                 f"{listed(array.flat[:1])}. For labels, use family='logistic' or 'softmax'."
             )
-        signed = likelihood.domain.low < 0
-        values = inputs.finite(
-            "y" if signed else f"y ({likelihood.domain.words})", array, signed=signed, names=names
-        )
+        values = inputs.finite("y", array, names=names)
+        _check_domain(likelihood, values, names)
         return Response(
             inputs.check_rows("y", values, m, 2).reshape(m, -1), values.ndim == 2, None, names
         )
@@ -72,6 +70,21 @@ def encode(
             "Use family='softmax'."
         )
     return Response(codes[:, None], False, labels)
+
+
+def _check_domain(likelihood: Likelihood, y: Host, names: inputs.Names) -> None:
+    words, low, high, excludes_low, instead = likelihood.domain
+
+    def outside(values: Any) -> Any:
+        return (values <= low if excludes_low else values < low) | (values > high)
+
+    if np.isfinite(low) and y.size and outside(np.array([y.min(), y.max()])).any():
+        index = tuple(np.argwhere(outside(y))[0])
+        raise ValueError(
+            f"y must hold {words} for the {likelihood.name} family, but is "
+            f"{'negative, ' * bool(y[index] < 0)}{y[index]} at {inputs.place(index, names)}. "
+            + instead
+        )
 
 
 def _not_binary(values: Host) -> tuple[int, int] | None:

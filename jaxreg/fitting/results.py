@@ -13,11 +13,12 @@ from scipy.sparse import issparse
 
 from jaxreg.fitting import frames, inputs
 from jaxreg.fitting.feedback import listed, warn
+from jaxreg.fitting.kernels import KernelRows, Pairwise
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.response import encode
 from jaxreg.fitting.scorers import Given, Origin, as_given, scorer
 from jaxreg.fitting.tables.encoding import Encoding
-from jaxreg.model.families import Family, resolve
+from jaxreg.model.families import AnyFamily, resolve
 from jaxreg.model.metrics import Scored, explained
 from jaxreg.runtime.arrays import Host, slices
 from jaxreg.runtime.shown import VIEWS, Shown
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 class Setup(NamedTuple):
     """What a result remembers of the call that made it."""
 
-    family: str | Family
+    family: AnyFamily
     classes: Host | None
     feature_names: list[Any] | None
     target_names: list[Any] | None
@@ -42,6 +43,8 @@ class Setup(NamedTuple):
     class_weight: str | dict[Any, float] | None
     feature_std: Host | None = None  # (features,), with `standardize`
     encoding: Encoding | None = None  # where the features are not just X's columns
+    penalty_matrix: Any = None  # dense or CSR, and then scaled by the factors
+    kernel: Pairwise | None = None  # Then there is a coefficient for each training row.
 
     def in_order(self, offset: Any) -> Any:
         """A frame of offsets by the targets' names or by softmax's classes."""
@@ -52,6 +55,10 @@ class Setup(NamedTuple):
 
     def features(self, X: Any) -> Any:
         """The matrix for new rows, whose columns are matched by name where both have names."""
+        if (kernel := self.kernel) and kernel.rows is not None:
+            factor = np.ones(kernel.rows.shape[1])
+            plain = self._replace(kernel=None, feature_names=kernel.names, penalty_factor=factor)
+            return KernelRows(kernel, plain.features(X))
         if self.encoding:
             return self.encoding.matrix(self.encoding.values(X))
         names, given = self.feature_names, inputs.column_names(X)
@@ -112,7 +119,7 @@ class Model(HasStatus):
     intercept: Any
 
     @property
-    def family(self) -> str | Family:
+    def family(self) -> AnyFamily:
         return self._setup.family
 
     @property
@@ -193,7 +200,7 @@ class Model(HasStatus):
 
         rows = np.arange(data.y.shape[1])
         scores = score(
-            data, Origin(given, rows, 0, model, self._setup.features if offset is None else None)
+            data, Origin(given, rows, 0, model, self._setup.features, self._offsets(offset, data))
         )
         if score.failure:
             warn(f"The metric is undefined here, so the score is NaN.{score.failure}")
@@ -201,10 +208,14 @@ class Model(HasStatus):
 
     def _explained(self, X: Any, y: Any, sample_weight: Any, offset: Any, by_loss: bool) -> Any:
         data, _ = self._scored(X, y, sample_weight, offset)
-        offset = inputs.as_offset(
-            0 if offset is None else self._setup.in_order(offset), *data.y.shape[::-1]
-        )
-        return self._shaped(explained(resolve(self.family), data, np.transpose(offset), by_loss))
+        offsets = self._offsets(offset, data)
+        return self._shaped(explained(resolve(self.family), data, offsets, by_loss))
+
+    def _offsets(self, offset: Any, data: Scored) -> Host | None:
+        """(classes or 1, targets or 1, rows)."""
+        outputs, m = data.eta[:, 0, :, 0].size, data.y.shape[1]
+        found = inputs.as_offset(self._setup.in_order(offset), m, outputs)
+        return None if found is None else found.T[:, None] if len(data.eta) > 1 else found.T[None]
 
     def _scored(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> tuple[Scored, Given]:
         likelihood, names = resolve(self.family), self._setup.target_names
@@ -255,6 +266,8 @@ class Fit(Model):
 
         An interaction's key is "a:b", and that of a polynomial of several columns "a, b".
         """
+        if self._setup.kernel:
+            raise ValueError("A kernel mixes the columns, so none has a contribution of its own.")
         if encoding := self._setup.encoding:
             return self._by_features(X, encoding.by_label())
         names = self.feature_names or range(len(self.coef))

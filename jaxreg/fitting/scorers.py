@@ -17,7 +17,7 @@ from jaxreg.fitting import frames, inputs
 from jaxreg.fitting.predictor import Classifier, Features, Regressor
 from jaxreg.fitting.response import Response
 from jaxreg.model.families import Likelihood, resolve
-from jaxreg.model.metrics import Scored, named
+from jaxreg.model.metrics import Scored, explained, named
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.programs import staged
 
@@ -69,7 +69,8 @@ class Origin(NamedTuple):
     first: int  # the number of their first target
     # From a place among their λ and targets, to the coefficients and intercepts.
     model: Callable[[int, int], tuple[Host, Host]] | None
-    features: Features | None  # None with an offset, which other rows lack
+    features: Features
+    offset: Host | None  # (classes or 1, targets or 1, rows)
 
 
 class Weights(Enum):
@@ -97,6 +98,8 @@ def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: 
     reverse = classes is not None and len(classes) == 2 and classes.tolist()[0] == 1
     if isinstance(metric, str) and metric in (ours := named(likelihood, reverse)):
         return _Ours(metric, ours[metric], likelihood)
+    if isinstance(metric, str) and metric == "d2" and likelihood.rate is not None:
+        return _Explained(likelihood)
     from sklearn import metrics
 
     # Its scorers cannot be told another positive class, so they get the classes' numbers.
@@ -114,7 +117,7 @@ def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: 
                 f"metric={metric!r} cannot be weighted. Drop sample_weight, or change it."
             )
         return _Protocol(metric, theirs, likelihood, labels, weights, own=False)
-    usable = list(named(likelihood))
+    usable = [*named(likelihood), *["d2"] * (likelihood.rate is not None)]
     close = difflib.get_close_matches(str(metric), {*usable, *metrics.get_scorer_names()}, 3, 0.75)
     close = [name for name in close if name in usable or suits(name)]
     raise ValueError(
@@ -208,6 +211,15 @@ class _Ours(Scorer):
 
     def __call__(self, data: Scored, origin: Origin) -> Host:
         return self.function(data)
+
+
+class _Explained(Scorer):
+    def __init__(self, likelihood: Likelihood) -> None:
+        super().__init__("d2")
+        self.likelihood = likelihood
+
+    def __call__(self, data: Scored, origin: Origin) -> Host:
+        return explained(self.likelihood, jax.device_get(data), origin.offset, by_loss=True)
 
 
 class _Called(Scorer):
@@ -329,12 +341,11 @@ class _Protocol(_Called):
             if self.theirs or X is None
             else frames.take(X, origin.rows)
         )
+        features = origin.features if origin.offset is None else None  # Other rows have no offset.
         kind: Any = Regressor if self.classes is None else partial(Classifier, self.classes)
 
         def lane(i: int) -> Callable[..., Any]:
             model = partial(origin.model, i, t) if origin.model else None
-            return partial(
-                self.metric, kind(self.likelihood, X, eta[:, i], model, origin.features), X
-            )
+            return partial(self.metric, kind(self.likelihood, X, eta[:, i], model, features), X)
 
         return list(map(lane, range(eta.shape[1])))

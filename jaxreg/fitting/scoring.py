@@ -96,8 +96,12 @@ class Tiles:
             return tuple(problem.for_all_classes(x * unit, absent, 0) for x, absent in pairs)  # type: ignore[return-value]
 
         known = model if piece.path.one_model else None
-        features = problem.setup.features if problem.offset is None else None
-        origin = Origin(problem.given, hosts.gather(rows), targets.start, known, features)
+        offset = problem.offsets(targets, rows)
+        if offset is not None:
+            offset = hosts.gather(offset, axis=2) * unit
+            offset = problem.for_all_classes(offset, 0, axis=0) if len(offset) > 1 else offset
+        features = (problem.outer or problem.setup).features
+        origin = Origin(problem.given, hosts.gather(rows), targets.start, known, features, offset)
         return Scored(eta * unit, np.multiply(y, unit, order="C"), weight[None]), origin
 
 

@@ -49,6 +49,11 @@ class Spectra:
             return side_by_side(one, range(len(weights)), threads)
 
     def careful(self, weight: Host) -> Spectrum:
+        if self.problem.is_kernel:
+            raise ValueError(
+                "The kernel is singular to rounding, so this needs a larger λ, and more than one "
+                "sample on which the kernel is not 0."
+            )
         what = "X is too ill-conditioned for the fast route at this λ, and the careful route"
         self.problem.budget.memory.require(careful_bytes(self.design.shape), what, "or λ")
         return orthogonal_spectrum(self.design, weight, self.problem.factor(weight))

@@ -12,6 +12,7 @@ from scipy.sparse import issparse
 
 from jaxreg.model.families import Likelihood
 from jaxreg.model.objective import Arrays
+from jaxreg.model.penalty import check_matrix, check_semidefinite, resolution
 
 
 def as_arrays(
@@ -20,6 +21,7 @@ def as_arrays(
     sample_weight: ArrayLike | None = None,
     penalty_factor: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    penalty_matrix: Any = None,
 ) -> Arrays:
     """Convert the arguments and check their shapes, which is all that a trace can see."""
     if issparse(X):
@@ -35,6 +37,8 @@ def as_arrays(
         )
     dtype = jnp.promote_types(jnp.result_type(X, y, float), jnp.float32)
     m, n = X.shape
+    if penalty_factor is not None and penalty_matrix is not None:
+        raise ValueError("penalty_factor and penalty_matrix each define the penalty. Give one.")
 
     def checked(name: str, value: ArrayLike | None, default: float, size: int, axes: int) -> Array:
         array = jnp.asarray(default if value is None else value, dtype)
@@ -48,9 +52,24 @@ def as_arrays(
         X.astype(dtype),
         checked("y", y, 0, m, 2),
         checked("sample_weight", sample_weight, 1, m, 1),
-        checked("penalty_factor", penalty_factor, 1, n, 1),
+        checked("penalty_factor", penalty_factor, 1, n, 1)
+        if penalty_matrix is None
+        else _as_matrix(penalty_matrix, n, dtype),
         checked("offset", offset, 0, m, 2).reshape(m, -1),
     )
+
+
+def _as_matrix(matrix: Any, n: int, dtype: Any) -> Array:
+    """Only its symmetric part counts, so that its derivative is symmetric too."""
+    matrix = matrix.toarray() if issparse(matrix) else matrix
+    if is_known(matrix):
+        check_matrix(known := np.asarray(matrix), n)
+        values = np.linalg.eigvalsh(known.astype(float))
+        check_semidefinite(values, resolution(values, known.dtype))
+    matrix = jnp.asarray(matrix, dtype)
+    if matrix.shape != (n, n):
+        check_matrix(matrix, n)
+    return (matrix + matrix.T) / 2
 
 
 def refuse_explicit_axes(X: Array) -> None:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreg.model.penalty import resolution
 from jaxreg.runtime.arrays import matmul
 from jaxreg.solvers.traced import Columns
 
@@ -18,6 +19,30 @@ def _in_range(spread: Array) -> Array:
     """A scale whose square, and that square's inverse, can still be multiplied by a λ."""
     least = float(jnp.finfo(spread.dtype).tiny) ** (1 / 3)
     return jnp.where(spread > 0, jnp.clip(spread, least, 1 / least), 1)
+
+
+class Turn(NamedTuple):
+    """The eigenvectors of a penalty matrix, along which it is diagonal."""
+
+    vectors: Array
+    values: Array  # negative only if the matrix is indefinite beyond rounding
+
+    @staticmethod
+    def of(matrix: Array) -> "Turn":
+        values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix))
+        return Turn(
+            vectors, jnp.where(jnp.abs(values) > resolution(values, values.dtype), values, 0)
+        )
+
+    def turned(self, matrix: Array) -> Array:
+        """Diagonal in value, with the derivatives of the whole."""
+        change = matrix - jax.lax.stop_gradient(matrix)
+        return jnp.diag(self.values) + matmul(self.vectors.T, matmul(change, self.vectors))
+
+    def error(self, lams: Array, pulls: Array) -> Array:
+        """(targets,): about what the eigenvalues' rounding does, against the data's curvature."""
+        ridge, eps = lams[:, None] * jnp.abs(self.values), jnp.finfo(lams.dtype).eps
+        return eps * ridge.max(axis=1) / (pulls + ridge).min(axis=1)
 
 
 class Scaling(NamedTuple):

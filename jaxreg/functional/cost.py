@@ -1,11 +1,13 @@
 """`cost`: the objective, with its arguments checked."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreg.functional.arguments import as_arrays, check_theta, refuse_labels, refuse_negative
-from jaxreg.model.families import Family, resolve
+from jaxreg.model.families import AnyFamily, resolve
 from jaxreg.model.objective import objective
 from jaxreg.runtime.programs import numpy_rules
 
@@ -17,12 +19,15 @@ def cost(
     y: ArrayLike,
     lam: ArrayLike,
     *,
-    family: str | Family = "linear",
+    family: AnyFamily = "linear",
     sample_weight: ArrayLike | None = None,
     penalty_factor: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    penalty_matrix: Any = None,
 ) -> Array:
     """J(θ) = (1/m) · [Σᵢ wᵢ · loss(ηᵢ, yᵢ) + (λ/2) · Σⱼ≥₁ fⱼ · θⱼ²], with m = Σ wᵢ.
+
+    With `penalty_matrix` P, the last sum is θᵀPθ.
 
     `theta` is `[θ₀, θ₁, …, θₙ]`, with a second axis for classes or targets. The costs of several
     targets are summed. Works under `jit`, `grad` and `vmap`, in float32 unless `jax_enable_x64`
@@ -33,7 +38,7 @@ def cost(
     0.875
     """
     likelihood = resolve(family)
-    data = as_arrays(X, y, sample_weight, penalty_factor, offset)
+    data = as_arrays(X, y, sample_weight, penalty_factor, offset, penalty_matrix)
     refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor)
     theta, lam = jnp.asarray(theta), jnp.asarray(lam)
     check_theta(likelihood, theta, data)

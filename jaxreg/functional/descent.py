@@ -23,7 +23,7 @@ from jaxreg.functional.arguments import (
     refuse_labels,
     refuse_negative,
 )
-from jaxreg.model.families import Family, Likelihood, resolve
+from jaxreg.model.families import AnyFamily, Likelihood, resolve
 from jaxreg.model.objective import Arrays, objective
 from jaxreg.runtime.arrays import matmul
 from jaxreg.runtime.programs import numpy_rules
@@ -62,7 +62,7 @@ def gradient_descent(
     y: ArrayLike,
     lam: ArrayLike,
     *,
-    family: str | Family = "linear",
+    family: AnyFamily = "linear",
     learning_rate: ArrayLike | None = None,
     steps: int = 1000,
     optimizer: optax.GradientTransformation | None = None,
@@ -159,9 +159,14 @@ def _safe_rate(likelihood: Likelihood, data: Arrays, lam: Array) -> Array:
 
 @numpy_rules()
 def normal_equation(
-    X: ArrayLike, y: ArrayLike, lam: ArrayLike, *, penalty_factor: ArrayLike | None = None
+    X: ArrayLike,
+    y: ArrayLike,
+    lam: ArrayLike,
+    *,
+    penalty_factor: ArrayLike | None = None,
+    penalty_matrix: Any = None,
 ) -> Array:
-    """θ = (AᵀA + λL)⁻¹Aᵀy, with A = [1 X] and L = diag(0, f₁, …, fₙ).
+    """θ = (AᵀA + λL)⁻¹Aᵀy, with A = [1 X] and L = diag(0, f₁, …, fₙ), or 0 and the matrix.
 
     Solvable for every λ > 0, even with more features than rows. At λ = 0 the columns must be
     independent. An array of `lam` is vmapped. This is for teaching: `fit` checks its answer.
@@ -171,12 +176,13 @@ def normal_equation(
     >>> [round(value, 3) for value in theta.tolist()]
     [1.5, 1.0]
     """
-    data = as_arrays(X, y, penalty_factor=penalty_factor)
+    data = as_arrays(X, y, penalty_factor=penalty_factor, penalty_matrix=penalty_matrix)
     refuse_explicit_axes(data.X)
     refuse_negative(lam=lam, penalty_factor=penalty_factor)
     theta, dependent = _normal_equation(data, jnp.asarray(lam, data.X.dtype))
     if is_known(dependent) and np.asarray(dependent).any():
         free = np.asarray(data.factor == 0) | (np.min(lam) == 0)
+        free = free if free.ndim == 1 else np.ones(len(free), bool)
         warnings.warn(_why_singular(np.asarray(X)[:, free], data.X.dtype), stacklevel=3)
     return theta
 
@@ -209,6 +215,14 @@ def _normal_equation(data: Arrays, lam: Array) -> tuple[Array, Array]:
     # centred X stacked on √(λL), which QR solves without squaring the condition number.
     x_mean, y_mean = data.X.mean(axis=0), data.y.mean(axis=0)
     ridge = lam * data.factor
+    if ridge.ndim == 2:  # A singular matrix has no root with a derivative.
+        centred = data.X - x_mean
+        lower = jnp.linalg.cholesky(gram := matmul(centred.T, centred) + ridge)
+        slopes = jax.scipy.linalg.cho_solve((lower, True), matmul(centred.T, data.y - y_mean))
+        dependent = ~(
+            jnp.diagonal(lower) ** 2 > 64 * jnp.finfo(gram.dtype).eps * jnp.diagonal(gram)
+        )
+        return jnp.concatenate([(y_mean - matmul(x_mean, slopes))[None], slopes]), dependent
     # √0 has no derivative, so free columns stay out of the root.
     root = jnp.where(ridge > 0, jnp.sqrt(jnp.where(ridge > 0, ridge, 1)), 0)
     q, r = jnp.linalg.qr(jnp.concatenate([jnp.diag(root), data.X - x_mean]))

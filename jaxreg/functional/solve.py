@@ -26,11 +26,11 @@ from jaxreg.functional.arguments import (
     refuse_labels,
     refuse_negative,
 )
-from jaxreg.functional.coordinates import Compression, Scaling
-from jaxreg.model.families import Family, Likelihood, resolve
+from jaxreg.functional.coordinates import Compression, Scaling, Turn
+from jaxreg.model.families import AnyFamily, Likelihood, resolve
 from jaxreg.model.objective import Arrays
 from jaxreg.model.penalty import pull
-from jaxreg.runtime.arrays import centred, each
+from jaxreg.runtime.arrays import centred, matmul
 from jaxreg.runtime.programs import numpy_rules
 from jaxreg.solvers.lanes import Rows, predictors
 from jaxreg.solvers.traced import Columns, Hessian, Minimum, Newton
@@ -58,7 +58,7 @@ class _Cost(NamedTuple):
     """All that the gradient depends on but θ."""
 
     matrix: Array
-    factor: Array
+    factor: Array  # (width,), or a matrix whose value is diagonal, but not its derivative
     rows: Rows
     lams: Array  # (targets,)
 
@@ -77,13 +77,14 @@ def solve(
     y: ArrayLike,
     lam: ArrayLike,
     *,
-    family: str | Family = ...,
+    family: AnyFamily = ...,
     sample_weight: ArrayLike | None = ...,
     penalty_factor: ArrayLike | None = ...,
     offset: ArrayLike | None = ...,
     tol: ArrayLike | None = ...,
     return_status: Literal[False] = ...,
     n_classes: int | None = ...,
+    penalty_matrix: Any = ...,
 ) -> Array: ...
 
 
@@ -93,13 +94,14 @@ def solve(
     y: ArrayLike,
     lam: ArrayLike,
     *,
-    family: str | Family = ...,
+    family: AnyFamily = ...,
     sample_weight: ArrayLike | None = ...,
     penalty_factor: ArrayLike | None = ...,
     offset: ArrayLike | None = ...,
     tol: ArrayLike | None = ...,
     return_status: Literal[True],
     n_classes: int | None = ...,
+    penalty_matrix: Any = ...,
 ) -> tuple[Array, Status]: ...
 
 
@@ -109,13 +111,14 @@ def solve(
     y: ArrayLike,
     lam: ArrayLike,
     *,
-    family: str | Family = "linear",
+    family: AnyFamily = "linear",
     sample_weight: ArrayLike | None = None,
     penalty_factor: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     return_status: bool = False,
     n_classes: int | None = None,
+    penalty_matrix: Any = None,
 ) -> Array | tuple[Array, Status]:
     """The θ that minimises `cost`: `[θ₀, θ₁, …, θₙ]`, with a second axis for classes or targets.
 
@@ -128,6 +131,7 @@ def solve(
         tol: The relative error allowed in θ: 1e-6, or 1e-3 in float32.
         return_status: Return `(theta, status)`, with the last iterate in place of NaN. `status`
             has `converged`, `n_iter` and `error`, for each target.
+        penalty_matrix: In place of `penalty_factor`: symmetric and positive semi-definite.
         n_classes: For softmax, whose classes cannot be counted in a traced `y`.
 
     >>> import jax, jaxreg
@@ -137,7 +141,7 @@ def solve(
     [1.0, -0.1429]
     """
     likelihood = resolve(family)
-    data = as_arrays(X, y, sample_weight, penalty_factor, offset)
+    data = as_arrays(X, y, sample_weight, penalty_factor, offset, penalty_matrix)
     refuse_explicit_axes(data.X)
     refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor, tol=tol)
     classes = _classes(likelihood, y, data, n_classes)
@@ -156,6 +160,7 @@ def solve(
     may_be_free = penalty_factor is not None and not (
         is_known(penalty_factor) and np.all(np.asarray(penalty_factor) > 0)
     )
+    may_be_free |= penalty_matrix is not None
     return _solve(likelihood, classes, may_be_free, bool(return_status), data, lam, tol)
 
 
@@ -189,11 +194,21 @@ def _solve(
     tol: Array,
 ) -> Array | tuple[Array, Status]:
     (m, n), targets = data.X.shape, data.y.shape[1:]
+    turn = Turn.of(data.factor) if data.factor.ndim == 2 else None
+    if turn:
+        matrix, data = (
+            turn.turned(data.factor),
+            data._replace(X=matmul(data.X, turn.vectors), factor=turn.values),
+        )
     scaling = Scaling.of(*stop_gradient((data.X, data.weight)))
     rows, shift = _rows(likelihood, data)
     axes = scaling.axes(data.X, data.factor)
     cost = _Cost(axes.matrix, axes.factor, rows, jnp.broadcast_to(lam, len(rows.y)))
 
+    if turn:
+        cost = cost._replace(
+            factor=jnp.pad(matrix / scaling.scale / scaling.scale[:, None], (1, 0))
+        )
     axes, compression = stop_gradient(axes), None
     # A unique minimum has no more free columns than rows, the intercept among them.
     keep = m if may_be_free else 1
@@ -206,9 +221,14 @@ def _solve(
     valid = (data.weight >= 0).all() & (data.factor >= 0).all()
     valid &= (is_label(likelihood, classes, rows.y) | (rows.weight == 0)).all(axis=1)
     valid &= cost.lams > 0 if n >= m else cost.lams >= 0
+    if turn:
+        pulls = data.weight.sum() * scaling.scale**2 * (likelihood.max_curvature or 1)
+        error += turn.error(cost.lams, pulls)
     error = stop_gradient(jnp.where(valid, error, jnp.nan))
     converged = error <= tol
     theta = scaling.in_user_units(theta).at[..., 0].add(shift)
+    if turn:
+        theta = theta.at[..., 1:].set(matmul(theta[..., 1:], turn.vectors.T))
     if not return_status:
         # A product, since `where` would give the NaN a derivative of zero.
         theta *= jnp.where(converged, 1, jnp.nan).astype(theta.dtype)[:, None, None]
@@ -250,7 +270,9 @@ def _gradient(likelihood: Likelihood, theta: Array, cost: _Cost) -> Array:
     tame = jnp.abs(stop_gradient(likelihood.loss(eta, y))) < float(jnp.finfo(eta.dtype).max) ** 0.5
     counts = (tame | (weight > 0)).astype(eta.dtype)
     slope = weight * jax.grad(lambda eta: likelihood.weighted_loss(eta, y, counts).sum())(eta)
-    grad = block.combine(slope.swapaxes(0, 1)) + pull(each(cost.lams) * cost.factor, theta)
+    grad = block.combine(slope.swapaxes(0, 1)) + pull(
+        cost.lams.reshape(-1, 1, *[1] * cost.factor.ndim) * cost.factor, theta
+    )
     return centred(grad) + (theta - centred(theta))
 
 

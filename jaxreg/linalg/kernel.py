@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from jaxreg.data.dense import DenseBlock, outer
-from jaxreg.data.design import Design
+from jaxreg.data.design import Design, KernelDesign
 from jaxreg.data.frame import norms
 from jaxreg.data.passes import Data
 from jaxreg.linalg.spectral import FACTORED, Axes, relative
@@ -16,6 +16,8 @@ from jaxreg.runtime.threads import shares, side_by_side
 
 # Past this ratio between the columns' weights in a norm, the penalty's norm says too little of it.
 UNEVEN = 1e3
+# A caller's kernel may have lost a quarter of its digits, and this factor more, as distances do.
+INDEFINITE = 10
 
 
 def kernel_matrix(design: Design, inverse: Host) -> Host:
@@ -40,7 +42,8 @@ class Kernel:
     def __init__(self, design: Design, factor: Host) -> None:
         self.design, self.factor, m = design, factor, design.shape[0]
         self.inverse = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
-        self.matrix = kernel_matrix(design, self.inverse)
+        self.given = isinstance(design, KernelDesign)
+        self.matrix = design.layout.X if self.given else kernel_matrix(design, self.inverse)
         free = factor == 0
         self.free = np.ones((m, design.first))
         if design.first < free.sum() < m:
@@ -68,6 +71,10 @@ class Kernel:
         half = q @ inner / 2 - mixed
         square += np.hstack([half, q]) @ np.hstack([q, half]).T
         values, vectors = (part[..., count:] for part in np.linalg.eigh(square))
+        if isinstance(self.design, KernelDesign):
+            _refuse_indefinite(
+                min(values[0], np.diagonal(self.matrix).min()), largest, self.design.eps
+            )
         values = np.maximum(values, EPS * largest)
 
         # Every axis is scaled to a mean square of 1 over the training rows.
@@ -79,7 +86,17 @@ class Kernel:
         matrix = self.free @ free
         matrix[others, count:] += self.matrix[others][:, index] @ amounts
         matrix[index, count:] = vectors * (np.sqrt(total) / root[:, None])
-        return KernelSpectrum(self, matrix, index, amounts, free, total, values, largest)
+        kind = GivenSpectrum if self.given else KernelSpectrum
+        return kind(self, matrix, index, amounts, free, total, values, largest)
+
+
+def _refuse_indefinite(least: float, largest: float, eps: float) -> None:
+    if least < -INDEFINITE * eps**0.75 * largest:
+        raise ValueError(
+            f"The kernel is indefinite: it has an eigenvalue of about {least:.3g}, beside a "
+            f"largest of up to {largest:.3g}, so the cost has no minimum. Use another kernel, such "
+            "as 'rbf', or other kernel_options."
+        )
 
 
 class KernelSpectrum(Axes):
@@ -131,10 +148,12 @@ class KernelSpectrum(Axes):
         flat = np.asarray(coords).reshape(-1, len(self.fit))
         amounts = np.zeros((len(flat), self.shape[0]))
         amounts[:, self.index] = flat[:, len(self.free) :] @ self.amounts.T
-        own = amounts[:, self.design.hosts.own]
-        theta = Data(self.design, beside=len(flat)).combine(own) * self.inverse
+        theta = self._of_amounts(amounts[:, self.design.hosts.own])
         theta[:, self.factor == 0] = flat @ self.free.T
         return theta.reshape(*coords.shape[:-1], -1)
+
+    def _of_amounts(self, amounts: Host) -> Host:
+        return Data(self.design, beside=len(amounts)).combine(amounts) * self.inverse
 
     def sizes(self, coords: Host) -> Host:
         least, most = self.ratios
@@ -160,3 +179,18 @@ class KernelSpectrum(Axes):
         gain = (self.units * self.fit / self.curvature(lams)[..., None, :]).max(axis=-1)
         inexact, errors = self.inexact(lams), FACTORED * gain * change[..., None]
         return np.where(inexact < 0.5, relative(errors, sizes) / (1 - inexact) + EPS, np.inf)
+
+
+class GivenSpectrum(KernelSpectrum):
+    """That of a caller's kernel, whose coefficients are the amounts themselves.
+
+    An iterative fit's `tol` is in the kernel's own norm, √(aᵀKa).
+    """
+
+    def _of_amounts(self, amounts: Host) -> Host:
+        return np.pad(amounts, ((0, 0), (self.design.first, 0)))
+
+    def errors(self, coords: Host, lams: Host, squares: Host, exact: bool) -> Host:
+        """A change in K moves the amounts by its share of the least eigenvalue of K + λ."""
+        inexact = self.inexact(lams) + np.zeros(len(coords))
+        return np.where(inexact < 0.5, 2 * inexact + EPS, np.inf)

@@ -12,6 +12,8 @@ from jaxreg.runtime.arrays import EPS, Host, Tensor, batches, namespace, on_host
 
 # A relative error below this is rounding.
 EXACT = 1e-14
+# Stands in for an infinite intercept.
+FAR = 700.0
 
 
 class Scored(NamedTuple):
@@ -182,34 +184,47 @@ def named(likelihood: Likelihood, reverse: bool = False) -> dict[str, Callable[.
     }
 
 
-def _best_intercept(
-    likelihood: Likelihood, rows: Weights, y: Host, offset: Host, guesses: Host
-) -> float:
-    """For a caller's loss, whose link is unknown."""
-    from scipy.optimize import minimize_scalar
+def _best_intercept(likelihood: Likelihood, data: Scored, guesses: Host) -> Host:
+    """(classes,), for one target whose η is its offset, from guesses (guesses, classes)."""
+    from scipy.optimize import minimize, minimize_scalar
 
-    def loss(intercept: float) -> float:
-        (mean,) = rows.mean(likelihood.losses((intercept + offset)[None], y))
-        return np.nan_to_num(mean, nan=1e300, posinf=1e300)
+    def loss(intercept: Any) -> float:
+        moved = data._replace(eta=data.eta + np.reshape(intercept, (-1, 1, 1, 1)))
+        return np.nan_to_num(
+            data.mean(likelihood.losses(moved.eta, data.y)).item(), nan=1e300, posinf=1e300
+        )
 
     start = min(guesses, key=loss)
-    return minimize_scalar(loss, (start, start + 1e-2 * (abs(start) or 1))).x
+    if len(start) > 1:
+        return minimize(loss, start, jac="3-point", tol=1e-8).x
+    return np.ravel(minimize_scalar(loss, (start[0], start[0] + 1e-2 * (abs(start[0]) or 1))).x)
 
 
-def explained(likelihood: Likelihood, data: Scored, offset: Host, by_loss: bool) -> Host:
+def explained(likelihood: Likelihood, data: Scored, offset: Host | None, by_loss: bool) -> Host:
     """The share of the squared error, or of the loss, that an intercept and the offset leave.
 
-    `offset` is (targets or 1, rows). Where they leave none, the share is 0 unless y is hit.
+    `offset` is (classes or 1, targets or 1, rows). Where they leave none, it is 0 unless y is hit.
     """
-    rows, measure = Weights(data.weight), _neg_loss if by_loss else _neg_mean_squared_error
+    rows, shape = Weights(data.weight), (len(data.eta), *data.y.shape)
+    shift = np.broadcast_to(0.0 if offset is None else offset, shape)
+
+    def measure(data: Scored) -> Host:
+        return data.mean(
+            likelihood.losses(data.eta, data.y) if by_loss else _error(likelihood, data) ** 2
+        )
+
     with np.errstate(all="ignore"):
-        guesses = np.nan_to_num(likelihood.start(data.y, rows, offset[:, None])[..., 0])
-        intercept = guesses[0]
-        if likelihood.rate is None:
-            each = zip(data.y, np.broadcast_to(offset, data.y.shape), guesses.T, strict=True)
-            intercept = np.array([_best_intercept(likelihood, rows, *target) for target in each])
-        null = data._replace(eta=(intercept[:, None] + offset)[None, None])
-        missed = rows.max(np.abs(_error(likelihood, null)[0]))
-        share = 1 - measure(likelihood, data) / measure(likelihood, null)
-        hit = _neg_mean_squared_error(likelihood, data) == 0
-        return data.of_several(np.where(missed > EXACT * rows.max(np.abs(data.y)), share, hit))
+        guesses = likelihood.start(data.y, rows, shift.swapaxes(0, 1))
+        exists = np.isfinite(guesses).all(axis=0).sum(axis=1) > likelihood.joint
+        guesses = np.nan_to_num(guesses, posinf=FAR, neginf=-FAR)
+        intercept = guesses[0].copy()
+        if likelihood.rate is None or (offset is not None and not likelihood.quadratic):
+            for t in np.flatnonzero(exists):
+                own = Scored(shift[:, None, t : t + 1], data.y[t : t + 1], data.weight)
+                intercept[t] = _best_intercept(likelihood, own, guesses[:, t])
+        null = data._replace(eta=(intercept.T[..., None] + shift)[:, None])
+        if not likelihood.joint:
+            missed = rows.max(np.abs(_error(likelihood, null)[0]))
+            exists &= missed > EXACT * rows.max(np.abs(data.y))
+        left = measure(data)
+        return data.of_several(np.where(exists, 1 - left / measure(null), left == 0))

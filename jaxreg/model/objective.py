@@ -16,7 +16,7 @@ class Arrays(NamedTuple):
     X: Array  # (m, n)
     y: Array  # (m,) or (m, targets)
     weight: Array  # (m,)
-    factor: Array  # (n,)
+    factor: Array  # (n,), or the penalty matrix
     offset: Array  # (m, 1) or (m, outputs)
 
 
@@ -30,6 +30,6 @@ def objective(likelihood: Likelihood, theta: Array, data: Arrays, lam: Array) ->
         loss = jnp.where(known, likelihood.weighted_loss(eta, y, weight), jnp.nan)
     else:
         loss = likelihood.weighted_loss(eta[None], y.T, weight)
-    spare_intercept = jnp.concatenate([jnp.zeros(1, factor.dtype), factor])
-    ridge = jnp.reshape(lam, (-1, 1, 1)) * spare_intercept[None, None]
+    spare_intercept = jnp.pad(factor, (1, 0))
+    ridge = jnp.reshape(lam, (-1, 1, *[1] * factor.ndim)) * spare_intercept[None, None]
     return (loss.sum() + penalty(ridge, theta.T[:, None]).sum()) / weight.sum()

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxreg.fitting.preparation import refuse_kernel
 from jaxreg.fitting.results import Fit, HasBest
 from jaxreg.fitting.tables.columns import Column
 from jaxreg.fitting.tables.encoding import Encoding
@@ -38,6 +39,7 @@ def effect(fit: Any, X: Any, name: Any, ax: Axes | None = None, *, output: Any =
     canvas.expect("fit", fit, (Fit,), "A Sweep has one as sweep[i].")
     canvas.check_axes(ax)
     setup = fit._setup
+    refuse_kernel("effect", setup.kernel)
     names = setup.feature_names or range(len(fit.coef))
     plain = [Column(own, None, False, None) for own in names]
     encoding = setup.encoding or Encoding(plain, [], setup.feature_names is not None)

@@ -16,7 +16,7 @@ from jaxreg.fitting.frames import warn_reordered
 from jaxreg.fitting.response import encode
 from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.functional.descent import Descent
-from jaxreg.model.families import Family, resolve
+from jaxreg.model.families import AnyFamily, resolve
 from jaxreg.plots import canvas
 from jaxreg.plots.theta import from_theta
 from jaxreg.report import naming
@@ -39,7 +39,7 @@ def fitted(
     transform: Any = None,
     target: Any = None,
     offset: float | None = None,
-    family: str | Family | None = None,
+    family: AnyFamily | None = None,
 ) -> Axes:
     """The data, and what the model predicts around it: for a sweep, at up to six of its λ.
 
@@ -74,6 +74,8 @@ def fitted(
     canvas.check_axes(ax)
     if offset is not None and np.ndim(offset):
         raise ValueError("offset must be one number here, since the curve has rows of its own.")
+    if (encoding := model._setup.encoding) and any(c.levels or c.gaps for c in encoding.columns):
+        raise ValueError("fitted draws numbers without gaps. For levels or gaps, use plots.effect.")
     raw, names = _inputs(X)
     place, truth, y_name = _target(model, y, len(raw), target)
     fits = [model] if isinstance(model, Fit) else _some_fits(model)
@@ -186,7 +188,9 @@ def _feature_map(X: Any, transform: Any) -> Callable[[Host], Any]:
 def _predictors(fits: list[Fit], grid: Host, features: Callable[[Host], Any], offset: Any) -> Host:
     """η, (fits, points[, classes]). The features are made in blocks, as they may be many."""
     encoding, blocks = fits[0]._setup.encoding, []
-    width = len(encoding.columns if encoding else fits[0].coef)
+    kernel = fits[0]._setup.kernel
+    width = kernel.rows.shape[1] if kernel and kernel.rows is not None else len(fits[0].coef)
+    width = len(encoding.columns) if encoding else width
     for some in slices(len(grid), max((1 << 22) // len(fits[0].coef), 1)):
         block = features(grid[some])
         if np.ndim(block) != 2 or (np.shape(block)[1] != width and not inputs.column_names(block)):

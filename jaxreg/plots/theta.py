@@ -7,10 +7,10 @@ import numpy as np
 from jaxreg.fitting import inputs
 from jaxreg.fitting.results import Fit, Setup, Sweep
 from jaxreg.functional.descent import Descent
-from jaxreg.model.families import Family, resolve
+from jaxreg.model.families import AnyFamily, resolve
 
 
-def from_theta(found: Any, y: Any, family: str | Family | None) -> Fit | Sweep:
+def from_theta(found: Any, y: Any, family: AnyFamily | None) -> Fit | Sweep:
     """From θ, whose λ is NaN, or from a `Descent`."""
     theta, lam = (found.theta, found.lam) if isinstance(found, Descent) else (found, np.nan)
     y, lams = inputs.finite("y", y), np.ravel(lam).astype(float)

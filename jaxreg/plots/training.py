@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jaxreg.fitting.options import Options, fitting_function
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepared
 from jaxreg.functional.descent import Descent
 from jaxreg.plots import canvas
 from jaxreg.report import naming
@@ -82,7 +82,7 @@ def learning_curve(
     array([ 8., 16.])
     """
     canvas.check_axes(ax)
-    problem = prepare(X, y, options)
+    problem = prepared(X, y, options, lam=lam)
     found = learning_losses(problem, lam, sizes, cv, groups, seed)
     by_fold = canvas.drawable(found.held_out).mean(axis=2)
     held_out = np.average(by_fold, axis=1, weights=found.weight)

@@ -17,7 +17,7 @@ import numpy as np
 from jaxreg.fitting.results import Fit, Setup, Sweep
 from jaxreg.functional.arguments import is_known
 from jaxreg.functional.descent import Descent
-from jaxreg.model.families import resolve
+from jaxreg.model.families import WITH_PARAMETERS, resolve
 from jaxreg.report import naming
 from jaxreg.report.naming import counted, short
 from jaxreg.selection.cross_validation import CrossValidation
@@ -203,10 +203,13 @@ def _fitted(fit: Fit) -> list[str]:
 def _model(setup: Setup, targets: int) -> list[str]:
     name = resolve(setup.family).name
     words = ["custom family" if name == "custom" else name]
-    words.append(counted(len(setup.penalty_factor), "feature"))
+    words = [repr(setup.family)] if type(setup.family) in WITH_PARAMETERS.values() else words
+    size = counted(len(setup.penalty_factor), "row" if setup.kernel else "feature")
+    words.append(f"{setup.kernel.name} kernel of {size}" if setup.kernel else size)
     flags = {
         counted(targets, "target"): setup.many,
         "standardized": setup.standardize,
+        "penalty matrix": setup.penalty_matrix is not None,
         "offset": setup.has_offset,
         "no intercept": not setup.fit_intercept,
     }

@@ -15,6 +15,8 @@ def loss_name(setup: Setup) -> str:
 
 
 def feature(setup: Setup, j: int) -> str:
+    if setup.kernel:
+        return f"row {j}"
     return f"x{j}" if setup.feature_names is None else str(setup.feature_names[j])
 
 

@@ -14,7 +14,8 @@ from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.grid import default_grid
 from jaxreg.fitting.inputs import as_lams
 from jaxreg.fitting.options import Options, fitting_function, flag
-from jaxreg.fitting.problem import Problem, prepare
+from jaxreg.fitting.preparation import prepared
+from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit, HasBest, Setup, Sweep, plain
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.shown import VIEWS
@@ -108,7 +109,7 @@ def cross_validate(
     >>> bool(result.best.score(X, y) > 0.98)
     True
     """
-    problem = prepare(X, y, options)
+    problem = prepared(X, y, options, lams=lams)
     per_target, refit = flag("per_target", per_target), flag("refit", refit)
     keep_predictions = flag("keep_predictions", keep_predictions)
     own = None if lams is None else np.atleast_1d(as_lams("lams", lams))

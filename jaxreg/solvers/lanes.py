@@ -181,7 +181,7 @@ class Problems:
                 [weighted_sum(saturated(rows.y), w) for w in rows[1:3]]
             )
         gain = np.abs(self.null.value - self.saturated[0])
-        cancels = (gain < FLOAT32_CANCELLATION * self.null.negative).any()
+        cancels = (gain < FLOAT32_CANCELLATION * np.fmax(self.null.negative, self.null.value)).any()
         # A caller's η may need all its digits.
         self.suits_float32 = not cancels and likelihood.rate is not None
         self._split: dict[Any, list[Rows]] = {}

@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.memory import amount, free_memory
-from jaxreg.model.families import Family
+from jaxreg.model.families import AnyFamily, Family
 from jaxreg.runtime.arrays import Host
 from jaxreg.storage.records import RESULTS, VERSION
 from jaxreg.storage.shapes import check
@@ -63,7 +63,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def load(path: str | os.PathLike[str], family: Family | str | None = None) -> Any:
+def load(path: str | os.PathLike[str], family: AnyFamily | None = None) -> Any:
     """Read a result that `save` wrote. No code in the file is run.
 
     Args:
@@ -73,7 +73,7 @@ def load(path: str | os.PathLike[str], family: Family | str | None = None) -> An
         ValueError: If the file is truncated, damaged, not jaxreg's, or from a newer version.
     """
     path = _as_path(path)
-    if not isinstance(family, Family | str | None):
+    if not isinstance(family, AnyFamily | None):
         raise TypeError(f"family must be the jaxreg.Family that was fitted, not {family!r}.")
     fingerprints = []
 

@@ -8,6 +8,7 @@ for the old one, and files of the new one in tests/saved.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jaxreg.fitting.kernels import Pairwise
 from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
 from jaxreg.fitting.tables.columns import Column
 from jaxreg.fitting.tables.encoding import Encoding
@@ -52,6 +53,7 @@ RESULTS = {
     "standard_errors": _record(
         StandardErrors,
         "coef intercept covariance kind degrees_of_freedom dispersion residual_freedom fit",
+        small_covariance="_covariance",
     ),
     "permutation_test": _record(
         PermutationTest,
@@ -66,12 +68,13 @@ PARTS = {
     "setup": _record(
         Setup,
         "family classes feature_names target_names has_offset fit_intercept standardize "
-        "penalty_factor class_weight feature_std encoding",
+        "penalty_factor class_weight feature_std encoding penalty_matrix kernel",
         has_target_axis="many",
     ),
     "encoding": _record(Encoding, "columns terms named"),
     "column": _record(Column, "name levels gaps mean"),
     "term": _record(Term, "kind columns degree span basis"),
+    "kernel": _record(Pairwise, "name options rows names centre std"),
     "factored": _record(Factored, "basis coords fit penalty dtype"),
 }
 
@@ -87,7 +90,10 @@ def from_version_1(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_version_2(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
-    return {"feature_std": None, "encoding": None} | fields
+    return (
+        dict.fromkeys(["feature_std", "encoding", "penalty_matrix", "kernel", "small_covariance"])
+        | fields
+    )
 
 
 # Each brings a record of that version up to the next.

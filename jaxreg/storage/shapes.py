@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.fitting.kernels import Pairwise, checked_options
 from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
 from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.functional.descent import Descent
@@ -48,12 +49,32 @@ def _axes(setup: Setup, targets: Shape) -> tuple[int, Shape]:
     _numbers(setup, "feature_std?", (n,))
     for names, count in (setup.feature_names, n), (setup.target_names, np.prod(targets)):
         _require(names is None or len(names) == count, "it has too many or too few names")
+    _require(
+        setup.penalty_matrix is None or setup.penalty_matrix.shape == (n, n),
+        "penalty_matrix has another size",
+    )
+    features = n if setup.kernel is None else _kernel(setup.kernel, n)
     if setup.encoding is not None:
-        _encoding(setup.encoding, n)
+        _encoding(setup.encoding, features)
     count = 0 if classes is None else classes.shape[0] * (classes.ndim == 1)
     suits = count >= 2 if likelihood.joint else count == 2 * likelihood.classifies
     _require(suits, f"it has {count} classes, for the {likelihood.name} family")
     return n, (count,) if likelihood.joint else targets
+
+
+def _kernel(kernel: Pairwise, n: int) -> int:
+    """The number of its rows' features."""
+    checked_options(kernel.name, kernel.options)
+    rows, features = (n, n) if kernel.name == "precomputed" else kernel.rows.shape
+    _require(rows == n, f"its kernel has {rows} rows for {n} coefficients")
+    _require(
+        kernel.rows is None or kernel.rows.dtype.kind == "f", "its kernel's rows are not numbers"
+    )
+    _require(
+        kernel.names is None or len(kernel.names) == features, "it has too many or too few names"
+    )
+    _numbers(kernel, "centre? std?", (features,))
+    return features
 
 
 def _encoding(encoding: Encoding, n: int) -> None:
@@ -164,7 +185,7 @@ def _(errors: StandardErrors) -> None:
     theta = len(fit.coef) + 1, *np.shape(fit.intercept)
     _numbers(errors, "coef", fit.coef.shape)
     _numbers(errors, "intercept", theta[1:])
-    _numbers(errors, "covariance?", (theta[0], *theta) if targets else theta * 2)
+    _numbers(errors, "covariance? _covariance?", (theta[0], *theta) if targets else theta * 2)
     _numbers(errors, "degrees_of_freedom dispersion? residual_freedom?", targets)
     _require(errors.kind in ("sandwich", "model"), f"its kind is {errors.kind!r}")
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from scipy.sparse import csr_array, issparse
 
-from jaxreg.model.families import Family
+from jaxreg.model.families import WITH_PARAMETERS, Family
 from jaxreg.runtime.encoding import Decoder, Encoder
 from jaxreg.runtime.programs import float64
 from jaxreg.storage.records import RECORDS, UPGRADES, VERSION
@@ -29,6 +30,17 @@ class ResultEncoder(Encoder):
             return {tag: {name: self.inside(item, place, name) for name, item in fields.items()}}
         if isinstance(value, Family):
             return {"custom_family": self.encode(fingerprint(value), place)}
+        for name, kind in WITH_PARAMETERS.items():
+            if type(value) is kind:
+                return {
+                    "named_family": self.encode([name, *map(float, vars(value).values())], place)
+                }
+        if issparse(value):
+            return {
+                "csr": self.encode(
+                    [list(value.shape), value.data, value.indices, value.indptr], place
+                )
+            }
         return super().encode(value, place)
 
 
@@ -40,6 +52,16 @@ class ResultDecoder(Decoder):
     def build(self, tag: str, body: Any) -> Any:
         if tag == "custom_family":
             return self.family(self.decode(body))
+        if tag == "named_family":
+            name, *parameters = self.decode(body)
+            return WITH_PARAMETERS[name](*parameters)
+        if tag == "csr":
+            shape, *parts = self.decode(body)
+            if [np.asarray(part).dtype.kind for part in parts] != ["f", "i", "i"]:
+                raise ValueError("a sparse matrix must hold numbers, at whole-number places")
+            matrix = csr_array(tuple(parts), tuple(shape))
+            matrix.check_format()
+            return matrix
         if tag not in RECORDS:
             return super().build(tag, body)
         (cls, fields) = RECORDS[tag]

@@ -12,6 +12,7 @@ from jaxreg.fitting.hessian import Hessians
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import fitting_scope, flag
 from jaxreg.fitting.paths import is_deficient
+from jaxreg.fitting.preparation import refuse_kernel
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit, plain
 from jaxreg.runtime.arrays import Host, even, slices
@@ -22,6 +23,8 @@ from jaxreg.uncertainty.units import as_units
 # The dispersion of a caller's loss is not 1 once its estimate is so many standard errors away, as
 # for normal noise, and off by this factor, which is a tenth of the errors.
 SIGMAS, MATTERS = 3, 1.2
+# A covariance of at most so many numbers is always kept, for `interval_at`.
+KEPT = 1 << 20
 
 
 def standard_errors(
@@ -66,11 +69,14 @@ def standard_errors(
         warn_reordered(X=X, groups=groups)
         units = as_units(groups, problem.weight, problem.hosts)
         copies = problem.sample_weight if counted else (units >= 0) * 1.0
-        errors = _Errors(problem, fit, kind, None if groups is None else units, copies, whole)
+        small = ((len(fit.coef) + 1) * problem.columns) ** 2 * problem.targets <= KEPT
+        errors = _Errors(
+            problem, fit, kind, None if groups is None else units, copies, whole or small
+        )
         for targets, lam in errors.batches():
             errors.add(targets, lam)
     errors.warn()
-    return errors.result()
+    return errors.result(whole)
 
 
 def _check(fit: Fit, kind: str, groups: Any, offset: Any) -> None:
@@ -79,6 +85,7 @@ def _check(fit: Fit, kind: str, groups: Any, offset: Any) -> None:
             f"fit must be a jaxreg.Fit, not {type(fit).__name__}. A CrossValidation has one as "
             ".best, and a Sweep as sweep[i]."
         )
+    refuse_kernel("standard_errors", fit._setup.kernel)
     if not isinstance(kind, str) or kind not in ("sandwich", "model"):
         raise ValueError(f"kind must be 'sandwich' or 'model', not {kind!r}.")
     if kind == "model" and groups is not None:
@@ -136,7 +143,7 @@ class _Errors:
                 f"fit is not the minimum for this data{self._name(targets[~stationary])}. Pass "
                 "the X, y, sample_weight and offset that were fitted."
             )
-        loss, root = self.hessians.at(eta[:, 0], targets[0], lam)
+        loss, root = self.hessians.at(eta[:, 0], targets[0], lam, self.kind == "model")
         axes, inverse = self.hessians.axes, root.T @ root
         if not np.isfinite(inverse).all():
             raise ValueError(
@@ -148,7 +155,7 @@ class _Errors:
         # With S the matrix that smooths y, the residuals keep tr (I − S)² degrees of freedom.
         shrunk = np.eye(len(loss)) - root @ loss @ root.T
         self.freedom[targets] = len(loss) - np.trace(shrunk)
-        if self.linear:
+        if self.linear or (problem.likelihood.dispersed and self.kind == "model"):
             self.left[targets] = left = self.copies.sum() - len(loss) + (shrunk**2).sum()
             if left < 1e-9:
                 raise ValueError(
@@ -157,7 +164,9 @@ class _Errors:
                     + " With frequency_weights, sample_weight must be counts."
                     * bool(np.any(self.copies % 1))
                 )
-            self.dispersion[targets] = slope[0] ** 2 @ _reciprocal(problem.weight) / left
+            # Pearson's estimate.
+            variance = self.hessians.curvature(eta[:, 0], targets[0], expected=True)[0, 0]
+            self.dispersion[targets] = slope[0] ** 2 @ _reciprocal(problem.weight * variance) / left
 
         elif self.kind == "model":
             left = self.copies.sum() - len(loss) + (shrunk**2).sum()
@@ -197,7 +206,7 @@ class _Errors:
                 "X is rank-deficient in its unpenalised columns, so the data does not determine "
                 "every coefficient. These are the errors of the solution of minimum norm."
             )
-        if not self.linear and np.isfinite(self.left).any():
+        if self.problem.likelihood.rate is None and np.isfinite(self.left).any():
             warn(
                 "kind='model' takes the loss for a log-likelihood with a dispersion of 1, but the "
                 f"data shows {self.dispersion[np.isfinite(self.left)][0]:.3g}. The errors use the "
@@ -212,7 +221,7 @@ class _Errors:
                 "kind='model', or a larger λ."
             )
 
-    def result(self) -> StandardErrors:
+    def result(self, public: bool) -> StandardErrors:
         fit, shape = self.fit, (len(self.fit.coef) + 1, *np.shape(self.fit.intercept))
         for axis in range(1, self.spread.ndim):  # A class without weight has no estimate.
             before, after = self.spread.shape[:axis], self.spread.shape[axis + 1 :]
@@ -235,7 +244,15 @@ class _Errors:
         if self.kind != "model" or not np.isfinite(self.left).any():
             dispersion = left = None
         return StandardErrors(
-            error[1:], error[0], covariance, self.kind, freedom, dispersion, left, fit
+            error[1:],
+            error[0],
+            covariance if public else None,
+            self.kind,
+            freedom,
+            dispersion,
+            left,
+            fit,
+            None if public else covariance,
         )
 
 

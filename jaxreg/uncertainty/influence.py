@@ -65,8 +65,9 @@ def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
     # The gradient that the solver's tolerance and the rounding of the result could leave.
     norm = np.linalg.norm(theta[..., design.first :], axis=(0, 2))
     if not problem.likelihood.quadratic:
-        norm += 1 + np.abs(intercept + coef @ design.centre).max(axis=0)
-    summed = np.abs(eta).max(axis=-1) + np.abs(coef) @ (np.abs(design.centre) + design.scale)
+        norm += 1 + np.abs(intercept + coef @ design.origin).max(axis=0)
+    summed = np.abs(eta).max(axis=-1) + np.abs(coef) @ np.abs(design.origin)
+    summed += np.abs(theta[..., design.first :]).sum(axis=-1)
     reach = LOOSEST * norm + 16 * np.finfo(fit.coef.dtype).eps * summed.max(axis=0)
     stiffness = np.sqrt(np.abs(diagonal * diagonal.max(axis=(0, 2), keepdims=True))) + ridge
     allowed = reach[:, None] * stiffness + 1e-2 * np.sqrt(noise)

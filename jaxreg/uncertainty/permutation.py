@@ -10,7 +10,7 @@ from jaxreg.fitting.grid import default_grid
 from jaxreg.fitting.inputs import as_lams
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import Options, fitting_function, whole_number
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepared
 from jaxreg.fitting.results import plain
 from jaxreg.runtime.arrays import Host, even, slices
 from jaxreg.selection.choice import check_losses, choose
@@ -57,7 +57,7 @@ def permutation_test(
     >>> jaxreg.permutation_test(X, y, permutations=99).p_value
     0.01
     """
-    problem = prepare(X, y, options)
+    problem = prepared(X, y, options, lams=lams)
     count, seed = 1 + whole_number("permutations", permutations, 1), whole_number("seed", seed, 0)
     check_result(32 * count * problem.targets, "The scores", "Use fewer permutations or targets.")
     own = None if lams is None else np.unique(as_lams("lams", lams))
@@ -97,7 +97,7 @@ def permutation_test(
         metric=metric_name,
         converged=shaped(converged[0]),
         null_converged=shaped(converged[1:]),
-        _setup=problem.setup,
+        _setup=problem.remembered,
         status=shaped(status[0]),
         null_status=shaped(status[1:]),
     )

@@ -13,7 +13,8 @@ from jaxreg.fitting.feedback import ConvergenceWarning, warn
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.paths import Piece, for_targets
-from jaxreg.fitting.problem import Problem, prepare
+from jaxreg.fitting.preparation import prepared, refuse_kernel
+from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit
 from jaxreg.runtime.arrays import Host, slices
 from jaxreg.solvers.lanes import FAR
@@ -52,7 +53,8 @@ def bootstrap(
     >>> bool(low[0] < 0 < high[0]), bool(low[2] > 0)  # age may not matter; body mass does
     (True, True)
     """
-    problem = prepare(X, y, options)
+    refuse_kernel("bootstrap", options.get("kernel"))
+    problem = prepared(X, y, options, lam=lam)
     draws, seed = whole_number("draws", draws, 2), whole_number("seed", seed, 0)
     units = as_units(groups, problem.weight, problem.hosts)
     numbers = draws * problem.targets * problem.columns * (problem.X.shape[1] + 1)
@@ -148,7 +150,13 @@ def _warn_failed(problem: Problem, lams: Host, status: Host) -> None:
     # With no other free column, only the intercept can run off.
     lacking &= bool(lams.all() and problem.setup.penalty_factor.all() and problem.likelihood.rate)
     if lacking.any():
-        what = "lack a class of y" if problem.likelihood.classifies else "have only zeros in y"
+        what = (
+            "lack a class of y"
+            if problem.likelihood.classifies
+            else "have only zeros, or only ones, in y"
+            if problem.likelihood.domain.high == 1
+            else "have only zeros in y"
+        )
         warn(
             f"{lacking.any(axis=1).sum()} of {len(lacking)} draws {what}, and so have no minimum. "
             "They are NaN, `converged` says which, and intervals leave them out. With so few "

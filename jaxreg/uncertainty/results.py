@@ -13,6 +13,7 @@ from jaxreg.fitting.options import positive_number
 from jaxreg.fitting.results import Fit, HasStatus, Setup, as_status
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.shown import Shown
+from jaxreg.uncertainty.predicted import mean_interval
 from jaxreg.uncertainty.units import resample
 
 
@@ -84,8 +85,8 @@ class StandardErrors(Shown):
             1 + features[, targets]), or (1 + features, classes, 1 + features, classes).
         kind: "sandwich" or "model".
         degrees_of_freedom: The fit's effective number of parameters, per target.
-        dispersion: For model-based errors, the variance of the noise in the linear family, or the
-            estimate for a `Family` whose data rules out 1, per target. Otherwise None.
+        dispersion: For model-based errors, its estimate per target: for the linear, Gamma and
+            Tweedie families, and a `Family` whose data rules out 1. Otherwise None.
         residual_freedom: The degrees of freedom of `dispersion`, or None.
         fit: The `Fit` that they describe.
     """
@@ -98,6 +99,20 @@ class StandardErrors(Shown):
     dispersion: Any
     residual_freedom: Any
     fit: Fit
+    _covariance: Host | None = None  # where it is small, and was not asked for
+
+    def interval_at(self, X: Any, level: float = 0.95, offset: Any = None) -> tuple[Host, Host]:
+        """The low and high bounds of the predicted mean, each (rows[, outputs]).
+
+        That is the probability of `classes[1]` for logistic, and of each class for softmax. A new
+        row's own noise is not included.
+        """
+        covariance = self._covariance if self.covariance is None else self.covariance
+        if covariance is None:
+            raise ValueError(
+                "This needs the covariance. Pass keep_covariance=True to standard_errors."
+            )
+        return mean_interval(self.fit, covariance, X, offset, self._multiple(level))
 
     def interval(self, level: float = 0.95) -> Host:
         """(2, features[, outputs]): the coefficients, less and plus a multiple of their errors.
@@ -110,9 +125,12 @@ class StandardErrors(Shown):
         """(2[, outputs]): the same for the intercept."""
         return self._around(self.fit.intercept, self.intercept, level)
 
-    def _around(self, estimate: Any, error: Any, level: float) -> Host:
+    def _multiple(self, level: float) -> Any:
         tail, freedom = _tail(level), self.residual_freedom
-        reach = -error * (ndtri(tail) if freedom is None else stdtrit(freedom, tail))
+        return -(ndtri(tail) if freedom is None else stdtrit(freedom, tail))
+
+    def _around(self, estimate: Any, error: Any, level: float) -> Host:
+        reach = error * self._multiple(level)
         return np.array([estimate - reach, estimate + reach], np.result_type(estimate, error))
 
 

@@ -242,7 +242,7 @@ def test_a_sparse_frame_is_never_made_dense():
     [
         (pd.arrays.SparseArray([0, np.nan] * 25, fill_value=0), "row 1, column 'bad'"),
         (pd.arrays.SparseArray([1, np.nan] * 25), "row 1, column 'bad'"),
-        (["a", "b"] * 25, "column 'bad' holds String"),
+        (["1,5", "2"] * 25, "column 'bad' holds numbers with a mark"),
     ],
 )
 def test_a_bad_column_of_a_sparse_frame_is_named(column, message):

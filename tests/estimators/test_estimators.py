@@ -252,8 +252,8 @@ def test_frames_keep_their_names_and_errors_name_the_column(library):
     assert ours.score(frame, labels) == np.mean(ours.predict(frame) == y)
     with pytest.raises(ValueError, match="same order"):
         ours.predict(frame[NAMES[::-1]])
-    with pytest.raises(TypeError, match="column 'b'.*one-hot"):
-        ours.fit(library.DataFrame(columns | {"b": labels}), labels)
+    with pytest.raises(TypeError, match="column 'b'.*not numbers"):
+        ours.predict(library.DataFrame(columns | {"b": labels}))
 
 
 def test_a_masked_value_is_refused_and_not_unmasked():

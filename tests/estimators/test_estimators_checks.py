@@ -14,6 +14,7 @@ SMALL = {"lams": [0.5], "cv": 2}
         getattr(estimators, name)(**(SMALL if name.endswith("CV") else {}))
         for name in estimators.__all__
     ]
+    + [estimators.GLM(family="gamma")]
 )
 def test_the_estimators_pass_check_estimator(estimator, check):
     check(estimator)

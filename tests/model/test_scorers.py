@@ -320,8 +320,10 @@ def test_the_greatest_error_loses_only_the_rows_without_weight(metric):
 
 def test_a_name_of_probabilities_takes_rows_that_lack_a_class():
     X, y, model = fitted("softmax")
-    expected = metrics.d2_log_loss_score(y[y > 0], model.predict_proba(X[y > 0]), labels=[0, 1, 2])
-    assert model.result_.score(X[y > 0], y[y > 0], "d2_log_loss_score") == pytest.approx(expected)
+    expected = metrics.top_k_accuracy_score(
+        y[y > 0], model.predict_proba(X[y > 0]), labels=[0, 1, 2]
+    )
+    assert model.result_.score(X[y > 0], y[y > 0], "top_k_accuracy") == pytest.approx(expected)
 
 
 def test_a_scorer_of_an_error_that_is_not_negated_is_warned_of():

@@ -123,6 +123,13 @@ def test_a_version_3_table_model_predicts_the_known_answers():
     assert_allclose(terms.predict(rows), [6.5, 0.9], rtol=1e-6)
 
 
+def test_version_3_kernels_matrices_and_families_predict_the_known_answers():
+    assert_allclose(load(SAVED / "v3" / "fit_kernel.npz").predict([[1.5]]), 2.84067146)
+    fit = load(SAVED / "v3" / "fit_matrix.npz")  # A, whose one coefficient has P = 1
+    assert fit.family == jaxreg.NegativeBinomial(0.5)
+    assert_allclose(fit.predict([[1]]), np.exp(0.35702604 + 0.4520639), rtol=1e-6)
+
+
 def test_version_1_labels_have_their_types():
     model = version_1("fit_labels")
     assert repr(model.feature_names) == repr(NAMES)

@@ -83,6 +83,13 @@ def test_a_gap_gets_the_mean_and_a_feature(X):
 def test_a_gap_in_new_rows_gets_the_stored_mean_where_the_fit_had_none():
     fit = jaxreg.fit([[0], [1], [2], [3]], A, 2, missing="mean")
     assert_allclose(fit.predict([[np.nan], [4]]), [3, 5.5])
+    for gap in (
+        pd.DataFrame([None]),
+        pd.DataFrame([pd.NA]),
+        pd.DataFrame([pd.NA, 4]),
+        pl.DataFrame([[None]]),
+    ):
+        assert fit.predict(gap)[0] == pytest.approx(3)
 
 
 @each_library
@@ -134,7 +141,11 @@ def test_a_categorical_type_keeps_its_levels_whatever_they_look_like(column, lev
 
 def test_new_rows_need_not_have_the_categorical_type():
     fit = jaxreg.fit(pd.DataFrame({"month": pd.Categorical([10, 2, 10, 2])}), A, 2)
-    for rows in (pd.DataFrame({"month": [2.0, 10.0]}), pl.DataFrame({"month": [2, 10]})):
+    for rows in (
+        pd.DataFrame({"month": [2.0, 10.0]}),
+        pl.DataFrame({"month": [2, 10]}),
+        pl.DataFrame({"month": [2.0, 10.0]}),
+    ):
         assert_allclose(fit.predict(rows), [3.75, 2.25])
     with pytest.raises(TypeError, match="must be a data frame.*'month'"):
         fit.predict([[2]])
@@ -153,6 +164,8 @@ def test_new_rows_need_not_have_the_categorical_type():
         (["36 months", "1 month", "60 months"], "unit.*'36 months'"),
         (["1.5", "n/a", "3", "n/a", "n/a"], "'n/a'.*na_values"),
         (["1.5", "2", "3", "Total"], "'Total'.*drop its row"),
+        (["500 sq ft", "1,200 sq ft"], "unit"),
+        (["05JAN2021", "5. März 2021", "2021年1月5日", "21 days 00:00:00"], "dates"),
         (["007", "012"], "numbers as text.*'007'"),
         (["2024-01-05", "2024-02-11"], "dates.*'2024-01-05'"),
         (["05/01/2024 13:05", "11/02/24"], "dates"),
@@ -177,6 +190,8 @@ def test_text_that_is_no_category_is_refused_with_a_value_and_the_remedy(values,
         ["4th", "5th"],
         ["18-24", "25-34", "65+"],
         ["2B", "3B"],
+        ["2WD", "4WD"],
+        ["2021Q2", "2022Q2"],
         ["4WD", "FWD", "RWD"],
         ["Jan", "May", "None"],
         ["unknown", "n/a"],
@@ -244,7 +259,7 @@ def test_every_function_takes_a_table():
         assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", estimators.__all__)
+@pytest.mark.parametrize("name", [name for name in estimators.__all__ if "Kernel" not in name])
 def test_every_estimator_takes_a_table(name):
     y, given = sample("softmax")[1], {"lams": LAMS} if name.endswith("CV") else {}
     model = clone(getattr(estimators, name)(missing="mean", **given)).fit(TABLE, y)

@@ -47,6 +47,7 @@ def test_a_smooth_is_a_p_spline_that_is_straight_beyond_the_data(size, lam, stan
     fit = jaxreg.fit(AGE[:, None], y, lam, terms=[Smooth(0, size)], standardize=standardize)
     curve, inside = p_spline(AGE, y, lam, size), np.linspace(AGE.min(), AGE.max(), 50)
     assert fit.converged and len(fit.coef) == size - 1
+    jaxreg.standard_errors(fit, AGE[:, None], y, kind="model")  # warns of no lack of rank
     assert_allclose(fit.predict(inside[:, None]), curve(inside), atol=1e-6)
     for end, far in (AGE.min(), -30), (AGE.max(), 200):
         assert_allclose(fit.predict([[far]]), curve(end) + (far - end) * curve(end, 1), atol=1e-4)
@@ -110,8 +111,12 @@ def test_each_term_and_column_of_levels_gets_its_own_lam(family, route):
         tuned = jaxreg.tune_penalties(TABLE, y, family=family, terms=terms, cv=np.arange(60) % 3)
     assert list(tuned.lam_of) == ["(other)", "age", "kind", "zone", "zone:u"]
     assert tuned.converged and tuned.mean_loss < tuned.single_loss
-    factors = {key: tuned.lam_of.get(key, tuned.lams[0]) for key in tuned.best.contributions(TABLE)}
-    given = {"family": family, "terms": terms, "penalty_factor": factors, "cv": np.arange(60) % 3}
+    given = {
+        "family": family,
+        "terms": terms,
+        "penalty_factor": tuned.lam_of,
+        "cv": np.arange(60) % 3,
+    }
     again = jaxreg.cross_validate(TABLE, y, [1.0], **given)
     assert tuned.mean_loss == pytest.approx(again.mean_loss[0], rel=1e-5)
     total = sum(tuned.contributions(TABLE).values()) + tuned.best.intercept

@@ -49,11 +49,16 @@ def coded(column: nw.Series[Any]) -> Coded:
         found = native.dictionary_encode().unify_dictionaries().combine_chunks()
         codes = found.indices.cast("int64").fill_null(-1).to_numpy()
         return Coded(found.dictionary.to_pylist(), codes, declared)
+    if column.dtype.is_float():
+        values = column.to_numpy()
+        labels = np.unique(values[~np.isnan(values)])
+        return Coded(
+            labels.tolist(), np.where(np.isnan(values), -1, labels.searchsorted(values)), False
+        )
     if column.dtype == nw.Enum:
         labels, column = list(column.dtype.categories), column.cast(nw.String)  # type: ignore[attr-defined]
     else:  # The order of a polars Categorical is that of its text.
         column = column.cast(nw.String) if declared else column
-        column = column.fill_nan(None) if column.dtype.is_float() else column
         labels = column.drop_nulls().unique(maintain_order=True).to_list()
         labels = sorted(labels) if declared else labels
     if not labels:

@@ -72,7 +72,10 @@ class Encoding:
 
     def groups(self) -> list[Any]:
         """(features,): the default labels for tuning."""
-        return [str(p.label) if p.tuned else OTHER for p in self.parts for _ in range(p.width)]
+        own = {part.label for part in self.parts if part.tuned}
+        return [
+            str(p.label) if p.label in own else OTHER for p in self.parts for _ in range(p.width)
+        ]
 
     def place_of(self, what: str, column: Any) -> int:
         return place_of(what, column, [column.name for column in self.columns])
@@ -80,8 +83,13 @@ class Encoding:
     def label_of(self, what: str, key: Any) -> Any:
         """From a label, a term, or the name or number of a column, which a term may have taken."""
         if not isinstance(key, Smooth | Interaction | Polynomial):
-            if any(key == part.label for part in self.parts):
+            labels = list(dict.fromkeys(part.label for part in self.parts))
+            if key in labels:
                 return key
+            if isinstance(key, str) and key not in (column.name for column in self.columns):
+                raise ValueError(
+                    f"{what} names {key!r}, but X's columns and terms are {listed(labels, 12)}."
+                )
             j = self.place_of(what, key)
             return next(part.label for part in self.parts if j in part.columns)
         columns = [self.place_of(what, column) for column in key.columns]
@@ -109,10 +117,12 @@ class Encoding:
             value = dict(
                 zip((c.name for c in self.columns), np.asarray(value).tolist(), strict=True)
             )
-        found, pairs = (
-            [default] * self.width,
-            zip(self.features_of(what, value), value.values(), strict=True),
-        )
+        found = [default] * self.width
+        if OTHER in value:  # As in `Tuning.lam_of`, whose keys are those of `groups`.
+            labels = {str(part.label): part.label for part in self.parts}
+            found = [value[OTHER] if group == OTHER else default for group in self.groups()]
+            value = {labels.get(key, key): own for key, own in value.items() if key != OTHER}
+        pairs = zip(self.features_of(what, value), value.values(), strict=True)
         # A single feature's value overrides its column's.
         for span, own in sorted(pairs, key=lambda pair: -len(pair[0])):
             found[span.start : span.stop] = [own] * len(span)
@@ -126,7 +136,9 @@ class Encoding:
         else:
             X = X if given is not None else in_memory(X)
             if X.shape[1] != len(names):
-                raise ValueError(f"X has {X.shape[1]} columns, but the fit has {len(names)}.")
+                raise ValueError(
+                    f"X has {X.shape[1]} columns, but the fit has {len(names)}. Pass the raw rows."
+                )
             names = given or names
         if not X.shape[0]:
             raise ValueError(f"X has no rows: its shape is {X.shape}.")

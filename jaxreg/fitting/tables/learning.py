@@ -49,6 +49,11 @@ def encoded(
     fitted = [_fitted(term, columns, values, collect) for term in terms]
     _refuse_repeats(terms, fitted, own)
     encoding, m = Encoding(columns, fitted, names is not None), X.shape[0]
+    for part in encoding.parts:
+        if len(part.columns) > 1 and part.label in own:
+            raise ValueError(
+                f"X has a column {part.label!r}, which is also a term's name. Rename it."
+            )
     size = m * (8 * encoding.width if encoding.dense else ENTRY * encoding.entries)
     size, what = size + FEATURE * encoding.width, f"Making {encoding.width:,} features of X"
     widest = max(part.entries for part in encoding.parts)

@@ -13,17 +13,18 @@ _CURRENCY = r"[$€£¥₹₩₽¢]|(?:USD|EUR|GBP|CHF|R\$|US\$)"
 _DIGITS = r"(?:\d+(?:[.,'’ _  ]\d+)*\.?|[.,]\d+)(?:[eE][-+]?\d+)?"
 # With a sign, a currency or accountants' brackets, and then perhaps a unit.
 NUMBER = re.compile(
-    rf"[-+−(<>~]?\s*(?:{_CURRENCY})?\s*[-+−]?{_DIGITS}[-)]?\s*(?P<unit>[^\d\s][^\s]{{0,11}})?"
+    rf"[-+−(<>~]?\s*(?:{_CURRENCY})?\s*[-+−]?{_DIGITS}[-)]?\s*(?P<unit>[^\d\s]\D{{0,11}}[23]?)?"
 )
 UNITS = re.compile(
     rf"|%|‰|°[CF]?|{_CURRENCY}|[KM]|[kmcµ]?[glms]|lbs?|oz|ft|in|mi|h|min|[KkMGT]B|[km]?Wh?|bn|k"
 )
 # After a number these make a code, as in "2nd", "4B", "65+" or "18-24".
-CODES = re.compile(r"st|nd|rd|th|[A-Z]|[-+–_/].*")
+CODES = re.compile(r"st|nd|rd|th|[A-Z]{1,2}\d?|[-+–_/].*")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _TIME = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?\s*(?:[ap]m)?\s*(?:z|utc|[-+]\d\d:?\d\d)?"
 DATE = re.compile(
     rf"(?:[a-z]{{3,9}},? )?(?:\d{{4}}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:\d\d){{1,2}}"
+    rf"|\d\d?\.? ?[^\W\d]{{3,9}}\.? ?(?:19|20)\d\d|\d{{4}}年\d\d?月\d\d?日|\d+ days?(?= \d)"
     rf"|(?:19|20)\d\d-(?:0\d|1[012])|(?:\d\d?(?:st|nd|rd|th|\.)?[- ])?{_MONTH}"
     rf"(?:[- ]\d\d?(?:st|nd|rd|th)?,?)?[- ](?:\d\d){{1,2}})(?:[t ,]+{_TIME})?|{_TIME}",
     re.IGNORECASE,

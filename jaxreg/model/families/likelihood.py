@@ -18,12 +18,19 @@ def identity(eta: Array) -> Array:
     return eta
 
 
+def x_log_x(x: Tensor) -> Tensor:
+    xp = namespace(x)
+    return x * xp.log(xp.where(x > 0, x, 1))
+
+
 class Domain(NamedTuple):
     """The values of y that a family takes. The pure functions allow a half beyond each end."""
 
     words: str = "finite numbers"
     low: float = -np.inf
     high: float = np.inf
+    excludes_low: bool = False
+    instead: str = ""  # what to do with a y outside it
 
 
 class Measure(NamedTuple):
@@ -45,6 +52,11 @@ class Weights(NamedTuple):
         own = weighted_sum(values, self.weight), self.weight.sum(axis=-1)
         total, weight = self.hosts.sum(own)
         return total / weight
+
+    def log_mean(self, values: Tensor, exponent: Tensor) -> Tensor:
+        """log mean(values · exp(exponent)), which does not overflow."""
+        xp, top = namespace(exponent, self.weight), self.max(exponent)
+        return xp.log(self.mean(values * xp.exp(exponent - top[:, None]))) + top
 
     def max(self, values: Tensor) -> Tensor:
         xp = namespace(values, self.weight)
@@ -73,6 +85,7 @@ class Likelihood:
     max_curvature: float | None = None
     # Where that has no bound: the curvature at a row whose mean is this.
     curvature_at: Callable[[Tensor], Tensor] = field(default=np.ones_like, compare=False)
+    dispersed: bool = False  # whether the variance has an unknown factor
     classifies: bool = False
     # Whether one loss couples the classes. A row's Hessian is then diag(mean) − mean·meanᵀ.
     joint: bool = False

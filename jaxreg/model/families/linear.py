@@ -13,5 +13,12 @@ def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
 
 
 LINEAR = Likelihood(
-    "linear", loss, identity, start, Measure("squared error", scale=2), rate=0, max_curvature=1
+    "linear",
+    loss,
+    identity,
+    start,
+    Measure("squared error", scale=2),
+    rate=0,
+    max_curvature=1,
+    dispersed=True,
 )

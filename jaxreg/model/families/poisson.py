@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, Weights, identity
+from jaxreg.model.families.likelihood import Domain, Likelihood, Measure, Weights, identity, x_log_x
 from jaxreg.runtime.arrays import Tensor, namespace
 
 
@@ -16,14 +16,13 @@ def mean(eta: Tensor) -> Tensor:
 
 
 def saturated(y: Tensor) -> Tensor:
-    xp = namespace(y)
-    return y - y * xp.log(xp.where(y > 0, y, 1))
+    return y - x_log_x(y)
 
 
 def start(y: Tensor, rows: Weights, offset: Tensor) -> Tensor:
-    xp, top = namespace(y, rows.weight, offset), rows.max(offset[:, 0])[:, None]
-    exposure = rows.mean(xp.exp(offset[:, 0] - top))
-    return (xp.log(rows.mean(y) / exposure)[:, None] - top)[None]
+    return (namespace(y, rows.weight).log(rows.mean(y)) - rows.log_mean(1, offset[:, 0]))[
+        None, :, None
+    ]
 
 
 POISSON = Likelihood(
@@ -32,7 +31,7 @@ POISSON = Likelihood(
     mean,
     start,
     Measure("deviance", 2, saturated, "neg_mean_poisson_deviance"),
-    Domain("counts of at least 0", 0),
+    Domain("counts of at least 0", 0, instead="For any numbers, use family='linear'."),
     rate=1,
     curvature_at=identity,
 )

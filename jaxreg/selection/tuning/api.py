@@ -10,7 +10,8 @@ from jaxreg.fitting.assembly import SweepBuilder
 from jaxreg.fitting.engine import causes, warn_deficient
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
 from jaxreg.fitting.options import Options, fitting_function
-from jaxreg.fitting.problem import Problem, prepare
+from jaxreg.fitting.preparation import prepared, refuse_kernel
+from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit, holds, plain
 from jaxreg.runtime.arrays import Host, slices
 from jaxreg.selection.choice import check_losses, choose
@@ -61,8 +62,9 @@ def tune_penalties(
     >>> tuned.feature_groups.tolist(), bool(tuned.lams[0] > 100 * tuned.lams[1])
     (['noise', 'signal'], True)
     """
-    problem = prepare(X, y, options)
-    labels, membership = read_groups(feature_groups, problem.setup)
+    refuse_kernel("tune_penalties", options.get("kernel"))
+    problem = prepared(X, y, options)
+    labels, membership = read_groups(feature_groups, problem.remembered)
     validation = Validation(problem, cv, groups, seed)
     bands = Bands(problem, membership)
     _warn_optimistic(validation, len(labels))
@@ -198,7 +200,9 @@ def _best(problem: Problem, final: Refit, lams: Host) -> Fit:
     """`lams` is (features[, targets])."""
     many, n = problem.response.many, len(lams)
     outputs = (-1,) if many or problem.likelihood.joint else ()
-    setup = problem.remembered._replace(penalty_factor=(lams.T * problem.setup.penalty_factor).T)
+    setup = problem.remembered._replace(
+        penalty_factor=(lams.T * problem.remembered.penalty_factor).T
+    )
     found = final.status == Status.CONVERGED, final.n_iter, final.status
     converged, n_iter, status = (x if many else plain(x[0]) for x in found)
     coef = problem.for_all_classes(final.coef, 0, axis=1).reshape(-1, n).T.reshape(n, *outputs)

@@ -10,6 +10,7 @@ from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.grid import typical_curvature
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Setup
+from jaxreg.fitting.rotation import linked
 from jaxreg.fitting.tables.encoding import OTHER, Encoding
 from jaxreg.runtime.arrays import Host
 
@@ -44,7 +45,15 @@ def read_groups(feature_groups: Any, setup: Setup) -> tuple[Host, Host]:
                 f"feature_groups puts column {column if names is None else repr(names[column])} "
                 "in no group. Every column needs one."
             )
-    return inputs.as_labels("feature_groups", labels, n)
+    distinct, membership = inputs.as_labels("feature_groups", labels, n)
+    if setup.penalty_matrix is not None:
+        blocks = linked(setup.penalty_matrix)
+        if len({*zip(blocks, membership, strict=True)}) > blocks.max() + 1:
+            raise ValueError(
+                "penalty_matrix links features of different groups, so they cannot have their own "
+                "λ. Give it one block for each group, as by scipy.sparse.block_diag."
+            )
+    return distinct, membership
 
 
 def _is_collection(value: Any) -> bool:

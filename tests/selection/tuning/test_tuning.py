@@ -159,10 +159,10 @@ def test_sparse_data_gives_what_dense_data_does():
     assert_reports_the_truth(jaxreg.tune_penalties(sparse.csr_array(X), y, bands, cv=FOLDS), X, y)
 
 
-def test_a_budget_too_small_for_a_gram_matrix_is_refused():
-    X, y, bands = make_bands("linear", 400, 300)
-    with pytest.raises(ValueError, match="tune_penalties factorises X.* Raise memory="):
-        jaxreg.tune_penalties(X, y, bands, memory=2e6)
+def test_a_budget_too_small_for_a_gram_matrix_gives_the_same_loss():
+    X, y, bands = make_bands("linear", 400, 150)
+    small, ample = (jaxreg.tune_penalties(X, y, bands, cv=2, memory=size) for size in (2e6, None))
+    assert small.converged and small.mean_loss == pytest.approx(ample.mean_loss, rel=1e-4)
 
 
 def test_free_constant_and_collinear_groups_keep_the_single_lambda():

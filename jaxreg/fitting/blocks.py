@@ -1,0 +1,65 @@
+"""Every fold of kernel ridge from the one decomposition of all the rows.
+
+With S the matrix that maps y to the residuals, a fold's held-out residuals are its block of S,
+inverted, times its part of S·y. The fold's fit is that of all the rows, once the held-out y have
+been replaced by their predictions.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import linalg
+
+from jaxreg.data.dense import outer
+from jaxreg.data.folds import Folds, all_rows
+from jaxreg.fitting.linear import ClosedForm
+from jaxreg.fitting.paths import Accuracy, Path, Piece, RidgePath
+from jaxreg.fitting.problem import Problem
+from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.threads import side_by_side
+
+
+class ByBlocks:
+    """For folds that each train on all that they do not hold out."""
+
+    def __init__(self, problem: Problem, folds: Folds) -> None:
+        self.problem, self.folds = problem, folds
+        self.whole = ClosedForm(problem, all_rows(problem.rows))
+        self.floor, self.retracts = self.whole.floor, self.whole.retracts
+        self.pace = 2, 4  # Each λ costs a factorisation for each fold.
+
+    def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
+        problem = self.problem
+        for piece in self.whole.solve(lams, range(1), accuracy):
+            for k in folds:
+                rows = np.flatnonzero((self.folds.pair(k)[0] == 0) & (problem.weight > 0))
+                if not len(rows):
+                    yield piece._replace(fold=k)
+                    continue
+                most = problem.room_for(4 * problem.rows * piece.status.shape[1], 1 / 2)
+                for part in batches(len(piece.lams), most):
+                    path = self._without(rows, piece.path, part)
+                    status, n_iter = piece.status[part], piece.n_iter[part]
+                    yield Piece(k, piece.lams[part], piece.targets, path, status, n_iter, False)
+
+    def _without(self, rows: Host, path: Path, part: slice) -> Path:
+        assert isinstance(path, RidgePath)
+        axes, count = path.frame, len(path.coords)
+        # These rows of an orthogonal matrix, whose columns are the axes.
+        own = axes.take(rows) * np.sqrt(self.problem.weight[rows, None] / axes.fit)
+        lams = np.broadcast_to(path.lams[part], (part.stop - part.start, count))
+        coords = np.empty((*lams.shape, 1, len(axes.fit)))
+
+        def one(task: tuple[int, float]) -> None:
+            i, lam = task
+            # At λ = 0 only the ratios matter, so any λ too small to change the fit will do.
+            ridge = max(lam, 1e-40 * axes.fit[0] / axes.penalty.max()) * axes.penalty
+            left, cross = ridge / (axes.fit + ridge), path.coords[lams[i] == lam]
+            block = outer(own * np.sqrt(left))
+            factor = linalg.lapack.dpotrf(block.T, overwrite_a=1, clean=0)[0]
+            residuals = linalg.lapack.dpotrs(factor, own @ (cross * left).T)[0]
+            coords[i, lams[i] == lam, 0] = (cross - residuals.T @ own) / (axes.fit + ridge)
+
+        tasks = [(i, lam) for i, row in enumerate(lams) for lam in np.unique(row)]
+        side_by_side(one, tasks, axes.layout.threads)
+        return Path(axes, coords, path.shift)
