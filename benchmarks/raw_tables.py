@@ -6,15 +6,9 @@ The tables are in the folder `real` of JAXREG_DATA. Integer codes are cast to ca
 the file and the imports are not timed, and encoding is.
 """
 
-import argparse
 import json
 import os
-import re
-import subprocess
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from importlib.util import find_spec
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import jaxreg
-from benchmarks import machine
+from benchmarks import first_calls
 from benchmarks.datasets import DATA_VARIABLE
 
 FOLDS = 5
@@ -87,10 +81,6 @@ def pipeline_gap(job: Job, fit: jaxreg.Fit) -> float:
     return float(np.abs(eta - fit.decision_function(job.X)).max())
 
 
-# Each does the timed work, and gives what works out its held-out loss afterwards.
-Contestant = Callable[[Job], Callable[[], float]]
-
-
 def loss_at(job: Job, lam: float) -> Callable[[], float]:
     given = {"cv": job.folds, "refit": False, **job.options}
     return lambda: jaxreg.cross_validate(job.X, job.y, [lam], **given).mean_loss[0]
@@ -126,6 +116,10 @@ def nested_smooth(job: Job) -> Callable[[], float]:
     return lambda: float(np.mean(errors))
 
 
+def mgcv(job: Job) -> Callable[[], float]:
+    return lambda: json.loads(MGCV.read_text())["REML"]
+
+
 def scikit_learn(job: Job) -> Callable[[], float]:
     model = linear_model.LogisticRegressionCV(
         l1_ratios=(0.0,),
@@ -155,7 +149,7 @@ def glum(job: Job) -> Callable[[], float]:
     return loss_at(job, model.alpha_ * rows)
 
 
-CONTESTANTS: dict[str, dict[str, Contestant]] = {
+CONTESTANTS: dict[str, dict[str, first_calls.Contestant]] = {
     "flights": {"jaxreg": from_table, "scikit-learn, every core": scikit_learn, "glum": glum},
     "insteval": {
         "jaxreg": from_table,
@@ -164,54 +158,19 @@ CONTESTANTS: dict[str, dict[str, Contestant]] = {
     },
     "ames": {"jaxreg": from_table},
     "credit": {"jaxreg": from_table},
-    "mcycle": {"jaxreg, five searches": nested_smooth},
+    "mcycle": {"jaxreg, five searches": nested_smooth, "mgcv, as stored": mgcv},
 }
 
 
-def run_one(name: str, label: str) -> dict[str, float]:
-    job, contestant = load(name), CONTESTANTS[name][label]
-    if contestant is from_sparse:
-        job = job._replace(X=encoder(job).fit_transform(job.X))
-    if contestant is glum:
-        __import__("glum")
-    start = time.perf_counter()
-    loss = contestant(job)
-    seconds, status = time.perf_counter() - start, Path("/proc/self/status")
-    peak = re.search(r"VmHWM:\s+(\d+)", status.read_text() if status.exists() else "")
-    return {"seconds": seconds, "bytes": 1024 * float(peak[1]) if peak else np.nan, "loss": loss()}
-
-
-def table(names: Sequence[str]) -> Iterator[str]:
-    host = machine.describe()
-    yield f"On {host['cores']} cores of {host['cpu']}.\n"
-    yield "| Table | Call | Seconds | Peak memory | Held-out loss |"
-    yield "| --- | --- | ---: | ---: | ---: |"
-    for name in names:
-        for label, contestant in CONTESTANTS[name].items():
-            if contestant is glum and not find_spec("glum"):
-                continue
-            command = [sys.executable, "-m", __spec__.name, "--one", name, label]
-            found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-            cells = f"{found['seconds']:.3g} | {found['bytes'] / 1e9:.2f} GB | {found['loss']:.5g}"
-            yield f"| `{name}` | {label} | {cells} |"
-        if name == "mcycle":
-            stored = json.loads(MGCV.read_text())
-            yield f"| `{name}` | mgcv {stored['mgcv']}, by REML | | | {stored['REML']:.5g} |"
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sets", nargs="+", default=list(CONTESTANTS), choices=CONTESTANTS)
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
-    given = parser.parse_args(arguments)
-    if not os.environ.get(DATA_VARIABLE):
-        print(f"Skipped: set {DATA_VARIABLE} to the folder of reference data.")
-    elif given.one:
-        print(json.dumps(run_one(*given.one)))
-    else:
-        for line in table(given.sets):
-            print(line, flush=True)
+def prepared(name: str, label: str) -> Job:
+    job = load(name)
+    if CONTESTANTS[name][label] is from_sparse:
+        return job._replace(X=encoder(job).fit_transform(job.X))
+    return job
 
 
 if __name__ == "__main__":
-    main()
+    if os.environ.get(DATA_VARIABLE):
+        first_calls.main(__spec__.name, CONTESTANTS, prepared)
+    else:
+        print(f"Skipped: set {DATA_VARIABLE} to the folder of reference data.")

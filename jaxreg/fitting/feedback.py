@@ -34,7 +34,9 @@ def listed(items: Iterable[Any], most: int = 5) -> str:
 
 
 @contextmanager
-def progress_bar(total: int, progress: bool | None) -> Iterator[Callable[..., None]]:
+def progress_bar(
+    total: int, progress: bool | None, unit: str = "fit"
+) -> Iterator[Callable[..., None]]:
     """Gives a function that counts so many more fits as done, by default none.
 
     By default the bar appears after two seconds, in a terminal or a notebook but not a log. It is
@@ -50,7 +52,7 @@ def progress_bar(total: int, progress: bool | None) -> Iterator[Callable[..., No
         if threading.current_thread() is not caller or hidden or time.monotonic() < due:
             return
         if bar is None:
-            options = {"unit": "fit", "desc": "jaxreg", "leave": False, "miniters": 0}
+            options = {"unit": unit, "desc": "jaxreg", "leave": False, "miniters": 0}
             bar = tqdm(total=total, initial=min(done, total), disable=hidden, **options)
         bar.update(min(done, total) - bar.n)
 

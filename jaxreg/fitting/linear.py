@@ -25,7 +25,7 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.spectra import Spectra
 from jaxreg.linalg.moments import Moments, moments
 from jaxreg.linalg.refinement import refine
-from jaxreg.linalg.spectral import Axes, Spectrum, squared_errors
+from jaxreg.linalg.spectral import Axes, Spectrum, error_curve, squared_errors
 from jaxreg.runtime.arrays import EPS, Host, add_trees, as_slice, batches
 from jaxreg.solvers.status import Status
 
@@ -33,6 +33,8 @@ from jaxreg.solvers.status import Status
 MOST_CELLS = 32
 # Refinement in a Gram matrix's axes needs them to be at least this exact.
 REFINABLE = 1e-3
+# The partial fractions of a pair of axes cost as much as so many products.
+PER_PAIR = 1000
 
 
 class Targets:
@@ -100,6 +102,7 @@ class _Fold:
     careful: Spectrum | None = None
     part: slice | None = None
     trained: Any = None
+    curve: Any = None  # for wide data, their held-out loss by λ, and that of 0
 
 
 class ClosedForm:
@@ -108,8 +111,10 @@ class ClosedForm:
         self.spectra, width = Spectra(problem), min(problem.design.shape)
         self.room = (problem.room_for(width**2, 1 / 2) + problem.budget.spare_squares) / 2
         self.by_cells = not problem.wide and folds.size <= min(2 * self.room, MOST_CELLS)
-        copies = 10 + 2 * min(folds.size, MOST_CELLS)
-        self.parts = batches(problem.targets, problem.room_for(width * copies + 2048))
+        copies = 10 + (2 + problem.wide) * min(folds.size, MOST_CELLS)
+        # There are no Hessians to keep. Their room spares a search from summing its targets again.
+        share = 1 + min(problem.budget.matrices / problem.scratch, 1) * problem.wide
+        self.parts = batches(problem.targets, problem.room_for(width * copies + 2048, share))
         self.kept: dict[int, _Fold] = {}
         self.sums: FoldMoments | None = None
         self.least = np.inf
@@ -149,7 +154,7 @@ class ClosedForm:
         for k in folds:
             fold = found[k]
             if k in stale and fold.fast:
-                fold.part, self.least = part, min(self.least, fold.fast.floor())
+                fold.part, fold.curve, self.least = part, None, min(self.least, fold.fast.floor())
                 if (own := trained[k]) is None:
                     fold.trained = sums.targets.moments(fold.fast, problem.weight * train[k], False)
                 else:
@@ -179,7 +184,7 @@ class ClosedForm:
             sound = self._resolved(fold, lams, accuracy)
             if sound.any():
                 found = piece(sound, fold.fast, fold.trained.cross)
-                yield found._replace(loss=self._loss(sums, found.path, test))
+                yield found._replace(loss=self._loss(sums, fold, found.path, test))
             rough = ~sound & (fold.fast.inexact(lams) <= REFINABLE).all(axis=1)
             if rough.any() and isinstance(fold.fast, Spectrum):
                 yield from _refined(piece(rough, fold.fast, fold.trained.cross), targets, weight)
@@ -206,15 +211,25 @@ class ClosedForm:
             sound[open_] = (fold.fast.errors(coords, lams[open_], squares, True) <= tol).all(axis=1)
         return sound
 
-    def _loss(self, sums: FoldMoments, path: Any, test: Host) -> Host | None:
+    def _loss(self, sums: FoldMoments, fold: _Fold, path: Any, test: Host) -> Host | None:
         """From the held-out rows' moments. That is a difference of large sums, which may cancel."""
-        if self.problem.wide or not self.scored or path.lams.shape[1] > 1:
+        if not self.scored or path.lams.shape[1] > 1:
             return None
         if not (total := self.problem.hosts.sum(self.problem.weight @ test)):
             return None
-        tested = sums.over(test)
-        found = squared_errors(path.frame, path.coords, path.lams[:, 0], tested)
-        sound = np.all(found >= CANCELLATION * tested.squares)
+        axes, coords, lams = path.frame, path.coords, path.lams[:, 0]
+        if not self.problem.wide:
+            tested = sums.over(test)
+            found, squares = squared_errors(axes, coords, lams, tested), tested.squares
+        else:
+            if fold.curve is None:
+                rows, width = self.problem.hosts.total(test > 0), axes.shape[1]
+                if len(coords) * (len(lams) * rows - width) < width * (rows + PER_PAIR):
+                    return None  # The predictions themselves are cheaper.
+                tested = sums.targets.moments(axes, self.problem.weight * test)
+                fold.curve = error_curve(axes, coords, tested), tested.squares
+            found, squares = fold.curve[0](lams), fold.curve[1]
+        sound = np.all(found >= CANCELLATION * squares)
         return found / total if sound else None
 
 

@@ -71,10 +71,10 @@ class Problem:
         return Design(source, self.weight, setup.fit_intercept, setup.feature_names, self.rotation)
 
     @contextmanager
-    def tracking(self, fits: int) -> Iterator[None]:
+    def tracking(self, fits: int, unit: str = "fit") -> Iterator[None]:
         """Show the progress of about so many fits."""
         before = self.tick
-        with progress_bar(fits, self.progress) as self.tick:
+        with progress_bar(fits, self.progress, unit) as self.tick:
             yield
         self.tick = before
 
@@ -205,7 +205,7 @@ class Problem:
         """The numbers that a pass of so many lanes holds per row. The host takes few at a time."""
         return int(lanes * self.columns) if self.design.layout.mesh else 0
 
-    def only(self, targets: slice) -> "Problem":
+    def only(self, targets: slice | Host) -> "Problem":
         """The same problem for some of its targets."""
         part = copy.copy(self)
         part.response = self.response._replace(

@@ -91,7 +91,7 @@ def holds(dtype: Any, coef: Host, axis: int) -> bool:
     """Whether each vector of coefficients along this axis is within the dtype's range."""
     if dtype == coef.dtype:
         return True
-    size, limits = np.abs(coef).max(axis=axis), np.finfo(dtype)
+    size, limits = np.maximum(coef.max(axis=axis), -coef.min(axis=axis)), np.finfo(dtype)
     return not np.any((size > limits.max) | ((size > 0) & (size < limits.tiny / limits.eps)))
 
 

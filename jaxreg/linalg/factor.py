@@ -7,7 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import get_lapack_funcs
 
+from jaxreg.data.dense import outer
 from jaxreg.runtime.arrays import ROUNDING, Tensor, matmul, namespace, on_host
+
+# The smallest halves that repay their products.
+HALVED = 48
 
 
 class Inverse(NamedTuple):
@@ -74,6 +78,47 @@ def _inverse_root(unit: Tensor) -> Tensor:
         if potrf(matrix.T, lower=0, overwrite_a=1)[1] or trtri(matrix.T, overwrite_c=1)[1]:
             matrix[:] = np.nan
     return unit
+
+
+def shifted_inverse(matrix: Tensor) -> Tensor:
+    """(M + I)⁻¹ itself, or NaN, for a semi-definite M.
+
+    The host goes by halves, in NumPy's products, since SciPy's LAPACK would hold the GIL.
+    """
+    if not on_host(matrix):
+        return outer(Inverse.of(matrix, jnp.ones(len(matrix), matrix.dtype)).whitening.T)
+    matrix = matrix.copy()
+    matrix.flat[:: len(matrix) + 1] += 1
+    _to_inverse_root(matrix)
+    _to_square(matrix)
+    return matrix
+
+
+def _to_inverse_root(matrix: Tensor) -> None:
+    """From the lower triangle of H to the lower triangular W, with WᵀW = H⁻¹."""
+    if (half := len(matrix) // 2) < HALVED:
+        matrix[:] = Inverse.of(matrix, np.zeros(len(matrix), matrix.dtype)).whitening
+        return
+    first, below, last = matrix[:half, :half], matrix[half:, :half], matrix[half:, half:]
+    _to_inverse_root(first)
+    lower = below @ first.T
+    last -= lower @ lower.T
+    _to_inverse_root(last)
+    np.matmul(-last, lower @ first, out=below)
+    matrix[:half, half:] = 0
+
+
+def _to_square(root: Tensor) -> None:
+    """From a lower triangular W to WᵀW."""
+    if (half := len(root) // 2) < HALVED:
+        root[:] = root.T @ root
+        return
+    first, below, last = root[:half, :half], root[half:, :half], root[half:, half:]
+    _to_square(first)
+    first += below.T @ below
+    below[:] = last.T @ below
+    root[:half, half:] = below.T
+    _to_square(last)
 
 
 def _column_squares(root: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ With VᵀAᵀWAV = diag(fit) and VᵀFV = diag(penalty), ridge regression is
 for wide data, and `orthogonal` where either of them would lose too many digits.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -177,24 +178,30 @@ def middle(gram: Host, factor: Host) -> float:
 
 
 def squared_errors(axes: Spectrum, coords: Host, lams: Host, held_out: Any) -> Host:
-    """(λ, targets): Σ w·(y − Aθ)² from the held-out rows' moments, at almost no cost per λ.
+    """(λ, targets): Σ w·(y − Aθ)² from the held-out rows' moments. A few θ are simply formed."""
+    (gram, cross, squares), basis = held_out, axes.basis
+    if len(lams) * len(coords) <= 2 * len(gram):
+        theta = axes.lift(coords / axes.curvature(lams)[:, None])
+        bent = (theta.reshape(-1, len(gram)) @ gram).reshape(theta.shape)
+        return squares + np.vecdot(theta, bent - 2 * cross)
+    return error_curve(axes, coords, (basis.T @ (gram @ basis), cross @ basis, squares))(lams)
+
+
+def error_curve(axes: Axes, coords: Host, held_out: Any) -> Callable[[Host], Host]:
+    """The same from moments in the axes, as a function that costs almost nothing per λ.
 
     With dᵢ = 1/(fitᵢ + λ·penaltyᵢ), the quadratic term is Σᵢⱼ cᵢdᵢ·Mᵢⱼ·cⱼdⱼ. Partial fractions
     split each dᵢdⱼ into a multiple of dᵢ plus a multiple of dⱼ, so the sum over j is taken once for
     all λ. Where two axes nearly coincide that would cancel, and dᵢdⱼ ≈ (dᵢ² + dⱼ²)/2 serves
-    instead. Either way the relative error is below ε^⅔. A few solutions are simply formed.
+    instead. Either way the relative error is below ε^⅔.
     """
-    (gram, cross, squares), basis, d = held_out, axes.basis, 1 / axes.curvature(lams)
-    if len(lams) * len(coords) <= 2 * len(gram):
-        theta = axes.lift(coords * d[:, None])
-        bent = (theta.reshape(-1, len(gram)) @ gram).reshape(theta.shape)
-        return squares + np.vecdot(theta, bent - 2 * cross)
-    overlap, mixed = basis.T @ (gram @ basis), axes.penalty[:, None] * axes.fit
+    (overlap, cross, squares), mixed = held_out, axes.penalty[:, None] * axes.fit
     gap = mixed - mixed.T
     near = np.abs(gap) <= EPS ** (1 / 3) * (mixed + mixed.T) / 2
     far = np.where(near, 0, overlap * axes.penalty[:, None] / np.where(near, 1, gap))
-    first = 2 * coords * (coords @ far.T - cross @ basis)
+    first = 2 * coords * (coords @ far.T - cross)
     tied = np.flatnonzero(near.sum(axis=1) > 1)
     second = coords * np.diagonal(overlap)
     second[:, tied] = coords[:, tied] @ (near * overlap)[np.ix_(tied, tied)]
-    return squares + d @ first.T + d**2 @ (coords * second).T
+    second *= coords
+    return lambda lams: squares + (d := 1 / axes.curvature(lams)) @ first.T + d**2 @ second.T

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array, issparse
 from jaxreg.model.families import WITH_PARAMETERS, Family
 from jaxreg.runtime.encoding import Decoder, Encoder
 from jaxreg.runtime.programs import float64
+from jaxreg.selection.tuning.result import GroupFactors
 from jaxreg.storage.records import RECORDS, UPGRADES, VERSION
 
 _TAGS = {record.cls: tag for tag, record in RECORDS.items()}
@@ -35,6 +36,8 @@ class ResultEncoder(Encoder):
                 return {
                     "named_family": self.encode([name, *map(float, vars(value).values())], place)
                 }
+        if isinstance(value, GroupFactors):
+            return self.encode(np.asarray(value), place)
         if issparse(value):
             return {
                 "csr": self.encode(

@@ -1,28 +1,27 @@
 """`tune_penalties`: one λ per group of features, by the gradient of the held-out loss."""
 
-from collections.abc import Iterator
+import copy
 from typing import Any, Unpack
 
 import numpy as np
 
-from jaxreg.data.passes import Data
+from jaxreg.data.folds import all_rows
 from jaxreg.fitting.assembly import SweepBuilder
-from jaxreg.fitting.engine import causes, warn_deficient
+from jaxreg.fitting.engine import causes, solver_for, warn_deficient
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
+from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import Options, fitting_function
+from jaxreg.fitting.paths import Accuracy
 from jaxreg.fitting.preparation import prepared, refuse_kernel
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit, holds, plain
-from jaxreg.runtime.arrays import Host, slices
+from jaxreg.runtime.arrays import Host
 from jaxreg.selection.choice import check_losses, choose
-from jaxreg.selection.leave_one_out import left_out_rows, single_rows
 from jaxreg.selection.search import search as search_grid
-from jaxreg.selection.tuning.general import Refitting
 from jaxreg.selection.tuning.groups import Bands, read_groups
-from jaxreg.selection.tuning.linear import BandedRidge, Refit, targets_that_fit
-from jaxreg.selection.tuning.result import Tuning
-from jaxreg.selection.tuning.search import Found, Objective, search
-from jaxreg.selection.tuning.wide import KernelRidge, Kernels
+from jaxreg.selection.tuning.linear import Refit
+from jaxreg.selection.tuning.result import GroupFactors, Tuning
+from jaxreg.selection.tuning.routes import Routes
 from jaxreg.selection.validation import Validation
 from jaxreg.solvers.lanes import FAR
 from jaxreg.solvers.status import Status
@@ -45,7 +44,8 @@ def tune_penalties(
     """Choose one λ per group of features, and per target, by the held-out loss.
 
     The search starts at `cross_validate`'s best single λ and follows the loss's gradient in log λ
-    to a local minimum, so it never ends worse. A group's λ multiplies its `penalty_factor`.
+    to a local minimum, so it never ends worse. A group's λ multiplies its `penalty_factor`. More
+    than ten groups are pulled towards each other, and many targets of wide data share some λ.
 
     Args:
         feature_groups: One label per feature, or a dict from each group's label to its columns.
@@ -67,21 +67,28 @@ def tune_penalties(
     labels, membership = read_groups(feature_groups, problem.remembered)
     validation = Validation(problem, cv, groups, seed)
     bands = Bands(problem, membership)
-    _warn_optimistic(validation, len(labels))
-    single_lam, single_loss = _best_single(validation)
-
-    start = np.tile(single_lam[:, None], len(labels))
-    (lams, rested, n_iter), final = _search(validation, cv, bands, start, single_loss)
-    for t in np.flatnonzero(~final.verified).tolist():
-        _store(final, slice(t, t + 1), _refit(validation, t, lams[t, membership]))
-    status = np.where(final.verified & ~rested, Status.MAX_ITER, final.worst)
-    # The search's own losses were not verified. If they misled it, the start stands.
-    misled = ~(final.verified & (final.loss <= single_loss)) & (lams != start).any(axis=1)
-    for t in np.flatnonzero(misled).tolist():
-        lams[t] = start[t]
-        _store(final, slice(t, t + 1), _refit(validation, t, lams[t, membership]))
-    mean_loss = np.where((lams == start).all(axis=1), single_loss, final.loss)
-    _warn_unconverged(problem, status, final.verified & ~rested)
+    held_out = _held_out_rows(validation)
+    _warn_optimistic(held_out, len(labels))
+    final = _blank(problem)
+    with problem.tracking(problem.targets, "target"):
+        # From here on, only finished targets count.
+        done, problem.tick = problem.tick, lambda fits=0: done()
+        single_lam, single_loss, single_status = _best_single(copy.copy(validation))
+        start = np.tile(single_lam[:, None], len(labels))
+        routes = Routes(validation, cv, bands, held_out)
+        lams, rested, n_iter = routes.search(start, single_loss, final, done)
+        moved = (lams != start).any(axis=1)
+        _refit(validation, moved & ~final.verified, lams, membership, final)
+        failure = np.where(moved, final.worst, single_status)
+        # The search's own losses were not verified. If they misled it, the start stands.
+        back = np.flatnonzero(~(moved & final.verified & (final.loss <= single_loss)))
+        lams[back] = start[back]
+        if len(back):
+            final.store(back, _at_single(problem.only(back), single_lam[back], single_loss[back]))
+    status = np.maximum(failure, final.status)
+    restless = (status == Status.CONVERGED) & ~rested
+    status = np.where(restless, Status.MAX_ITER, status)
+    _warn_unconverged(problem, status, restless)
 
     def shaped(values: Host) -> Any:
         return values if problem.response.many else plain(values[0])
@@ -91,19 +98,22 @@ def tune_penalties(
         feature_groups=labels,
         membership=membership,
         lams=lams,
-        mean_loss=shaped(problem.reported(mean_loss)),
+        mean_loss=shaped(problem.reported(final.loss)),
         single_lam=shaped(single_lam),
         single_loss=shaped(problem.reported(single_loss)),
         converged=shaped(status == Status.CONVERGED),
         n_iter=shaped(n_iter),
-        best=_best(problem, final, lams[membership]),
+        best=_best(problem, final, lams, membership),
         _setup=problem.remembered,
         status=shaped(status),
     )
 
 
-def _best_single(validation: Validation) -> tuple[Host, Host]:
-    """Each target's λ as `cross_validate` finds it, and its loss to `tol`."""
+def _best_single(validation: Validation) -> tuple[Host, Host, Host]:
+    """Each target's λ as `cross_validate` finds it, its loss to `tol`, and its folds' status.
+
+    The validation keeps the solver, with its matrices, so it should be a copy.
+    """
     grid, curves, _ = search_grid(validation, per_target=True)
     check_losses(validation, grid, curves)
     best = choose(validation, curves, per_target=True).best
@@ -112,97 +122,61 @@ def _best_single(validation: Validation) -> tuple[Host, Host]:
     if not validation.problem.closed_form:
         chosen, best = np.unique(best, return_inverse=True)
         grid, curves = grid[chosen], validation.curves(grid[chosen])
-    return grid[best], validation.mean_loss(curves)[best, np.arange(len(best))]
-
-
-def _search(
-    validation: Validation, cv: Any, bands: Bands, start: Host, start_loss: Host
-) -> tuple[Found, Refit]:
-    """Every target's λ, and the final fits of those for which they come cheaply."""
-    problem, parts = validation.problem, []
-    final = _blank(problem)
-    with problem.tracking(problem.targets):
-        for part, objective in objectives(validation, cv, bands):
-            found = search(objective, start[part], *bands.limits(start[part]), problem.tick)
-            if isinstance(objective, BandedRidge):
-                refit = objective.refit(found.lams)
-                worse = refit.verified & (refit.loss > start_loss[part])
-                if (found.lams != start[part])[worse].any():
-                    found.lams[worse] = start[part][worse]
-                    refit = objective.refit(found.lams)
-                _store(final, part, refit)
-            parts.append(found)
-            del objective  # Or two would count against the memory.
-    return Found(*map(np.concatenate, zip(*parts, strict=True))), final
-
-
-def objectives(validation: Validation, cv: Any, bands: Bands) -> Iterator[tuple[slice, Objective]]:
-    """The targets in batches, each with the cheapest way to its held-out loss and gradient."""
-    problem, folds = validation.problem, validation.folds
-    linear, one_step = problem.closed_form, False
-    if validation.by_rows:
-        # One Newton step is exact for squares, unless each fold has its own standardisation.
-        one_step = cv == "alo" or (linear and not problem.setup.standardize)
-        if not one_step:
-            folds = single_rows(problem, left_out_rows(problem))
-    if linear and not one_step and not problem.wide:
-        for part in slices(problem.targets, targets_that_fit(problem, folds, len(bands))):
-            yield part, BandedRidge(problem, folds, bands, part)
-        return
-    design, index = problem.design, problem.merged.rows if problem.merged and not one_step else None
-    data = (
-        Kernels(problem, bands)
-        if problem.by_kernel
-        else Data(design, problem.budget.copies, index, beside=problem.beside(folds.size))
-    )
-    for t in range(problem.targets):
-        if linear and not one_step and isinstance(data, Kernels):
-            yield slice(t, t + 1), KernelRidge(problem, folds, data, t)
-        else:
-            yield slice(t, t + 1), Refitting(problem, folds, bands, data, t, one_step)
+    at = best, np.arange(len(best))
+    return grid[best], validation.mean_loss(curves)[at], curves.status.max(axis=0)[at]
 
 
 def _blank(problem: Problem) -> Refit:
-    targets = problem.targets
+    targets, n = problem.targets, problem.X.shape[1]
     shape = targets, problem.columns
+    check_result(8 * n * targets * shape[1], "The coefficients", "Tune fewer targets in one call.")
     return Refit(
         np.full(targets, np.nan),
-        np.zeros((*shape, problem.X.shape[1])),
+        np.zeros((*shape, n)),
         np.zeros(shape),
         *np.full((3, targets), Status.UNKNOWN),
     )
 
 
-def _store(final: Refit, targets: slice, found: Refit) -> None:
-    for array, part in zip(final, found, strict=True):
-        array[targets] = part
+def _refit(
+    validation: Validation, wanted: Host, lams: Host, membership: Host, final: Refit
+) -> None:
+    """These targets' folds and all their rows, by `cross_validate`'s solvers."""
+    targets = np.flatnonzero(wanted)
+    points, which = np.unique(lams[targets], axis=0, return_inverse=True)
+    for i, point in enumerate(points):
+        some = targets[which == i]
+        problem = validation.problem.only(some)
+        factor = problem.setup.penalty_factor * point[membership]
+        problem.setup = problem.setup._replace(penalty_factor=factor)
+        own, builder = validation.on(problem), SweepBuilder(problem, 1, scored=False)
+        own.weight = own.weight[..., np.minimum(some, own.weight.shape[-1] - 1)]
+        curves = own.curves(np.ones(1), builder)
+        final.store(some, _fits(builder, own.mean_loss(curves)[0], curves.status.max(axis=(0, 1))))
 
 
-def _refit(validation: Validation, target: int, lams: Host) -> Refit:
-    """One target's folds and all its rows, by `cross_validate`'s solvers, at one λ per feature."""
-    problem = validation.problem.only(slice(target, target + 1))
-    problem.setup = problem.setup._replace(penalty_factor=problem.setup.penalty_factor * lams)
-    validation, builder = validation.on(problem), SweepBuilder(problem, 1, scored=False)
-    validation.weight = validation.weight[..., [min(target, validation.weight.shape[-1] - 1)]]
-    curves = validation.curves(np.ones(1), builder)
+def _at_single(problem: Problem, lam: Host, loss: Host) -> Refit:
+    """The fits on all rows at one λ for each target."""
+    builder, folds = SweepBuilder(problem, 1, scored=False), all_rows(problem.rows)
+    for piece in solver_for(problem, folds, lam, False).solve(lam[None], range(1), Accuracy.TOL):
+        builder.add(piece)
+    return _fits(builder, loss, builder.status[0])
+
+
+def _fits(builder: SweepBuilder, loss: Host, of_folds: Host) -> Refit:
+    problem, status = builder.problem, builder.status[0]
     fit = problem.trimmed(builder.build(np.ones(1), np.zeros(1, int))[0])
-    return Refit(
-        validation.mean_loss(curves)[0],
-        fit.coef.reshape(len(lams), -1).T[None],
-        np.reshape(fit.intercept, (1, -1)),
-        builder.status[0],
-        np.maximum(builder.status[0], curves.status.max()),
-        builder.n_iter[0],
-    )
+    coef = fit.coef.T.reshape(problem.targets, -1, len(fit.coef))
+    intercept = np.reshape(fit.intercept, (problem.targets, -1))
+    return Refit(loss, coef, intercept, status, np.maximum(status, of_folds), builder.n_iter[0])
 
 
-def _best(problem: Problem, final: Refit, lams: Host) -> Fit:
-    """`lams` is (features[, targets])."""
-    many, n = problem.response.many, len(lams)
+def _best(problem: Problem, final: Refit, lams: Host, membership: Host) -> Fit:
+    """`lams` is (groups[, targets])."""
+    many, n = problem.response.many, len(membership)
     outputs = (-1,) if many or problem.likelihood.joint else ()
-    setup = problem.remembered._replace(
-        penalty_factor=(lams.T * problem.remembered.penalty_factor).T
-    )
+    factor: Any = GroupFactors(problem.remembered.penalty_factor, membership, lams.copy())
+    setup = problem.remembered._replace(penalty_factor=factor if many else np.asarray(factor))
     found = final.status == Status.CONVERGED, final.n_iter, final.status
     converged, n_iter, status = (x if many else plain(x[0]) for x in found)
     coef = problem.for_all_classes(final.coef, 0, axis=1).reshape(-1, n).T.reshape(n, *outputs)
@@ -211,11 +185,14 @@ def _best(problem: Problem, final: Refit, lams: Host) -> Fit:
     return Fit(coef, intercept.reshape(outputs)[()], 1.0, converged, n_iter, setup, status)
 
 
-def _warn_optimistic(validation: Validation, count: int) -> None:
+def _held_out_rows(validation: Validation) -> int:
     held_out = np.zeros(validation.problem.rows, bool)
     for k in range(validation.folds.size):
         held_out |= validation.folds.pair(k)[1] > 0
-    rows = validation.problem.hosts.total(validation.problem.weight[held_out] > 0)
+    return int(validation.problem.hosts.total(validation.problem.weight[held_out] > 0))
+
+
+def _warn_optimistic(rows: int, count: int) -> None:
     if count > 1 and rows < ROWS_PER_GROUP * count:
         warn(
             f"{count} groups are tuned on only {rows} held-out rows, so the λ will fit those rows' "

@@ -138,15 +138,22 @@ class Bands:
         """(..., width) → (..., groups)."""
         return np.add.reduceat(values[..., self._order], self._starts, axis=-1)
 
-    def limits(self, start: Host) -> tuple[Host, Host]:
-        """The range of each λ (targets, groups): from no restraint, to a group that is shut off.
+    @property
+    def movable(self) -> Host:
+        """Which groups have anything to penalise."""
+        return self.total(self._pull) > 0
 
-        It includes the start. A group with nothing to penalise stays there.
-        """
+    def span(self) -> tuple[Host, Host]:
+        """The range of each movable λ: from no restraint, to a group that is shut off."""
         whole = self.total(self._pull)
         weakest = np.minimum.reduceat(
             np.where(self._pull > 0, self._pull, np.inf)[self._order], self._starts
         )
         # A kernel adds up its columns, so there the strongest ones set the rounding.
         low = np.maximum(1e-10 * weakest, 1e-8 * self.total(self._pull * ~self.apart) * self._wide)
-        return np.minimum(low, start), np.maximum(1e8 * whole, start)
+        return low, 1e8 * whole
+
+    def limits(self, start: Host) -> tuple[Host, Host]:
+        """That range for each target, widened to its start. Any other group stays there."""
+        low, high = self.span()
+        return np.minimum(low, start), np.maximum(high, start)

@@ -48,6 +48,10 @@ class Refit(NamedTuple):
     def verified(self) -> Host:
         return self.worst == Status.CONVERGED
 
+    def store(self, targets: slice | Host, found: "Refit") -> None:
+        for array, part in zip(self, found, strict=True):
+            array[targets] = part
+
 
 class Fold(NamedTuple):
     """In the coordinates φ, with θ = basis·φ."""

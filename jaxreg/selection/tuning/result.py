@@ -9,6 +9,21 @@ from jaxreg.fitting.results import Fit, HasBest, Setup, plain
 from jaxreg.runtime.arrays import Host
 
 
+@dataclass(eq=False)
+class GroupFactors:
+    """The penalty factors (features, targets), which would take as much memory as the model."""
+
+    factor: Host
+    membership: Host
+    lams: Host
+
+    def __len__(self) -> int:
+        return len(self.factor)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Host:
+        return np.asarray((self.lams[self.membership].T * self.factor).T, dtype)
+
+
 @dataclass(eq=False, repr=False)
 class Tuning(HasBest):
     """One λ per group of features, and the model that they give.

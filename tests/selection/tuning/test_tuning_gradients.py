@@ -7,8 +7,8 @@ import pytest
 from banded import held_out_loss, label_pairs, make_bands, one_step_loss
 
 from jaxreg.fitting.problem import prepare
-from jaxreg.selection.tuning.api import objectives
 from jaxreg.selection.tuning.groups import Bands
+from jaxreg.selection.tuning.routes import Routes
 from jaxreg.selection.validation import Validation
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -24,7 +24,8 @@ def evaluate(X, y, bands, cv, lams=LAMS, scratch=None, **options):
         problem.scratch = scratch
         problem.budget = problem.budget._replace(copies=0, spare_squares=0)
     found = []
-    for part, objective in objectives(Validation(problem, cv, None, 0), cv, Bands(problem, bands)):
+    routes = Routes(Validation(problem, cv, None, 0), cv, Bands(problem, bands), len(y))
+    for part, objective in routes.objectives():
         every = np.arange(part.stop - part.start)
         objective(np.tile(lams * [100, 3, 0.02], (len(every), 1)), every)
         found.append(objective(np.tile(lams, (len(every), 1)), every))
