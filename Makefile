@@ -22,9 +22,10 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Runs the notebooks and stores their pictures in them.
+# Runs the notebooks and stores their pictures in them, then draws that of the README's example.
 notebooks: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" TQDM_MININTERVAL=3600 jupyter execute --inplace notebooks/*.ipynb
+	(sed -n '/^```python/,/^```$$/{/^```/!p}' README.md; echo 'plt.savefig("docs/first_call.png")') | $(BIN)/python
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

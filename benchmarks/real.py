@@ -9,6 +9,7 @@ import runpy
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ TARGETS = {
 MEAN_FIRST, MEAN_WARM = 1.5, 6
 # A first call shorter than this is timed in three processes, and the median counts.
 REPEAT_SECONDS = 5
+NO_DATA = f"Skipped: set {DATA_VARIABLE} to the data folder that lies beside real.py."
 
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 LIBRARIES = {
@@ -41,6 +43,13 @@ LIBRARIES = {
     "sklearn-parallel": Library("sklearn_typed", "", {"n_jobs": -1}),
     "glmnet": Library("glmnet_typed", ""),
 }
+
+
+def loader() -> Callable[[str], Any] | None:
+    folder = os.environ.get(DATA_VARIABLE)
+    if not folder or not (file := Path(folder).resolve().parent / "real.py").is_file():
+        return None
+    return runpy.run_path(str(file))["load"]
 
 
 def measure(runner: Runner, name: str, job: Any, libraries: list[str]) -> None:
@@ -149,11 +158,9 @@ def main(arguments: list[str] | None = None) -> int:
     add("--timeout", type=float, default=300, help="seconds for one call (default: 300)")
     add("--output", type=Path, default=RESULTS_FILE, help="default: the stored results")
     options = parser.parse_args(arguments)
-    folder = os.environ.get(DATA_VARIABLE)
-    if not folder or not (loader := Path(folder).resolve().parent / "real.py").is_file():
-        print(f"Skipped: set {DATA_VARIABLE} to the data folder that lies beside real.py.")
+    if not (load := loader()):
+        print(NO_DATA)
         return 0
-    load = runpy.run_path(str(loader))["load"]
     runner = Runner(options.output, Limits(options.timeout), machine.describe())
     for name in options.sets:
         measure(runner, name, load(name), options.libraries)

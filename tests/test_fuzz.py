@@ -2,6 +2,7 @@
 
 import fuzz
 import fuzz_data
+import fuzz_families
 import fuzz_lanes
 import pytest
 import routes
@@ -89,3 +90,9 @@ def assert_every_lane(seed):
 )
 def test_errors_that_a_borrowed_hessian_understates_are_found(seed):
     assert_every_lane(seed)
+
+
+def test_the_families_of_numbers_and_penalty_matrices_give_the_reference_answer():
+    verdicts = {seed: fuzz_families.judge(seed) for seed in range(20)}
+    kinds = [verdict for verdict, _ in verdicts.values()]
+    assert fuzz.WRONG not in kinds and kinds.count(fuzz.MATCHED) >= 15, verdicts

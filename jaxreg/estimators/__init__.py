@@ -3,6 +3,7 @@
 from jaxreg.estimators.classifiers import LogisticRegression, LogisticRegressionCV
 from jaxreg.estimators.general import GLM, GLMCV, KernelRidge, KernelRidgeCV
 from jaxreg.estimators.regressors import PoissonRegression, PoissonRegressionCV, Ridge, RidgeCV
+from jaxreg.estimators.ridge_classifiers import RidgeClassifier, RidgeClassifierCV
 
 __all__ = [
     "GLM",
@@ -15,4 +16,6 @@ __all__ = [
     "PoissonRegressionCV",
     "Ridge",
     "RidgeCV",
+    "RidgeClassifier",
+    "RidgeClassifierCV",
 ]

@@ -69,11 +69,11 @@ class Estimator(BaseEstimator, ABC):
             input_name="X",
         )
 
-    def _arguments(self, X: Any, y: Any, least_rows: int) -> dict[str, Any]:
+    def _arguments(self, X: Any, y: Any, least_rows: int, **given: Any) -> dict[str, Any]:
         X = self._checked(X, least_rows)
         validate_data(self, X, y, skip_check_array=True)
         y, family = self._response(y, X.shape[0])
-        return {**self.get_params(deep=False), "X": X, "y": y, "family": family}
+        return {**self.get_params(deep=False), "X": X, "y": y, "family": family, **given}
 
     def _constant(self, arguments: dict[str, Any], lam: Any) -> Fit | None:
         """The model, if the weights leave nothing to fit."""
@@ -141,32 +141,33 @@ class OneLambda(Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> Self:
         """Fit at `lam`. `offset` is added to each row's linear predictor."""
-        arguments = self._arguments(X, y, 1) | {"sample_weight": sample_weight, "offset": offset}
+        arguments = self._arguments(X, y, 1, sample_weight=sample_weight, offset=offset)
         self.result_ = self._constant(arguments, self.lam) or fit(**arguments)
         self._adopt(self.result_)
         return self
 
 
 @dataclass(eq=False, repr=False)
-class ChosenLambda(Estimator):
+class ByHeldOutLoss(Estimator):
     lams: Any = None
     _: KW_ONLY
     cv: Any = 5
     seed: int = 0
-    metric: Any = None
     keep_predictions: bool = False
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None, groups: Any = None
     ) -> Self:
         """Choose λ by cross-validation, with whole `groups` in each fold, and fit on all rows."""
-        arguments = self._arguments(X, y, 2) | {"sample_weight": sample_weight, "offset": offset}
+        arguments = self._arguments(
+            X, y, 2, sample_weight=sample_weight, offset=offset, groups=groups
+        )
         self.result_: Any = self._constant(arguments, np.inf)
         if self.result_:
             self._adopt(self.result_)
             self.lams_, self.lam_1se_ = np.array([np.inf]), np.inf
             return self
-        self.result_ = result = cross_validate(**arguments, groups=groups)
+        self.result_ = result = cross_validate(**arguments)
         assert result.best is not None
         self._adopt(result.best)
         self.lams_, self.lam_1se_ = result.lams, result.lam_1se
@@ -182,3 +183,8 @@ class ChosenLambda(Estimator):
             alias = splitter.split.requests.get("groups") if splitter is not None else None
             request.fit.add_request(param="groups", alias=alias or False)
         return request
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ChosenLambda(ByHeldOutLoss):
+    metric: Any = None

@@ -25,6 +25,29 @@ from jaxreg.solvers.status import Status
 
 
 class Classifier(ClassifierMixin, Estimator):
+    def _described(self, setup: Setup, coef: Host) -> tuple[Setup, Host]:
+        check_is_fitted(self, "classes_")
+        classes, coef = np.asarray(self.classes_), coef.reshape(len(coef), -1)
+        if len(classes) != max(coef.shape[1], 2):
+            raise ValueError(
+                f"classes_ has {len(classes)} labels, but coef_ has {coef.shape[1]} rows."
+            )
+        family, coef = ("softmax", coef) if coef.shape[1] > 1 else ("logistic", coef[:, 0])
+        return setup._replace(family=family, classes=classes), coef
+
+    def decision_function(self, X: Any, *, offset: Any = None) -> Host:
+        """(rows,), positive for `classes_[1]`; or (rows, classes) with more than two."""
+        return self._call("decision_function", X, offset)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """The accuracy."""
+        warn_reordered(X=X, y=y, sample_weight=sample_weight)
+        labels = self.predict(X, offset=offset)
+        weight = inputs.as_weights(sample_weight, len(labels))
+        return accuracy_score(y, labels, sample_weight=weight)
+
+
+class Logistic(Classifier):
     def _response(self, y: Any, rows: int) -> tuple[Any, str]:
         array = inputs.as_array("y", y)
         if array.ndim == 2:
@@ -56,25 +79,11 @@ class Classifier(ClassifierMixin, Estimator):
         coef = np.zeros((X.shape[1], *np.shape(intercept)))
         return Fit(coef, intercept, lam, False, 0, setup, Status.NO_MINIMUM)
 
-    def _described(self, setup: Setup, coef: Host) -> tuple[Setup, Host]:
-        check_is_fitted(self, "classes_")
-        classes, coef = np.asarray(self.classes_), coef.reshape(len(coef), -1)
-        if len(classes) != max(coef.shape[1], 2):
-            raise ValueError(
-                f"classes_ has {len(classes)} labels, but coef_ has {coef.shape[1]} rows."
-            )
-        family, coef = ("softmax", coef) if coef.shape[1] > 1 else ("logistic", coef[:, 0])
-        return setup._replace(family=family, classes=classes), coef
-
     def _adopt(self, model: Fit) -> None:
         super()._adopt(model)
         self.classes_ = model.classes
         self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
         self.n_iter_ = np.atleast_1d(self.n_iter_)
-
-    def decision_function(self, X: Any, *, offset: Any = None) -> Host:
-        """(rows,), the log-odds of `classes_[1]`; or (rows, classes) with more than two."""
-        return self._call("decision_function", X, offset)
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Host:
         """(rows, classes), in the order of `classes_`."""
@@ -85,16 +94,9 @@ class Classifier(ClassifierMixin, Estimator):
         eta = self.decision_function(X, offset=offset)
         return log_softmax(eta, axis=1) if eta.ndim == 2 else log_expit(np.c_[-eta, eta])
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """The accuracy."""
-        warn_reordered(X=X, y=y, sample_weight=sample_weight)
-        labels = self.predict(X, offset=offset)
-        weight = inputs.as_weights(sample_weight, len(labels))
-        return accuracy_score(y, labels, sample_weight=weight)
-
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class LogisticRegression(Classifier, OneLambda):
+class LogisticRegression(Logistic, OneLambda):
     """Logistic regression with an L2 penalty: multinomial, if y has more than two classes.
 
     `lam` is scikit-learn's `1/C`, which is its `alpha` from version 1.10. The other parameters are
@@ -118,7 +120,7 @@ class LogisticRegression(Classifier, OneLambda):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class LogisticRegressionCV(Classifier, ChosenLambda):
+class LogisticRegressionCV(Logistic, ChosenLambda):
     """`LogisticRegression` with λ chosen by the held-out log loss, or by `metric`.
 
     The parameters are those of `jaxreg.cross_validate`.

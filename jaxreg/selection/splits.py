@@ -28,7 +28,8 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
         return _usable(problem, cv)
     hosts, seed = problem.hosts, whole_number("seed", seed, 0)
     if isinstance(cv, numbers.Real):
-        folds = _from_pairs(_splits(problem, whole_number("cv", cv, 2), groups, seed), problem)
+        classes = problem.response.values[:, 0] if problem.labelled else None
+        folds = _from_pairs(shuffled_splits(cv, hosts, classes, groups, seed), problem)
     elif isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         hint = " Leave it out for 5 folds." * (cv is None)
         raise ValueError(f"cv must be {FORMS}, not {cv!r}.{hint}")
@@ -146,22 +147,24 @@ def _warn_overlap(folds: Folds, problem: Problem) -> None:
             return
 
 
-def _splits(problem: Problem, count: int, groups: Any, seed: int) -> Iterator[tuple[Host, Host]]:
+def shuffled_splits(
+    cv: Any, hosts: Hosts, classes: Host | None, groups: Any, seed: int
+) -> Iterator[tuple[Host, Host]]:
+    """For a number of folds. They are stratified by `classes`, if each row's number is given."""
     from sklearn import model_selection as selection
 
-    hosts = problem.hosts
+    count = whole_number("cv", cv, 2)
     if groups is not None:
         groups = hosts.gather(inputs.as_labels("groups", groups, hosts.count, hosts)[1])
     units, available = ("rows", hosts.rows) if groups is None else ("groups", groups.max() + 1)
     if count > available:
         raise ValueError(f"cv={count} asks for more folds than there are {units} ({available}).")
     y = None
-    if not problem.labelled:
+    if classes is None:
         kind = selection.KFold if groups is None else selection.GroupKFold
     else:
         kind = selection.StratifiedKFold if groups is None else selection.StratifiedGroupKFold
-        sizes = problem.class_totals(np.ones(problem.rows)).astype(int)
-        y = hosts.gather(problem.response.values[:, 0])
+        sizes = np.bincount(y := hosts.gather(classes).astype(np.intp))
         if sizes.max() < count:
             raise ValueError(
                 f"cv={count} asks for more stratified folds than any class has rows "

@@ -167,8 +167,13 @@ def test_groups_stay_whole_in_the_folds():
 def test_the_parameters_are_those_of_the_function_with_its_defaults(name):
     function = jaxreg.cross_validate if name.endswith("CV") else jaxreg.fit
     defaults = {key: p.default for key, p in inspect.signature(function).parameters.items()}
-    data_or_fixed = {"X", "y", "sample_weight", "offset", "groups", "family", "refit"}
-    data_or_fixed.add("per_target" if "Logistic" in name else "class_weight")
+    data_or_fixed = {"X", "y", "sample_weight", "offset", "groups", "refit", "df", "fraction"}
+    data_or_fixed.add("per_target" if "Logistic" in name or "Class" in name else "class_weight")
+    data_or_fixed |= set() if "GLM" in name else {"family"}
+    data_or_fixed |= set() if "Kernel" in name else {"kernel", "kernel_options"}
+    defaults["kernel"] = "rbf"
+    if name == "RidgeClassifierCV":
+        defaults["cv"], data_or_fixed = "loo", data_or_fixed | {"metric"}
     expected = {key: value for key, value in defaults.items() if key not in data_or_fixed}
     assert getattr(estimators, name)().get_params() == expected
 
