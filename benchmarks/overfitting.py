@@ -14,7 +14,12 @@ import jaxreg
 from benchmarks.synthetic import Shape, generate
 from jaxreg.selection.tuning import pooling
 
-SHAPES, GROUPS, TARGETS, NEW_ROWS = [(1000, 120), (600, 300)], (3, 10, 30, 100), 50, 5000
+SHAPES, GROUPS, TARGETS, NEW_ROWS = (
+    [(1000, 120), (600, 300), (300, 600)],
+    (3, 10, 30, 100),
+    50,
+    5000,
+)
 
 
 def changes(rows: int, features: int, importance: np.ndarray) -> str:
@@ -30,9 +35,9 @@ def changes(rows: int, features: int, importance: np.ndarray) -> str:
         ours, single = (np.mean((fit.predict(X[rows:]) - Y[rows:]) ** 2) for fit in fits)
         return f"{ours / single - 1:+.1%}".replace("-", "−")
 
-    if not pooling.needs_pooling(groups, rows):
+    if groups <= (pooling.UNCOUNTED if features > rows else pooling.FEW_GROUPS):
         return change()
-    with mock.patch.object(pooling, "FEW_GROUPS", groups):
+    with mock.patch.multiple(pooling, FEW_GROUPS=groups, UNCOUNTED=groups):
         free = change()
     return f"{change()} ({free})"
 

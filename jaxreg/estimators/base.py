@@ -40,6 +40,7 @@ class Estimator(BaseEstimator, ABC):
     devices: Sequence[Any] | None = None
 
     _family: ClassVar[str]
+    _coef_name: ClassVar[str] = "coef_"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # A user's subclass may have parameters of its own.
@@ -80,14 +81,15 @@ class Estimator(BaseEstimator, ABC):
         return None
 
     def _adopt(self, model: Fit) -> None:
-        self._fit = model
-        self.coef_, self.intercept_ = model.coef.T, model.intercept
+        self._fit, self.intercept_ = model, model.intercept
+        setattr(self, self._coef_name, model.coef if model._setup.kernel else model.coef.T)
         self.lam_, self.converged_, self.n_iter_ = model.lam, model.converged, model.n_iter
 
     def _model(self) -> Fit:
         """With `coef_` and `intercept_` as they are now: users edit them, or set them by hand."""
-        check_is_fitted(self, ["coef_", "intercept_"])
-        coef = np.transpose(inputs.as_numbers("coef_", self.coef_))
+        check_is_fitted(self, [name := self._coef_name, "intercept_"])
+        coef = inputs.as_numbers(name, getattr(self, name))
+        coef = coef.T if name == "coef_" else coef
         intercept = inputs.as_numbers("intercept_", self.intercept_)
         if fitted := getattr(self, "_fit", None):
             setup = fitted._setup

@@ -82,7 +82,7 @@ class Logistic(Classifier):
     def _adopt(self, model: Fit) -> None:
         super()._adopt(model)
         self.classes_ = model.classes
-        self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        self.coef_, self.intercept_ = np.atleast_2d(model.coef.T), np.atleast_1d(self.intercept_)
         self.n_iter_ = np.atleast_1d(self.n_iter_)
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Host:

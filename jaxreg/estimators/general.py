@@ -65,15 +65,13 @@ class Kernelised(Linear):
     kernel: str = "rbf"
     kernel_options: dict[str, Any] | None = None
 
-    @property
-    def dual_coef_(self) -> Host:
-        """`coef_` as scikit-learn has it: (rows[, targets])."""
-        return self.coef_.T
+    # scikit-learn's selectors would take a `coef_` for that of features.
+    _coef_name = "dual_coef_"
 
     def _described(self, setup: Setup, coef: Host) -> tuple[Setup, Host]:
         if setup.kernel is None:
             raise ValueError(
-                "A kernel model needs its training rows, so coef_ alone is not enough."
+                "A kernel model needs its training rows, so dual_coef_ alone is not enough."
             )
         return super()._described(setup, coef)
 
@@ -87,7 +85,7 @@ class Kernelised(Linear):
 class KernelRidge(Kernelised, OneLambda):
     """Kernel ridge regression with a free intercept. `lam` is scikit-learn's `alpha`.
 
-    `coef_` has one amount for each training row. The other parameters are the options of
+    `dual_coef_` is (training rows[, targets]). The other parameters are the options of
     `jaxreg.fit`, and the other attributes are `Ridge`'s.
 
     >>> from jaxreg.estimators import KernelRidge

@@ -44,6 +44,12 @@ class BySquares(Classifier):
         array = inputs.as_array("y", y)
         several = array.ndim == 2 and array.shape[1] > 1
         y = column_or_1d(array, warn=True) if array.ndim == 2 and not several else y
+        if several and not np.isin(array, (0, 1)).all():
+            if not np.isin(array, (-1, 1)).all():
+                raise ValueError("Several columns of y must be 0 or 1. For numbers, use Ridge.")
+            y = array > 0
+        elif array.dtype.kind == "f" and np.any(array > np.floor(array)) and len(np.unique(array)) > 2:
+            raise ValueError("y is continuous, and not class labels. For numbers, use Ridge.")
         return encode(resolve("logistic" if several else "softmax"), y, rows), "linear"
 
     def _arguments(self, X: Any, y: Any, least_rows: int, **given: Any) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """scikit-learn's pairwise kernels, between new rows and those that a model was fitted to."""
 
+import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ class Pairwise(NamedTuple):
     options: dict[str, Any]
     rows: Any  # dense or CSR, as `scaled` gives them. None if it is precomputed.
     names: inputs.Names  # of their features
-    centre: Host | None  # with `standardize`
+    centre: Host | None  # with `standardize`, or for "rbf"
     std: Host | None
 
     def scaled(self, block: Any) -> Any:
@@ -62,4 +64,17 @@ def checked_options(name: Any, options: Any) -> dict[str, Any]:
         raise ValueError(
             f"kernel_options has {listed(unknown)}, but the {name} kernel takes {takes}."
         )
+    for key, value in (options or {}).items():
+        number = isinstance(value, numbers.Real) and math.isfinite(value)
+        if key == "gamma" and not (value is None or (number and value > 0)):
+            raise ValueError(
+                f"kernel_options: gamma must be one positive number, not {value!r}. By default it "
+                "is 1 / features, which with standardize=True is like scikit-learn's 'scale'."
+            )
+        if key == "degree" and not (number and value >= 1 and value % 1 == 0):
+            raise ValueError(
+                f"kernel_options: degree must be a whole number from 1, not {value!r}."
+            )
+        if key == "coef0" and not number:
+            raise ValueError(f"kernel_options: coef0 must be a number, not {value!r}.")
     return dict(options or {})

@@ -124,6 +124,11 @@ class ClosedForm:
     def floor(self, lam: float) -> float:
         return self.least
 
+    def kernel_axes(self) -> Axes | None:
+        """Those of some fold of wide data, if any are at hand."""
+        kept = (fold.fast for fold in self.kept.values() if self.problem.wide)
+        return next(filter(None, kept), None)
+
     def retracts(self) -> bool:
         return False
 

@@ -79,6 +79,7 @@ HELP = """
 # What users of other libraries are likely to type.
 FOREIGN = {"alpha": "lam", "alphas": "lams", "C": "lam", "Cs": "lams", "lambda_": "lam"}
 FOREIGN |= {"weights": "sample_weight", "scoring": "metric", "random_state": "seed", "nfolds": "cv"}
+FOREIGN |= dict.fromkeys(["gamma", "degree", "coef0", "kernel_params"], "kernel_options")
 
 
 def refuse_unknown(caller: str, given: Mapping[str, Any], known: Sequence[str]) -> None:

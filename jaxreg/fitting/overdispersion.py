@@ -23,17 +23,23 @@ SETTLED, MOST_ROUNDS = 1e-6, 50
 SPENT = 1 / 5
 
 
-def pilot(problem: Problem, lams: Host) -> float:
-    """The least of these λ that leaves enough noise, by a bound from the Hessian's diagonal."""
-    design, lams = problem.design, np.sort(lams)
+def _loose(problem: Problem, lams: Host) -> Host:
+    """Which λ may leave too little noise, by a bound from the Hessian's diagonal."""
+    design = problem.design
     pull = (
         design.widen(design.spread / design.scale) ** 2 * problem.total * typical_curvature(problem)
     )
     ridge = lams[:, None] * problem.factor(problem.weight)
     spent = np.divide(pull, pull + ridge, out=0 * ridge, where=pull > 0).sum(axis=1)
-    return lams[min(int((spent > SPENT * problem.counted).sum()), len(lams) - 1)]
+    return spent > SPENT * problem.counted
 
 
+def pilot(problem: Problem, lams: Host) -> float:
+    """The least of these λ that leaves enough noise, or else the largest."""
+    return np.sort(lams)[min(int(_loose(problem, lams).sum()), len(lams) - 1)]
+
+
+@np.errstate(invalid="ignore")
 def estimate(problem: Problem, lams: Host) -> float:
     """One α for all the targets, jointly with their θ at one λ each."""
     from scipy.optimize import brentq
@@ -57,9 +63,16 @@ def estimate(problem: Problem, lams: Host) -> float:
         found = np.exp(brentq(slope, *ends) if inside else ends[int(slope(ends[0]) > 0)])
         alpha, before = float(found), alpha
         if abs(np.log(alpha / before)) < SETTLED:
+            if alpha < 2 * np.exp(ends[0]) and _loose(problem, np.atleast_1d(lams)).any():
+                warn(
+                    "NegativeBinomial's alpha came out as nearly 0, which is Poisson. At this λ "
+                    "the fit may have absorbed the noise: give alpha, or use a larger λ."
+                )
             return alpha
     warn(
-        "NegativeBinomial's alpha did not settle. Give one, or use a larger λ.", ConvergenceWarning
+        "NegativeBinomial's alpha did not settle. Give one, or use a larger λ."
+        + " The offset must be on the log scale." * (problem.offset is not None),
+        ConvergenceWarning,
     )
     return alpha
 

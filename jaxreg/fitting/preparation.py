@@ -43,7 +43,7 @@ def prepared(X: Any, y: Any, options: Options, *, lam: Any = None, lams: Any = N
     if matrix is not None:
         n = problem.X.shape[1]
         problem.setup = problem.setup._replace(penalty_factor=np.ones(n))
-        problem = rotated(problem, as_penalty_matrix(matrix, n))
+        problem = rotated(problem, as_penalty_matrix(matrix, n, problem.setup.feature_names))
     if estimated:
         _estimate(problem, lam, lams)
     return problem
@@ -73,8 +73,8 @@ def with_kernel(problem: Problem, name: str, options: dict[str, Any]) -> Problem
         raise ValueError("kernel needs all the rows in one process.")
     if name == "precomputed" and (m != n or setup.standardize or setup.encoding):
         raise ValueError(
-            f"With kernel='precomputed', X must be the square kernel of the rows, without "
-            f"standardize, terms or levels. Its shape is {m, n}."
+            "With kernel='precomputed', X must be the square kernel of the rows, "
+            + (f"but its shape is {m, n}." if m != n else "without standardize, terms or levels.")
         )
     what, remedy = (
         f"A kernel of {m:,} rows",
@@ -88,6 +88,9 @@ def with_kernel(problem: Problem, name: str, options: dict[str, Any]) -> Problem
         kernel = kernel._replace(
             centre=centre, std=np.sqrt(problem.variance_units(design.variance))
         )
+    elif name == "rbf" and not issparse(problem.X):
+        # It ignores a shift, but its squared distances would cancel beside a large mean.
+        kernel = kernel._replace(centre=design.moments(problem.weight)[0], std=np.ones(n))
     if name != "precomputed":
         memory.require(8 * m * n * (setup.standardize or not issparse(problem.X)), what, remedy)
     rows = inputs.finite_rows(problem.X, slice(0, m), setup.feature_names)
@@ -96,7 +99,7 @@ def with_kernel(problem: Problem, name: str, options: dict[str, Any]) -> Problem
         kernel = kernel._replace(names=None)
     else:
         kernel = kernel._replace(rows=kernel.scaled(rows))
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             matrix, eps = kernel.between(kernel.rows), float(np.finfo(F64).eps)
         if not np.isfinite(matrix).all():
             raise ValueError(

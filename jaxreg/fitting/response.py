@@ -62,7 +62,7 @@ def encode(
     if len(labels) > 2 and labels.dtype.kind == "f" and np.any(labels % 1):
         raise ValueError(
             f"y is continuous ({listed(labels, 3)}), but the {likelihood.name} family needs class "
-            "labels. For numbers, use family='linear'."
+            "labels. For numbers, use family='linear', or for shares 'binomial'."
         )
     if len(labels) > 2 and not likelihood.joint:
         raise ValueError(

@@ -11,6 +11,7 @@ from jaxreg.data.design import Rotation, row_blocks
 from jaxreg.data.kinds import Split
 from jaxreg.fitting import inputs
 from jaxreg.fitting.budget import plan
+from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.problem import Problem
 from jaxreg.model.penalty import check_matrix, check_semidefinite, resolution
 from jaxreg.runtime.arrays import EPS, Host
@@ -19,10 +20,21 @@ from jaxreg.runtime.arrays import EPS, Host
 MOST_LINKED = 10_000
 
 
-def as_penalty_matrix(value: Any, n: int) -> Any:
-    """A copy, dense or CSR, whose shape and values have been checked."""
+def as_penalty_matrix(value: Any, n: int, names: inputs.Names) -> Any:
+    """A copy, dense or CSR, whose shape and values have been checked. A frame goes by its names."""
+    given = inputs.column_names(value, "penalty_matrix") if names else None
+    index = list(getattr(value, "index", ())) if given else []
     if not sparse.issparse(value):
         value = inputs.as_numbers("penalty_matrix", value)
+    if names and given and given != list(range(n)) and value.shape == (n, n):
+        if unknown := sorted(set(given) - set(names), key=given.index):
+            raise ValueError(
+                f"penalty_matrix names {listed(unknown)}, but X's features are {listed(names)}. "
+                "To go by position, pass its values alone."
+            )
+        rows = index if set(index) == set(given) else given
+        places = ({name: j for j, name in enumerate(axis)} for axis in (rows, given))
+        value = value[np.ix_(*([place[name] for name in names] for place in places))]
     check_matrix(value, n)
     return sparse.csr_array(value, copy=True) if sparse.issparse(value) else value.copy()
 

@@ -13,6 +13,7 @@ from scipy.sparse import issparse
 from jaxreg.model.families import Likelihood
 from jaxreg.model.objective import Arrays
 from jaxreg.model.penalty import check_matrix, check_semidefinite, resolution
+from jaxreg.runtime.arrays import namespace
 
 
 def as_arrays(
@@ -96,10 +97,14 @@ def refuse_negative(**arguments: ArrayLike | None) -> None:
 
 
 def is_label(likelihood: Likelihood, classes: int, y: Any) -> Any:
-    """A logistic or Poisson y may be a little out of range, as in a finite difference."""
+    """y may be a little beyond an end that it can reach, as in a finite difference."""
     if likelihood.joint:
         return (y >= 0) & (y < classes) & (y == y.round())
-    return (y > likelihood.domain.low - 0.5) & (y < likelihood.domain.high + 0.5)
+    domain, slack = likelihood.domain, 0.5
+    if likelihood.dispersed:  # An amount has no unit of its own.
+        size = namespace(y).nan_to_num(y, posinf=0).max(axis=0).clip(0)
+        slack = 0 if domain.excludes_low else 1e-3 * size + 1e-30
+    return (y > domain.low - slack) & (y < domain.high + slack)
 
 
 def refuse_labels(likelihood: Likelihood, classes: int, y: Any, weight: Any = None) -> None:

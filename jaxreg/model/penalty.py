@@ -39,7 +39,10 @@ def difference_penalty(shape: Any, order: int = 2) -> sparse.csr_array:
     if not sizes or not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
         raise ValueError(f"shape must be a positive whole number or several, not {shape!r}.")
     if not isinstance(order, numbers.Integral) or not 0 <= int(order) < max(sizes):
-        raise ValueError(f"order must be a whole number from 0 to {max(sizes) - 1}, not {order!r}.")
+        raise ValueError(
+            f"order must be a whole number from 0 to {max(sizes) - 1} for a shape of {shape}, not "
+            f"{order!r}."
+        )
     total = sparse.csr_array((math.prod(sizes),) * 2)
     for axis, size in enumerate(sizes):
         steps = sparse.eye_array(size, format="csr")
@@ -82,5 +85,6 @@ def check_semidefinite(values: Host, allowed: float) -> None:
     if values.min() < -allowed:
         raise ValueError(
             "penalty_matrix must be positive semi-definite, or some coefficients would lower the "
-            f"cost by growing, but it has an eigenvalue of {values.min():.3g} or less."
+            f"cost by growing, but it has an eigenvalue of {values.min():.3g} or less. If "
+            "its entries were only rounded, add that much to its diagonal."
         )

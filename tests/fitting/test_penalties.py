@@ -291,3 +291,29 @@ def test_without_an_intercept_the_amounts_balance_the_slopes(family):
     assert_allclose(
         0.5 * fit.coef, -reference.derivatives(family, eta[:, None], y)[0][:, 0], atol=1e-6
     )
+
+
+def test_a_frame_as_the_penalty_matrix_goes_by_its_names():
+    X, y = pd.DataFrame(np.c_[X_A, X_A**2, X_A**3], columns=list("abc")), Y_A
+    matrix = pd.DataFrame([[9.0, 1, 0], [1, 2, 0], [0, 0, 4]], X.columns, X.columns)
+    expected = jaxreg.fit(X, y, penalty_matrix=matrix.to_numpy()).coef
+    for given in (
+        matrix.loc[list("cab"), list("bca")],
+        matrix.iloc[::-1, ::-1].reset_index(drop=True),
+    ):
+        assert_allclose(jaxreg.fit(X, y, penalty_matrix=given).coef, expected)
+    with pytest.raises(ValueError, match="penalty_matrix names 'z'"):
+        jaxreg.fit(X, y, penalty_matrix=matrix.rename(columns={"a": "z"}))
+
+
+def test_the_rbf_kernel_ignores_a_large_mean():
+    model = jaxreg.fit(X_A + 1.7e9, Y_A, 2, kernel="rbf", kernel_options={"gamma": 0.5})
+    assert_allclose(model.predict([[1.7e9 + 1.5]]), 2.84067146)
+
+
+@pytest.mark.parametrize(
+    "given", [{"gamma": "scale"}, {"gamma": -1}, {"degree": 2.5}, {"coef0": []}]
+)
+def test_impossible_kernel_options_are_named(given):
+    with pytest.raises(ValueError, match=f"kernel_options: {next(iter(given))} must be"):
+        jaxreg.fit(X_A, Y_A, kernel="poly", kernel_options=given)

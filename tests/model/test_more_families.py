@@ -239,3 +239,16 @@ def test_a_bad_parameter_is_refused(make, value):
 def test_random_cases_give_the_reference_answer(seed):
     verdict, reason = fuzz_families.judge(seed)
     assert verdict != fuzz.WRONG, reason
+
+
+def test_an_alpha_that_a_loose_fit_hides_gives_a_warning():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(40, 40)), rng.poisson(5 * rng.gamma(1, 1, 40))
+    with pytest.warns(UserWarning, match="alpha came out as nearly 0"):
+        jaxreg.fit(X, y, 0.1, family=NegativeBinomial())
+
+
+@pytest.mark.parametrize(("family", "least"), [("gamma", 0), (Tweedie(1.5), -0.1)])
+def test_the_pure_functions_refuse_amounts_just_outside_the_domain(family, least):
+    with pytest.raises(ValueError, match="at row 1"):
+        jaxreg.solve(np.eye(3), np.array([1.0, least, 2]), 1, family=family)

@@ -35,6 +35,8 @@ def resolve(family: AnyFamily) -> Likelihood:
         return family.likelihood()  # type: ignore[union-attr]
     if isinstance(family, Family):
         return likelihood_of(family)
+    if any(family is kind for kind in WITH_PARAMETERS.values()):
+        raise TypeError("family is a class. Call it, as in Tweedie(1.5) or NegativeBinomial().")
     if not isinstance(family, str):
         raise TypeError(
             f"family must be a name, an object like jaxreg.Tweedie(1.5), or a jaxreg.Family, not "

@@ -24,7 +24,7 @@ def x_log_x(x: Tensor) -> Tensor:
 
 
 class Domain(NamedTuple):
-    """The values of y that a family takes. The pure functions allow a half beyond each end."""
+    """The values of y that a family takes. The pure functions allow a little beyond each end."""
 
     words: str = "finite numbers"
     low: float = -np.inf

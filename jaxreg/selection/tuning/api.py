@@ -9,6 +9,7 @@ from jaxreg.data.folds import all_rows
 from jaxreg.fitting.assembly import SweepBuilder
 from jaxreg.fitting.engine import causes, solver_for, warn_deficient
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
+from jaxreg.fitting.linear import ClosedForm
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import Options, fitting_function
 from jaxreg.fitting.paths import Accuracy
@@ -20,6 +21,7 @@ from jaxreg.selection.choice import check_losses, choose
 from jaxreg.selection.search import search as search_grid
 from jaxreg.selection.tuning.groups import Bands, read_groups
 from jaxreg.selection.tuning.linear import Refit
+from jaxreg.selection.tuning.pooling import UNCOUNTED, effective_rows
 from jaxreg.selection.tuning.result import GroupFactors, Tuning
 from jaxreg.selection.tuning.routes import Routes
 from jaxreg.selection.validation import Validation
@@ -44,8 +46,8 @@ def tune_penalties(
     """Choose one λ per group of features, and per target, by the held-out loss.
 
     The search starts at `cross_validate`'s best single λ and follows the loss's gradient in log λ
-    to a local minimum, so it never ends worse. A group's λ multiplies its `penalty_factor`. More
-    than ten groups are pulled towards each other, and many targets of wide data share some λ.
+    to a local minimum, so it never ends worse. A group's λ multiplies its `penalty_factor`. Many
+    groups are pulled towards each other, and many targets of wide data share some λ.
 
     Args:
         feature_groups: One label per feature, or a dict from each group's label to its columns.
@@ -63,19 +65,22 @@ def tune_penalties(
     (['noise', 'signal'], True)
     """
     refuse_kernel("tune_penalties", options.get("kernel"))
+    if isinstance(X, list | tuple) and X and all(len(getattr(x, "shape", ())) == 2 for x in X):
+        raise TypeError(
+            "X is a list of matrices. Join them with np.hstack, and give each one's columns in "
+            "feature_groups, as in {'motion': slice(0, 100), 'meaning': slice(100, 400)}."
+        )
     problem = prepared(X, y, options)
     labels, membership = read_groups(feature_groups, problem.remembered)
     validation = Validation(problem, cv, groups, seed)
     bands = Bands(problem, membership)
-    held_out = _held_out_rows(validation)
-    _warn_optimistic(held_out, len(labels))
     final = _blank(problem)
     with problem.tracking(problem.targets, "target"):
         # From here on, only finished targets count.
         done, problem.tick = problem.tick, lambda fits=0: done()
-        single_lam, single_loss, single_status = _best_single(copy.copy(validation))
+        single_lam, single_loss, single_status, rows = _best_single(validation, len(labels))
         start = np.tile(single_lam[:, None], len(labels))
-        routes = Routes(validation, cv, bands, held_out)
+        routes = Routes(validation, cv, bands, rows)
         lams, rested, n_iter = routes.search(start, single_loss, final, done)
         moved = (lams != start).any(axis=1)
         _refit(validation, moved & ~final.verified, lams, membership, final)
@@ -109,11 +114,11 @@ def tune_penalties(
     )
 
 
-def _best_single(validation: Validation) -> tuple[Host, Host, Host]:
-    """Each target's λ as `cross_validate` finds it, its loss to `tol`, and its folds' status.
-
-    The validation keeps the solver, with its matrices, so it should be a copy.
+def _best_single(validation: Validation, groups: int) -> tuple[Host, Host, Host, Host]:
+    """Each target's λ as `cross_validate` finds it, its loss to `tol`, its folds' status, and its
+    effective number of held-out rows.
     """
+    validation = copy.copy(validation)  # So that its solver's matrices go when this returns.
     grid, curves, _ = search_grid(validation, per_target=True)
     check_losses(validation, grid, curves)
     best = choose(validation, curves, per_target=True).best
@@ -123,7 +128,13 @@ def _best_single(validation: Validation) -> tuple[Host, Host, Host]:
         chosen, best = np.unique(best, return_inverse=True)
         grid, curves = grid[chosen], validation.curves(grid[chosen])
     at = best, np.arange(len(best))
-    return grid[best], validation.mean_loss(curves)[at], curves.status.max(axis=0)[at]
+    held_out, solver = _held_out_rows(validation), validation.solver()
+    rows = np.full(len(best), float(held_out))
+    if groups > UNCOUNTED:
+        axes = solver.kernel_axes() if isinstance(solver, ClosedForm) else None
+        rows = effective_rows(validation.problem, grid[best], held_out, axes)
+    _warn_optimistic(held_out, float(np.median(rows)), groups)
+    return grid[best], validation.mean_loss(curves)[at], curves.status.max(axis=0)[at], rows
 
 
 def _blank(problem: Problem) -> Refit:
@@ -192,12 +203,13 @@ def _held_out_rows(validation: Validation) -> int:
     return int(validation.problem.hosts.total(validation.problem.weight[held_out] > 0))
 
 
-def _warn_optimistic(rows: int, count: int) -> None:
-    if count > 1 and rows < ROWS_PER_GROUP * count:
+def _warn_optimistic(rows: int, effective: float, count: int) -> None:
+    if count > 1 and effective < ROWS_PER_GROUP * count:
+        worth = f", worth {effective:.0f} to so flexible a model" * (effective < 0.8 * rows)
         warn(
-            f"{count} groups are tuned on only {rows} held-out rows, so the λ will fit those rows' "
-            "noise and mean_loss will be optimistic. Judge the model on rows that the tuning has "
-            "not seen, or merge some groups."
+            f"{count} groups are tuned on only {rows} held-out rows{worth}, so the λ will fit "
+            "those rows' noise and mean_loss will be optimistic. Judge the model beside that of "
+            "single_lam on rows that the tuning has not seen, or merge some groups."
         )
 
 

@@ -12,23 +12,26 @@ from jaxreg.selection.leave_one_out import left_out_rows, single_rows
 from jaxreg.selection.tuning.general import Refitting
 from jaxreg.selection.tuning.groups import Bands
 from jaxreg.selection.tuning.linear import BandedRidge, Refit, targets_that_fit
-from jaxreg.selection.tuning.pooling import Pooled, needs_pooling
+from jaxreg.selection.tuning.pooling import Pooled, Prior, needs_pooling
 from jaxreg.selection.tuning.search import Found, Objective, search
-from jaxreg.selection.tuning.sharing import LEAST_POINTS, search_together
+from jaxreg.selection.tuning.sharing import Space, search_together
 from jaxreg.selection.tuning.together import GroupKernels, Together
 from jaxreg.selection.tuning.wide import KernelRidge, Kernels
 from jaxreg.selection.validation import Validation
 
-# Where groups are many, so many targets to a set of λ keep it from fitting the folds of any one.
-SHARERS = 4
+# From so many targets of wide data on, they are tuned together and pulled, whatever their groups.
+MANY_TARGETS = 48
 
 Report = Callable[[int], object]
 
 
 class Routes:
-    def __init__(self, validation: Validation, cv: Any, bands: Bands, held_out: int) -> None:
+    """`rows` is each target's effective number of held-out rows."""
+
+    def __init__(self, validation: Validation, cv: Any, bands: Bands, rows: Host) -> None:
         self.problem, self.folds, self.bands = validation.problem, validation.folds, bands
-        self.held_out, self.pooling = held_out, needs_pooling(len(bands), held_out)
+        self.rows, self.prior = rows, Prior(bands)
+        self.pooling = needs_pooling(self.prior.count, rows)
         problem, self.one_step = self.problem, False
         if validation.by_rows:
             # One Newton step is exact for squares, unless each fold has its own standardisation.
@@ -47,7 +50,7 @@ class Routes:
         problem = self.problem
         if not (problem.closed_form and problem.wide):
             return None
-        if self.pooling and problem.targets < SHARERS * LEAST_POINTS:
+        if self.pooling and problem.targets < MANY_TARGETS:
             return None
         kernels = GroupKernels(problem, self.folds, self.bands, self.one_step)
         return kernels if kernels.suitable else None
@@ -59,9 +62,13 @@ class Routes:
         low, high = np.where(movable, self.bands.span(), 1)
         for part in kernels.parts():
             batch, count = Together(kernels, part), part.stop - part.start
-            points = kernels.points(count)
-            points = min(points, count // SHARERS) if self.pooling else points
-            found = search_together(batch.expand, start[part], start_loss[part], low, high, points)
+            rows, many = self.rows[part], self.problem.targets >= MANY_TARGETS
+            pull, space = (
+                self.prior.least(rows),
+                Space(low, high, self.prior, kernels.points(count)),
+            )
+            enough = start_loss[part] * np.exp(-self.prior.optimism(pull, rows) / rows * many)
+            found = search_together(batch.expand, space, start[part], enough, pull / rows * many)
             found.lams[:, ~movable] = start[part][:, ~movable]
             moved = np.flatnonzero((found.lams != start[part]).any(axis=1))
             report(count - len(moved))
@@ -78,17 +85,35 @@ class Routes:
             limits = self.bands.limits(start[part])
             found = search(objective, start[part], *limits, _silent if self.pooling else report)
             if self.pooling:
-                loss = objective(found.lams, np.arange(len(found.lams)))[0]
-                dispersion = np.where(self.problem.likelihood.classifies, 0.5, np.abs(loss))
-                gain, unit = start_loss[part] - loss, dispersion / self.held_out
-                pooled = Pooled.after(objective, gain, unit, self.bands.movable)
-                again = search(pooled, found.lams, *limits, report)
-                found = again._replace(n_iter=found.n_iter + again.n_iter)
-                del pooled
+                found = self._pulled(objective, found, start[part], start_loss[part], part, report)
             if isinstance(objective, BandedRidge):
                 final.store(part, objective.refit(found.lams))
             del objective  # Or two would count against the memory.
             yield found
+
+    def _pulled(
+        self,
+        objective: Objective,
+        free: Found,
+        start: Host,
+        loss: Host,
+        part: slice,
+        report: Report,
+    ) -> Found:
+        """A second search. It starts afresh, as a free one may end in a pit that only noise dug."""
+        rows, least = self.rows[part], objective(free.lams, np.arange(len(start)))[0]
+        dispersion = np.abs(least) if self.prior.unlike else np.sqrt(np.abs(least * loss))
+        unit = np.where(self.problem.likelihood.classifies, 0.5, dispersion) / rows
+        pull = self.prior.pull((loss - least) / (unit + 1e-300), rows)
+        pooled, first = (
+            Pooled(objective, self.prior, unit * pull),
+            free.lams if self.prior.unlike else start,
+        )
+        found = search(pooled, first, *self.bands.limits(start), report)
+        gain = loss - objective(found.lams, np.arange(len(start)))[0]
+        chance = gain < unit * self.prior.optimism(pull, rows)
+        found.lams[chance] = start[chance]
+        return found._replace(n_iter=free.n_iter + found.n_iter)
 
     def objectives(self) -> Iterator[tuple[slice, Objective]]:
         """The targets in batches, each with the cheapest way to its held-out loss and gradient."""

@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxreg.runtime.arrays import Host, batches
 from jaxreg.selection.tuning import search
+from jaxreg.selection.tuning.pooling import Prior
 from jaxreg.selection.tuning.search import Found
 
 # A step goes no further than this share of the way to a leverage of 0 or 1.
@@ -32,6 +33,8 @@ WORTHWHILE = 3e-3
 PROPOSALS, VOTERS = 256, 1024
 # However dear they are, a round may try so many sets.
 LEAST_POINTS = 12
+# The shares of its groups' differences with which a proposal is also tried, given a prior.
+KEPT = (0.97, 0.9, 0.7, 0.45, 0.2)
 SWEEPS = 30
 
 
@@ -45,8 +48,19 @@ class Expansion(NamedTuple):
     dominant: Host  # the group that accounts for most of y
 
 
+class Space(NamedTuple):
+    low: Host  # (groups,): the limits of λ
+    high: Host
+    prior: Prior
+    points: int  # how many sets of λ a round can afford
+
+
 class _Models(NamedTuple):
+    """The merit of some λ is the log of the loss, plus the prior times the target's strength."""
+
     lams: Host
+    strength: Host
+    spread: Host  # the prior's value
     loss: Host
     grad: Host
     hessian: Host
@@ -64,13 +78,19 @@ class _Models(NamedTuple):
         step = (ratio - 1) / (1 - h + h * ratio)
         return np.vecdot(step, self.grad[:, None]), np.vecdot(step @ self.hessian, step) / 2
 
-    def gains(self, lams: Host) -> Host:
-        """(targets, sets): the share of its loss that each expects to gain, or 0."""
+    @property
+    def merit(self) -> Host:
+        return np.log(self.loss) + self.strength * self.spread
+
+    def gains(self, lams: Host, prior: Prior) -> Host:
+        """(targets, sets): the merit that each expects to gain, or 0."""
         found = np.empty((len(self.loss), lams.shape[1]))
         for some in batches(len(found), (1 << 18) / lams[0].size):
             own = self.only(some)
             linear, quadratic = own.terms(lams[some] if len(lams) > 1 else lams)
             found[some] = -(linear + own.stiffness[:, None] * quadratic) / own.loss[:, None]
+        if self.strength.any():
+            found -= self.strength[:, None] * (prior(lams)[0] - self.spread[:, None])
         return np.nan_to_num(found, posinf=0).clip(0, 1)
 
     def proposals(self, low: Host, high: Host) -> Host:
@@ -97,12 +117,22 @@ def _with_noise(values: Host) -> Host:
     return np.concatenate([values, np.ones_like(values[..., :1])], axis=-1)
 
 
-def _chosen(models: _Models, proposals: Host, count: int, least: float) -> Host:
+def _proposed(models: _Models, space: Space) -> tuple[Host, Host]:
+    """Each target's next λ, drawn in as far as pays, and what it expects to gain."""
+    trials = models.proposals(space.low, space.high)[:, None]
+    if models.strength.any():
+        trials = np.hstack([trials, *(space.prior.drawn_in(trials, share) for share in KEPT)])
+        trials = np.clip(trials, space.low, space.high)
+    gains = models.gains(trials, space.prior)
+    return trials[np.arange(len(gains)), gains.argmax(axis=1)], gains.max(axis=1)
+
+
+def _chosen(models: _Models, prior: Prior, proposals: Host, count: int, least: float) -> Host:
     """Up to so many sets of λ. Each adds most to the mean expected gain, and at least `least`."""
     order = np.random.default_rng(0).permutation(len(proposals))[: max(VOTERS, 4 * count)]
     models, proposals = models.only(order), proposals[order]
     pool = proposals[: max(PROPOSALS, 2 * count)]
-    gains = models.gains(pool[None])
+    gains = models.gains(pool[None], prior)
     for last in (False, False, True):
         best = np.zeros((len(gains), 1))
         picked: list[int] = []
@@ -117,60 +147,57 @@ def _chosen(models: _Models, proposals: Host, count: int, least: float) -> Host:
         nearest = np.c_[0 * best, gains[:, picked]].argmax(axis=1)
         members = [proposals[nearest == i] for i in np.unique(nearest)]
         means = np.array([1 / np.mean(1 / own, axis=0) for own in members])
-        pool, gains = np.vstack([pool, means]), np.hstack([gains, models.gains(means[None])])
+        pool, gains = np.vstack([pool, means]), np.hstack([gains, models.gains(means[None], prior)])
     return pool[picked]
 
 
 @np.errstate(all="ignore")
 def search_together(
     expand: Callable[[Host, Host, bool], Expansion],
+    space: Space,
     start: Host,
-    start_loss: Host,
-    low: Host,
-    high: Host,
-    points: int,
+    enough: Host,
+    strength: Host,
 ) -> Found:
-    """Minimise from near λ = `start` (targets, groups), with so many `points` in a round.
+    """Minimise from near λ = `start` (targets, groups), which stands unless a loss is `enough`.
 
     `expand` takes λ, the targets' places, and whether five digits will do.
     """
-    (count, groups), points = start.shape, max(points, LEAST_POINTS)
+    (count, groups), points, prior = start.shape, max(space.points, LEAST_POINTS), space.prior
     sharing = count > points
 
     def modelled(lams: Host, targets: Host, stiffness: Host) -> _Models:
         found = expand(lams, targets, sharing)
-        return _Models(
-            lams, *found._replace(leverage=found.leverage.clip(1e-12, 1 - 1e-6)), stiffness
-        )
+        found = found._replace(leverage=found.leverage.clip(1e-12, 1 - 1e-6))
+        spread = prior(lams)[0] if strength.any() else np.zeros(len(lams))
+        return _Models(lams, strength[targets], spread, *found, stiffness)
 
     lams = 10 ** np.round(np.log10(start)) if sharing else start
-    models = modelled(np.clip(lams, low, high), np.arange(count), np.ones(count))
+    models = modelled(np.clip(lams, space.low, space.high), np.arange(count), np.ones(count))
     going, n_iter = np.asarray(np.isfinite(models.hessian).all(axis=(1, 2))), np.ones(count, int)
     for _ in range(search.MOST_STEPS - 1):
-        active = np.flatnonzero(going)
-        own = models.only(active)
-        trial = own.proposals(low, high)
-        hopeful = own.gains(trial[:, None])[:, 0] > NEGLIGIBLE * groups if len(active) else active
-        going[active] = hopeful
+        if going.any():
+            trial, hope = _proposed(models.only(going), space)
+            going[going] = hopeful = hope > NEGLIGIBLE * groups
         if not going.any():
             break
-        active, own, trial = active[hopeful], own.only(hopeful), trial[hopeful]
+        active, own, trial = np.flatnonzero(going), models.only(going), trial[hopeful]
         if sharing:
-            sets = _chosen(own, trial, points, WORTHWHILE / points * count / len(active))
+            sets = _chosen(own, prior, trial, points, WORTHWHILE / points * count / len(active))
             if not len(sets):
                 going[:] = False
                 break
-            gains = own.gains(sets[None])
+            gains = own.gains(sets[None], prior)
             trying = gains.max(axis=1) > 0
             active, own = active[trying], own.only(trying)
             trial = sets[gains.argmax(axis=1)[trying]]
         found = modelled(trial, active, own.stiffness)
         linear, quadratic = (term[:, 0] for term in own.terms(trial[:, None]))
         met = np.nan_to_num((found.loss - own.loss - linear) / quadratic, nan=np.inf)
-        better = (found.loss < own.loss) & np.isfinite(found.hessian).all(axis=(1, 2))
+        better = (found.merit < own.merit) & np.isfinite(found.hessian).all(axis=(1, 2))
         for whole, part in zip(models, found, strict=True):
             whole[active[better]] = part[better]
         least = np.where(better, np.maximum(own.stiffness / 3, 0.5), 2 * own.stiffness)
         models.stiffness[active] = np.clip(met, least, 4 * own.stiffness)
         n_iter[active] += 1
-    return Found(np.where((models.loss < start_loss)[:, None], models.lams, start), ~going, n_iter)
+    return Found(np.where((models.loss < enough)[:, None], models.lams, start), ~going, n_iter)

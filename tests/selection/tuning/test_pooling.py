@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import jaxreg
+from jaxreg.fitting.problem import prepare
 from jaxreg.selection.tuning import pooling
-from jaxreg.selection.tuning.pooling import Pooled
+from jaxreg.selection.tuning.groups import Bands
 
 M, N = 600, 60
+pytestmark = pytest.mark.filterwarnings("ignore:.*optimistic")
 
 
 def excess_error(useful, scale=1.0):
@@ -38,10 +40,32 @@ def test_a_group_in_other_units_goes_its_own_way():
     assert excess_error(6, scale=1e-5)[0] < 2 * excess_error(6)[0]
 
 
-def test_the_gradient_of_the_pull():
-    lams = np.exp(3 * np.random.default_rng(0).standard_normal((1, 12)))
-    pull = Pooled(lambda lams, _: (np.zeros(1), 0 * lams), np.full(1, 0.3), np.arange(12) > 0)
+def test_the_gradient_of_the_prior():
+    rng = np.random.default_rng(0)
+    problem = prepare(rng.normal(size=(30, 12)), np.arange(30), {"penalty_factor": {0: 0}})
+    prior, lams = pooling.Prior(Bands(problem, np.arange(12))), np.exp(3 * rng.normal(size=12))
     steps = np.exp(1e-5 * np.eye(12))
-    slopes = [(pull(lams * step, [0])[0] - pull(lams / step, [0])[0])[0] / 2e-5 for step in steps]
-    assert pull(lams, [0])[1][0] == pytest.approx(slopes, abs=1e-5)
-    assert pull(np.full((1, 12), 7.0), [0])[0] == pytest.approx(0)
+    slopes = (prior(lams * steps)[0] - prior(lams / steps)[0]) / 2e-5
+    assert [0, *prior(lams)[1]] == pytest.approx(slopes, abs=1e-5)
+    assert prior(np.full(12, 7.0))[0] == pytest.approx(0)
+
+
+@pytest.mark.parametrize("n", [30, 90])
+def test_effective_rows_are_those_of_the_residuals_matrix(n):
+    X = np.random.default_rng(0).normal(size=(60, n))
+    A = np.c_[np.ones(60), X]
+    S = np.eye(60) - A @ np.linalg.solve(A.T @ A + np.diag(np.r_[0, np.full(n, 3)]), A.T)
+    rows = pooling.effective_rows(prepare(X, np.arange(60), {}), np.array([3.0]), 60, None)
+    assert rows == pytest.approx(np.trace(S) ** 2 / np.trace(S @ S))
+
+
+@pytest.mark.parametrize(("groups", "targets"), [(14, 60), (30, 60), (30, 4)])
+def test_wide_data_does_not_fall_into_the_pits_of_its_held_out_loss(groups, targets):
+    rng = np.random.default_rng(0)
+    X, coef = rng.normal(size=(150, 300)), rng.normal(size=(300, targets)) / 300**0.5
+    Y = X @ coef + rng.normal(size=(150, targets)) / 2
+    with pytest.warns(UserWarning, match="150 held-out rows, worth .* optimistic"):
+        tuned = jaxreg.tune_penalties(X, Y, np.arange(300) % groups)
+    fits = tuned.best, jaxreg.fit(X, Y, tuned.single_lam)
+    ours, single = (((fit.coef - coef) ** 2).sum(axis=0).mean() + 1 / 4 for fit in fits)
+    assert ours < 1.1 * single

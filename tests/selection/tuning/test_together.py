@@ -82,7 +82,7 @@ def test_the_loss_and_its_gradient_are_those_of_refits(cv, pairs, options):
     X[:, 5] *= 1e6  # It stays apart from the kernel.
     options = options | every_option()
     problem = prepare(X, Y, options)
-    found = routes.Routes(Validation(problem, cv, None, 0), cv, Bands(problem, bands), M)
+    found = routes.Routes(Validation(problem, cv, None, 0), cv, Bands(problem, bands), np.ones(1))
     batch = together.Together(found._group_kernels(), slice(0, 5))
     loss, grad, hessian, leverage, _ = batch.expand(np.tile(LAMS, (5, 1)), np.arange(5), False)
 

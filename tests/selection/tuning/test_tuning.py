@@ -207,3 +207,8 @@ def test_the_benchmark_runs_and_beats_a_short_random_search(capsys, monkeypatch)
         float(row[f"Fold loss: {name}"]) for name in ("jaxreg", "single λ", "himalaya")
     )
     assert ours <= theirs < 1.1 * single
+
+
+def test_a_list_of_feature_spaces_gets_the_remedy():
+    with pytest.raises(TypeError, match="np.hstack"):
+        jaxreg.tune_penalties([np.eye(8, 3), np.eye(8, 2)], np.arange(8))

@@ -24,7 +24,7 @@ def evaluate(X, y, bands, cv, lams=LAMS, scratch=None, **options):
         problem.scratch = scratch
         problem.budget = problem.budget._replace(copies=0, spare_squares=0)
     found = []
-    routes = Routes(Validation(problem, cv, None, 0), cv, Bands(problem, bands), len(y))
+    routes = Routes(Validation(problem, cv, None, 0), cv, Bands(problem, bands), np.ones(1))
     for part, objective in routes.objectives():
         every = np.arange(part.stop - part.start)
         objective(np.tile(lams * [100, 3, 0.02], (len(every), 1)), every)
