@@ -42,11 +42,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS_FILE)
     parser.add_argument("--page", type=Path, default=PAGE, help="the chart takes its name, as .png")
+    parser.add_argument("--full", action="store_true", help="print every table, and write nothing")
     options = parser.parse_args(arguments)
     for path in (options.results, options.page):
         if not path.is_file():
             parser.error(f"{path} does not exist")
     results = Results.load(options.results)
+    if options.full:
+        print(*(f"## {name}\n\n{table}" for name, table in regions(results).items()), sep="\n\n")
+        return
     page = fill(options.page.read_text(encoding="utf-8"), regions(results))
     options.page.write_text(page, encoding="utf-8")
     chart.draw(results, suite("main"), options.page.with_suffix(".png"))

@@ -48,7 +48,11 @@ class BySquares(Classifier):
             if not np.isin(array, (-1, 1)).all():
                 raise ValueError("Several columns of y must be 0 or 1. For numbers, use Ridge.")
             y = array > 0
-        elif array.dtype.kind == "f" and np.any(array > np.floor(array)) and len(np.unique(array)) > 2:
+        elif (
+            array.dtype.kind == "f"
+            and np.any(array > np.floor(array))
+            and len(np.unique(array)) > 2
+        ):
             raise ValueError("y is continuous, and not class labels. For numbers, use Ridge.")
         return encode(resolve("logistic" if several else "softmax"), y, rows), "linear"
 

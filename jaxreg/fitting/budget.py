@@ -53,6 +53,11 @@ class Budget(NamedTuple):
         """How many numbers one block may hold."""
         return self.scratch / 8 / 12 / self.threads
 
+    @property
+    def without_hessians(self) -> float:
+        """How many times the scratch a batch may take, where their room is not needed."""
+        return 1 + min(self.matrices / self.scratch, 1)
+
     def has_room_for_care(self, rows: int, shape: tuple[int, int], free: int) -> bool:
         """For orthogonal axes, or on the matrix-free route for so many orthogonal free columns."""
         if self.matrix_free:

@@ -112,8 +112,8 @@ class ClosedForm:
         self.room = (problem.room_for(width**2, 1 / 2) + problem.budget.spare_squares) / 2
         self.by_cells = not problem.wide and folds.size <= min(2 * self.room, MOST_CELLS)
         copies = 10 + (2 + problem.wide) * min(folds.size, MOST_CELLS)
-        # There are no Hessians to keep. Their room spares a search from summing its targets again.
-        share = 1 + min(problem.budget.matrices / problem.scratch, 1) * problem.wide
+        # With its targets in one batch, a search sums them only once.
+        share = problem.budget.without_hessians if problem.wide else 1
         self.parts = batches(problem.targets, problem.room_for(width * copies + 2048, share))
         self.kept: dict[int, _Fold] = {}
         self.sums: FoldMoments | None = None

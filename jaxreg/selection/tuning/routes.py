@@ -63,10 +63,8 @@ class Routes:
         for part in kernels.parts():
             batch, count = Together(kernels, part), part.stop - part.start
             rows, many = self.rows[part], self.problem.targets >= MANY_TARGETS
-            pull, space = (
-                self.prior.least(rows),
-                Space(low, high, self.prior, kernels.points(count)),
-            )
+            pull = self.prior.least(rows)
+            space = Space(low, high, self.prior, kernels.points(count))
             enough = start_loss[part] * np.exp(-self.prior.optimism(pull, rows) / rows * many)
             found = search_together(batch.expand, space, start[part], enough, pull / rows * many)
             found.lams[:, ~movable] = start[part][:, ~movable]
@@ -100,15 +98,15 @@ class Routes:
         part: slice,
         report: Report,
     ) -> Found:
-        """A second search. It starts afresh, as a free one may end in a pit that only noise dug."""
+        """A second search. It starts afresh, as a free one may end in a pit that only noise dug,
+        unless the groups' units make the single λ no guide.
+        """
         rows, least = self.rows[part], objective(free.lams, np.arange(len(start)))[0]
         dispersion = np.abs(least) if self.prior.unlike else np.sqrt(np.abs(least * loss))
         unit = np.where(self.problem.likelihood.classifies, 0.5, dispersion) / rows
         pull = self.prior.pull((loss - least) / (unit + 1e-300), rows)
-        pooled, first = (
-            Pooled(objective, self.prior, unit * pull),
-            free.lams if self.prior.unlike else start,
-        )
+        pooled = Pooled(objective, self.prior, unit * pull)
+        first = free.lams if self.prior.unlike else start
         found = search(pooled, first, *self.bands.limits(start), report)
         gain = loss - objective(found.lams, np.arange(len(start)))[0]
         chance = gain < unit * self.prior.optimism(pull, rows)

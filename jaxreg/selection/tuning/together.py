@@ -111,15 +111,17 @@ class GroupKernels:
 
     def parts(self) -> list[slice]:
         numbers = 3 * self.size + 3 * self.problem.design.shape[1] + 6 * len(self.bands) ** 2
-        return batches(self.problem.targets, min(self.problem.room_for(numbers), MOST_TARGETS))
+        most = self.problem.room_for(numbers, self.problem.budget.without_hessians)
+        return batches(self.problem.targets, min(most, MOST_TARGETS))
 
     def points(self, targets: int) -> int:
         """For how many sets of λ the factorisations cost what so many targets' products do.
 
         Half a second's arithmetic is granted anyway, and a call costs as much as 3·10⁸ operations.
+        Targets beyond the number of rows earn no more sets, so many cost less than in proportion.
         """
         m, folds = self.size, sum(count for count, _ in self.rows[0].runs)
-        products = 2 * m**2 * targets * (len(self.bands) * (min(folds, 10) + 1) + 3)
+        products = 2 * m**2 * min(targets, m) * (len(self.bands) * (min(folds, 10) + 1) + 3)
         return int((products + 1e11 / len(self.rows)) / (4 * m**3 + 3e8))
 
     def stack(self, rows: _Rows, rough: bool) -> _Stack:

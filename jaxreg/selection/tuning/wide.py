@@ -119,7 +119,10 @@ class Root(Frame):
 
 
 class KernelRidge:
-    """One linear target, at one Cholesky factorisation of the training rows' kernel per fold."""
+    """One linear target, at one Cholesky factorisation of the training rows' kernel per fold.
+
+    It needs no kernel of each group, so it serves where `Together` has too many.
+    """
 
     def __init__(self, problem: Problem, folds: Folds, kernels: Kernels, target: int) -> None:
         self.problem, self.folds, self.kernels = problem, folds, kernels
