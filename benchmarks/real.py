@@ -94,14 +94,14 @@ def error(problem: Problem, lam: float, standardize: bool, coef: np.ndarray) -> 
     return float(np.linalg.norm(coef - right) / np.linalg.norm(right))
 
 
-def _pair(results: Results, name: str) -> tuple[Entry, Entry] | None:
-    """jaxreg's entry, and that of scikit-learn at the settings with the quickest first call."""
+def _finished(results: Results, name: str) -> tuple[Entry, list[Entry]] | None:
+    """jaxreg's entry, and those of scikit-learn at each of its settings."""
     entries = results.entries.get(f"real-{name}", {})
     done = {library: entry for library, entry in entries.items() if tables.finished(entry)}
     peers = [entry for library, entry in done.items() if library.startswith("sklearn")]
     if "jaxreg" not in done or not peers:
         return None
-    return done["jaxreg"], min(peers, key=lambda entry: entry["first_seconds"])
+    return done["jaxreg"], peers
 
 
 def _verdict(ratio: float, target: float) -> str:
@@ -111,17 +111,18 @@ def _verdict(ratio: float, target: float) -> str:
 def summary(results: Results) -> str:
     rows, small = [], []
     for name, target in TARGETS.items():
-        if (pair := _pair(results, name)) is None:
+        if (found := _finished(results, name)) is None:
             continue
-        ours, theirs = pair
+        ours, peers = found
+        theirs = min(peers, key=lambda entry: entry["first_seconds"])
         first = theirs["first_seconds"] / ours["first_seconds"]
-        warm = seconds(theirs) / seconds(ours)
+        warm = min(map(seconds, peers)) / seconds(ours)
         if target is None:
             small.append((first, warm))
         rows.append(
             [
                 f"`{name}`",
-                *(tables.duration(entry["first_seconds"]) for entry in pair),
+                *(tables.duration(entry["first_seconds"]) for entry in (ours, theirs)),
                 tables.times(first) + "†" * (ours["run"] != theirs["run"]),
                 _verdict(first, target) if target else "",
                 tables.times(warm),

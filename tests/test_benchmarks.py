@@ -177,6 +177,16 @@ def test_the_real_sets_are_skipped_without_their_folder(tmp_path, monkeypatch, c
     assert "Skipped" in capsys.readouterr().out and not list(tmp_path.glob("*.json"))
 
 
+def test_the_first_and_the_warm_call_each_meet_the_peers_quickest_settings():
+    times = {"jaxreg": (1.0, 0.5), "sklearn": (2.0, 2.0), "sklearn-parallel": (7.0, 1.5)}
+    entries = {
+        library: finished(first) | {"warm_seconds": warm, "loss": 1.0}
+        for library, (first, warm) in times.items()
+    }
+    row = real.summary(Results(entries={"real-ames": entries})).splitlines()[-1]
+    assert row == "| `ames` | 1.0 s | 2.0 s | 2.0× | 2×, met | 3.0× | 1, 1 |"
+
+
 def test_the_prediction_benchmark_checks_and_times_each_frame(capsys):
     predict.main(["--calls", "1"])
     assert capsys.readouterr().out.count("| `Ridge` |") == 3
