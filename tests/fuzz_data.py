@@ -20,7 +20,7 @@ from samples import Stored
 from scipy import sparse
 from together import on_hosts
 
-from jaxreg.fitting import budget, problem
+from jaxreg.fitting import budget, preparation, problem
 
 WINDOW = 25  # the rows of a stored X that are read at once
 
@@ -99,7 +99,8 @@ def judge(seed, route="chosen", kind=None):
                 mock.patch.object(budget.Budget, "room", WINDOW * case.X.shape[1])
             )
         if kind == "streamed":
-            patches.enter_context(mock.patch.object(problem, "plan", without_copies))
+            for module in (preparation, problem):
+                patches.enter_context(mock.patch.object(module, "plan", without_copies))
         if "hosts" in kind:
             patches.enter_context(mock.patch.object(fuzz, "run", on_three_hosts))
         verdict, reason = fuzz.judge_case(

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxreg.data import kinds, passes
-from jaxreg.fitting import budget, memory, problem
+from jaxreg.fitting import budget, memory, preparation, problem
 from jaxreg.solvers import bound, curvature, lanes
 from jaxreg.solvers.curvature import Curvatures, Kind
 
@@ -41,11 +41,11 @@ ROUTES = {
         (bound, "QUICK_ROWS", 10),
         (bound, "ROWS_PER_COLUMN", 2),
     ],
-    "matrix-free": [(problem, "plan", without_matrices)],
+    "matrix-free": [(module, "plan", without_matrices) for module in (preparation, problem)],
     "sparse blocks": [(budget, "ENTRY", 1e-9), (budget, "PRODUCTS", np.inf)],
     "device": [
         (kinds, "HOST_PLATFORMS", ()),
-        (problem, "SMALL", 0),
+        (preparation, "SMALL", 0),
         (memory, "free_on_cards", lambda devices: 4e9),
     ],
 }

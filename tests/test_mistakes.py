@@ -14,7 +14,7 @@ import jaxreg
 from jaxreg.estimators import LogisticRegression, Ridge, RidgeCV
 from jaxreg.fitting.budget import plan
 from jaxreg.fitting.memory import Memory
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepare
 from jaxreg.selection.splits import make_folds
 from jaxreg.selection.tuning.groups import read_groups
 from jaxreg.uncertainty.shuffles import Shuffles

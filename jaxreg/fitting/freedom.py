@@ -7,8 +7,8 @@ import numpy as np
 from jaxreg.fitting.frames import warn_reordered
 from jaxreg.fitting.hessian import AXES_ERROR, Hessians
 from jaxreg.fitting.options import fitting_scope
-from jaxreg.fitting.preparation import with_kernel
-from jaxreg.fitting.problem import Problem, prepare
+from jaxreg.fitting.preparation import prepare, with_kernel
+from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.fitting.rotation import rotated
 from jaxreg.fitting.spectra import Spectra

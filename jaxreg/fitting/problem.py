@@ -1,8 +1,6 @@
-"""Everything that defines a fit but λ and the folds, checked once."""
+"""Everything that defines a fit but λ and the folds."""
 
 import copy
-import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,21 +12,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxreg.data.design import Design, KernelDesign, Rotation
-from jaxreg.data.kinds import hosts_of, open_source, working_devices
+from jaxreg.data.kinds import hosts_of, open_source
 from jaxreg.data.layout import ROWS, Layout
 from jaxreg.fitting import inputs
-from jaxreg.fitting.budget import SMALL, Budget, plan
-from jaxreg.fitting.conversion import converted
-from jaxreg.fitting.feedback import listed, progress_bar
-from jaxreg.fitting.frames import is_frame
-from jaxreg.fitting.memory import Memory, available
+from jaxreg.fitting.budget import Budget, plan
+from jaxreg.fitting.feedback import progress_bar
+from jaxreg.fitting.memory import Memory
 from jaxreg.fitting.merging import Merged, patterns
-from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
-from jaxreg.fitting.response import Response, class_weights, encode, in_range
+from jaxreg.fitting.response import Response
 from jaxreg.fitting.results import Fit, Setup
-from jaxreg.fitting.scorers import Given, as_given
-from jaxreg.fitting.tables.encoding import Encoding
-from jaxreg.model.families import Likelihood, resolve
+from jaxreg.fitting.scorers import Given
+from jaxreg.model.families import Likelihood
 from jaxreg.runtime.arrays import Host, as_slice, batches, class_totals, namespace
 from jaxreg.runtime.hosts import Hosts
 
@@ -309,98 +303,3 @@ def _pick(array: Host, rows: Any, columns: Any) -> Host:
     if isinstance(columns, slice) or isinstance(rows, slice):
         return array[rows, columns]
     return array[np.ix_(rows, columns)]
-
-
-def prepare(X: Any, y: Any, options: Options) -> Problem:
-    given: dict[str, Any] = {**DEFAULTS, **options}
-    likelihood = resolve(given["family"])
-    devices: Any = inputs.as_devices(given["devices"])
-    if devices or not _is_small(X):  # Asking starts JAX.
-        devices = working_devices(X, devices)
-    passed, memory = X, available(inputs.as_bytes(given["memory"]), devices)
-    X, names, encoding, memory, alike = converted(given | {"X": X, "y": y}, memory)
-    hosts = hosts_of(X)
-    m, n = hosts.count, X.shape[1]
-    dtype = _precision(given["dtype"], X.dtype)
-    # A job that is far too large is refused before y is read.
-    budget = plan(X, 1, memory, on_host=not devices)
-    response = encode(likelihood, y, m, hosts=hosts)
-    as_passed = (
-        Given()
-        if hosts.link
-        else as_given(X if isinstance(passed, list) and not encoding else passed, y, response)
-    )
-    weight = sample_weight = inputs.as_weights(given["sample_weight"], m, hosts)
-    by_class = class_weights(given["class_weight"], response, weight, hosts)
-    if by_class is not None and not response.many:
-        weight, by_class = weight * by_class[0, response.values[:, 0]], None
-    outputs = len(response.classes) if likelihood.joint else response.values.shape[1]  # type: ignore[arg-type]
-    if likelihood.joint:
-        budget = plan(X, outputs, memory, on_host=not devices)
-    tol = given["tol"]
-    tol = (1e-6 if dtype == np.float64 else 1e-3) if tol is None else positive_number("tol", tol)
-    setup = Setup(
-        given["family"],
-        response.classes,
-        names,
-        response.names,
-        response.many,
-        given["offset"] is not None,
-        flag("fit_intercept", given["fit_intercept"]),
-        flag("standardize", given["standardize"]),
-        _factors(given["penalty_factor"], n, names, encoding),
-        copy.copy(given["class_weight"]),
-        encoding=encoding,
-    )
-    offset = inputs.as_offset(setup.in_order(given["offset"]), m, outputs)
-    if likelihood.quadratic:
-        response, offset = in_range(response, offset, hosts)
-    problem = Problem(
-        likelihood,
-        X,
-        setup,
-        as_passed,
-        response,
-        sample_weight,
-        weight,
-        by_class,
-        offset,
-        dtype,
-        # A looser tolerance would save next to nothing.
-        min(tol, 1e-3),
-        min(whole_number("max_iter", given["max_iter"], 1), 2**31 - 1),
-        None if given["progress"] is None else flag("progress", given["progress"]),
-        budget.scratch,
-        budget,
-        devices,
-        alike,
-    )
-    if problem.labelled and np.count_nonzero(totals := problem.class_totals(weight)) < 2:
-        raise ValueError(
-            f"Class {listed(np.asarray(response.classes)[totals == 0])} of y is absent from the "
-            "rows with a positive weight. A classifier needs two classes with weight."
-        )
-    return problem
-
-
-def _factors(given: Any, n: int, names: inputs.Names, encoding: Encoding | None) -> Host:
-    if encoding is None:
-        return inputs.as_factors(given, n, names)
-    given = None if given is None else encoding.by_feature("penalty_factor", given, 1.0)
-    return inputs.as_factors(given, n, names) * encoding.penalised()
-
-
-def _is_small(X: Any) -> bool:
-    """Whether it is on the host, and too small to repay a device."""
-    if isinstance(X, list):
-        return not X or len(X) * operator.length_hint(X[0], 1) <= SMALL
-    return (isinstance(X, np.ndarray) or is_frame(X)) and math.prod(X.shape) <= SMALL
-
-
-def _precision(dtype: Any, of_X: np.dtype) -> np.dtype:
-    if dtype is None:
-        return np.dtype(np.float32 if of_X.kind == "f" and of_X.itemsize <= 4 else np.float64)
-    for allowed in map(np.dtype, (np.float32, np.float64)):
-        if allowed == dtype:
-            return allowed
-    raise ValueError(f"dtype must be float32 or float64, not {dtype!r}.")

@@ -12,7 +12,7 @@ from together import on_hosts, split
 
 import jaxreg
 from jaxreg.fitting.options import fitting_function
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepare
 from jaxreg.selection import learning
 
 pytestmark = any_best_lam

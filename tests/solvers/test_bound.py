@@ -8,7 +8,7 @@ from samples import each_family
 
 from jaxreg.data.passes import Data
 from jaxreg.fitting.iterative import rows_of
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepare
 from jaxreg.solvers.bound import Bound, Effort
 from jaxreg.solvers.lanes import Lanes, Problems
 

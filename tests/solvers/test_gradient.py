@@ -11,7 +11,7 @@ from samples import FAMILIES, options
 import jaxreg
 from jaxreg.data.passes import Data
 from jaxreg.fitting.iterative import rows_of
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepare
 from jaxreg.solvers.lanes import Lanes, Problems
 
 HUBER = jaxreg.Family(lambda eta, y: jnp.sqrt(1 + (eta - y) ** 2))

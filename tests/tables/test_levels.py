@@ -19,7 +19,7 @@ import jaxreg
 from benchmarks import raw_tables
 from jaxreg import estimators
 from jaxreg.fitting import merging
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepare
 
 pytestmark = any_best_lam
 A = [1, 3, 2, 6]

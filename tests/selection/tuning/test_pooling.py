@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxreg
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepare
 from jaxreg.selection.tuning import pooling
 from jaxreg.selection.tuning.groups import Bands
 

@@ -10,7 +10,7 @@ from routes import forced
 from scipy import sparse
 
 import jaxreg
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepare
 from jaxreg.selection.tuning import api, routes, together
 from jaxreg.selection.tuning.groups import Bands
 from jaxreg.selection.validation import Validation

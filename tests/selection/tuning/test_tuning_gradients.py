@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from banded import held_out_loss, label_pairs, make_bands, one_step_loss
 
-from jaxreg.fitting.problem import prepare
+from jaxreg.fitting.preparation import prepare
 from jaxreg.selection.tuning.groups import Bands
 from jaxreg.selection.tuning.routes import Routes
 from jaxreg.selection.validation import Validation
