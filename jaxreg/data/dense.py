@@ -6,11 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.runtime.arrays import Host, Tensor, as_slice, matmul, on_host, slices
+from jaxreg.runtime.arrays import Host, Tensor, as_slice, matmul, on_host
 from jaxreg.runtime.programs import compiled
-
-# Host arithmetic goes by pieces of this many numbers, which stay in the cache between operations.
-PIECE = 1 << 16
+from jaxreg.runtime.sizes import in_cache, slices
 
 
 class Scaling(NamedTuple):
@@ -78,10 +76,10 @@ def scaled(X: Host, rows: Host, scaling: Scaling, dtype: np.dtype) -> Host:
     out = np.empty((len(rows), intercept + n), dtype, "F" if by_columns else "C")
     out[:, : int(intercept)], features = 1, out[:, int(intercept) :]
     if by_columns:
-        for some in slices(n, max(PIECE // len(rows), 1)):
+        for some in slices(n, in_cache(len(rows))):
             np.multiply(X[index, some] - centre[some], inverse[some], out=features[:, some])
     else:
-        for some in slices(len(rows), max(PIECE // n, 1)):
+        for some in slices(len(rows), in_cache(n)):
             raw = X[index][some] if isinstance(index, slice) else X[index[some]]
             np.multiply(raw - centre, inverse, out=features[some])
     return out

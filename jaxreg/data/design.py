@@ -12,17 +12,12 @@ from jaxreg.data.dense import Scaling, scaled
 from jaxreg.data.frame import Frame, norms
 from jaxreg.data.passes import Data
 from jaxreg.data.sources import Source, Summary
-from jaxreg.runtime.arrays import F64, Host, Tensor, batches
+from jaxreg.runtime.arrays import F64, Host, Tensor
 from jaxreg.runtime.programs import staged
+from jaxreg.runtime.sizes import TEMPORARY, batches
 
 # A variance from sums of squares keeps its digits while it is at least this share of them.
 CANCELLATION = 1e-4
-
-
-def row_blocks(index: Host, width: int) -> list[Host]:
-    """Cut row numbers into runs whose rows of this width make a temporary of some megabytes."""
-    most = max((1 << 21) // width, min(1024, (1 << 24) // width))
-    return [index[part] for part in batches(len(index), most)]
 
 
 class Rotation(NamedTuple):
@@ -129,7 +124,7 @@ class Design(Frame):
 
     def chosen(self, mask: Host) -> Host:
         """(all the hosts' rows, columns): a few columns of A."""
-        runs = batches(self.hosts.count, min(self.layout.room, 1 << 21) / self.shape[1])
+        runs = batches(self.hosts.count, min(self.layout.room, TEMPORARY) / self.shape[1])
         return self.hosts.gather(np.concatenate([self.take(np.r_[run])[:, mask] for run in runs]))
 
     def only(self, features: Host) -> "Design":

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg.runtime.arrays import Host, Tensor, as_slice, bucket, even, slices
+from jaxreg.runtime.arrays import Host, Tensor, as_slice
 from jaxreg.runtime.hosts import Hosts
+from jaxreg.runtime.sizes import bucket, even, slices
 
 ROWS = "rows"  # The mesh's one axis.
 

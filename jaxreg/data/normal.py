@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxreg.data.strips import LARGEST_GROUP, Strips, interleaved
-from jaxreg.runtime.arrays import F64, Host, batches
+from jaxreg.runtime.arrays import F64, Host
+from jaxreg.runtime.sizes import batches
 from jaxreg.runtime.threads import side_by_side
 
 # SᵀWS is formed only if that takes at most so many multiplications for each entry of S.

@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxreg.data.dense import DenseBlock
 from jaxreg.data.frame import Frame
-from jaxreg.runtime.arrays import F32, F64, Host, Tensor, add_trees, on_host, slices
+from jaxreg.runtime.arrays import F32, F64, Host, Tensor, add_trees, on_host
 from jaxreg.runtime.programs import staged
+from jaxreg.runtime.sizes import in_cache, slices
 from jaxreg.runtime.threads import shares, side_by_side
 
 # With fewer numbers than this, a thread's share of a pass does not repay handing it over.
@@ -150,7 +151,7 @@ class Data:
 
     def squares(self, weights: Host) -> list[Tensor]:
         """The same with each of some weights (..., width) on the columns, in their precision."""
-        piece = max(65536 // self.shape[1], 16, weights[..., 0].size)
+        piece = max(in_cache(self.shape[1]), 16, weights[..., 0].size)
         return self.map(staged(_squares), weights.dtype, None, weights, piece=piece)
 
 

@@ -13,8 +13,9 @@ from jax.sharding import Mesh
 from jaxreg.data.dense import Scaling, scaled_on_device
 from jaxreg.data.layout import Layout, Part, along, filled
 from jaxreg.data.sources import Source, Summary
-from jaxreg.runtime.arrays import F64, Host, Tensor, slices
+from jaxreg.runtime.arrays import F64, Host, Tensor
 from jaxreg.runtime.programs import compiled
+from jaxreg.runtime.sizes import slices
 
 
 def _own_rows(mesh: Mesh, X: Array, places: Array) -> Array:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
-from jaxreg.data.dense import PIECE, DenseBlock, Scaling, scaled, scaled_on_device
+from jaxreg.data.dense import DenseBlock, Scaling, scaled, scaled_on_device
 from jaxreg.data.layout import Layout, Part
-from jaxreg.runtime.arrays import F64, Host, Tensor, as_slice, slices
+from jaxreg.runtime.arrays import F64, Host, Tensor, as_slice
+from jaxreg.runtime.sizes import in_cache, slices
 from jaxreg.runtime.threads import ahead, shares, side_by_side
 
 
@@ -41,7 +42,7 @@ class Summary(NamedTuple):
 def summarise(X: Host, weight: Host) -> Summary:
     shift = np.asarray(X[weight.argmax()], np.float64)
     total, squares = np.zeros((2, X.shape[1]))
-    for rows in slices(len(X), max(PIECE // X.shape[1], 1)):
+    for rows in slices(len(X), in_cache(X.shape[1])):
         moved = X[rows] - shift
         total += weight[rows] @ moved
         squares += weight[rows] @ np.square(moved, out=moved)

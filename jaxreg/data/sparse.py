@@ -14,8 +14,9 @@ from jaxreg.data.layout import ROWS, Layout
 from jaxreg.data.normal import Normal
 from jaxreg.data.sources import Source, Summary
 from jaxreg.data.strips import Strips
-from jaxreg.runtime.arrays import F64, Host, as_slice, batches, bucket
+from jaxreg.runtime.arrays import F64, Host, as_slice
 from jaxreg.runtime.programs import compiled
+from jaxreg.runtime.sizes import TEMPORARY, batches, bucket
 
 
 class Sparse(Source):
@@ -28,7 +29,7 @@ class Sparse(Source):
         super().__init__(X, layout)
 
     def summary(self, weight: Host) -> Summary:
-        most = max(min(self.room, 1 << 22), self.shape[1]) * len(weight) / max(self.X.nnz, 1)
+        most = max(min(self.room, TEMPORARY), self.shape[1]) * len(weight) / max(self.X.nnz, 1)
         runs = batches(len(weight), most)
         return reduce(Summary.merge, (self._summary(rows, weight[rows]) for rows in runs))
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxreg.runtime.arrays import Host, batches, slices
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import batches, slices
 from jaxreg.runtime.threads import side_by_side
 
 # So many vectors share each visit to an entry, or more where the short ones fit a cache of so many

@@ -7,7 +7,8 @@ from jaxreg.fitting.paths import Piece, RidgePath
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Factored, Sweep, holds
 from jaxreg.fitting.scoring import mean_loss
-from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import batches
 from jaxreg.solvers.lanes import FAR
 from jaxreg.solvers.status import Status
 

@@ -15,7 +15,8 @@ from jaxreg.data.folds import Folds, all_rows
 from jaxreg.fitting.linear import ClosedForm
 from jaxreg.fitting.paths import Accuracy, Path, Piece, RidgePath
 from jaxreg.fitting.problem import Problem
-from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import batches
 from jaxreg.runtime.threads import side_by_side
 
 

@@ -18,11 +18,10 @@ from scipy import sparse
 
 from jaxreg.data.design import describe_non_finite
 from jaxreg.fitting.feedback import listed, warn
-from jaxreg.runtime.arrays import F32, F64, Host, batches
+from jaxreg.runtime.arrays import F32, F64, Host
+from jaxreg.runtime.sizes import at_a_time, batches
 
 Names = list[Any] | None
-# A frame is converted by so many numbers at a time, which bounds its library's temporaries.
-WINDOW = 1 << 21
 # What float32 holds exactly, as NumPy promotes.
 SINGLE = {"Float32", "Boolean", "Int8", "Int16", "UInt8", "UInt16"}
 
@@ -212,10 +211,10 @@ class FrameRows:
 
     def whole(self) -> Host:
         (m, n), every = self.shape, slice(0, self.shape[0])
-        if self.plain or m * n <= WINDOW:
+        if self.plain or m <= at_a_time(n):
             return self[every] if n else np.zeros((m, 0))
         out = np.empty((m, n), self.dtype, "F")
-        for rows in batches(m, WINDOW / n):
+        for rows in batches(m, at_a_time(n)):  # This bounds the frame library's temporaries.
             out[rows] = self[rows]
         return out
 

@@ -21,7 +21,8 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.spectra import Spectra
 from jaxreg.linalg.spectral import Axes
 from jaxreg.linalg.whitened import Whitened
-from jaxreg.runtime.arrays import Host, assigned, batches, even
+from jaxreg.runtime.arrays import Host, assigned
+from jaxreg.runtime.sizes import batches, even
 from jaxreg.solvers.ahead import Ahead
 from jaxreg.solvers.audit import was_misled
 from jaxreg.solvers.bound import Bound

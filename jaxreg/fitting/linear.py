@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg.data.design import CANCELLATION, row_blocks
+from jaxreg.data.design import CANCELLATION
 from jaxreg.data.folds import Folds
 from jaxreg.data.frame import Frame
 from jaxreg.fitting.paths import (
@@ -26,7 +26,8 @@ from jaxreg.fitting.spectra import Spectra
 from jaxreg.linalg.moments import Moments, moments
 from jaxreg.linalg.refinement import refine
 from jaxreg.linalg.spectral import Axes, Spectrum, error_curve, squared_errors
-from jaxreg.runtime.arrays import EPS, Host, add_trees, as_slice, batches
+from jaxreg.runtime.arrays import EPS, Host, add_trees, as_slice
+from jaxreg.runtime.sizes import batches, row_blocks
 from jaxreg.solvers.status import Status
 
 # The most folds whose rows are summed apart, so that each row is read once.

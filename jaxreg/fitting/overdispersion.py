@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxreg.data.design import row_blocks
 from jaxreg.data.folds import all_rows
 from jaxreg.fitting.engine import solve_lanes
 from jaxreg.fitting.feedback import ConvergenceWarning, warn
@@ -14,6 +13,7 @@ from jaxreg.fitting.scoring import predictions
 from jaxreg.model.families import resolve
 from jaxreg.model.families.negative_binomial import as_binomial, score
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import row_blocks
 
 # α·μ, the extra variance's share, is at least this for the mean count. α is at most the second.
 LEAST, MOST = 1e-6, 1e6

@@ -26,7 +26,8 @@ from jaxreg.fitting.rotation import as_penalty_matrix, rotated
 from jaxreg.fitting.scorers import Given, as_given
 from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.model.families import NegativeBinomial, resolve
-from jaxreg.runtime.arrays import F32, F64, Host, batches
+from jaxreg.runtime.arrays import F32, F64, Host
+from jaxreg.runtime.sizes import at_a_time, batches
 
 
 def prepared(X: Any, y: Any, options: Options, *, lam: Any = None, lams: Any = None) -> Problem:
@@ -239,7 +240,7 @@ def _symmetric(matrix: Host) -> tuple[Host, float]:
             made = F32
     eps = float(np.finfo(made).eps)
     allowed = np.sqrt(eps) * max(matrix.max(), -matrix.min())
-    for some in batches(len(matrix), (1 << 20) / len(matrix)):
+    for some in batches(len(matrix), at_a_time(len(matrix))):
         for i, j in np.argwhere(np.abs(matrix[some] - matrix[:, some].T) > allowed)[:1]:
             raise ValueError(
                 f"A precomputed kernel must be symmetric, but X differs from its transpose at row "

@@ -23,8 +23,9 @@ from jaxreg.fitting.response import Response
 from jaxreg.fitting.results import Fit, Setup
 from jaxreg.fitting.scorers import Given
 from jaxreg.model.families import Likelihood
-from jaxreg.runtime.arrays import Host, as_slice, batches, class_totals, namespace
+from jaxreg.runtime.arrays import Host, as_slice, class_totals, namespace
 from jaxreg.runtime.hosts import Hosts
+from jaxreg.runtime.sizes import batches
 
 
 @dataclass

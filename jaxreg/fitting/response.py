@@ -8,8 +8,9 @@ import numpy as np
 from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed
 from jaxreg.model.families import Likelihood
-from jaxreg.runtime.arrays import Host, batches, class_totals
+from jaxreg.runtime.arrays import Host, class_totals
 from jaxreg.runtime.hosts import ALONE, Hosts
+from jaxreg.runtime.sizes import at_a_time, batches
 
 
 class Response(NamedTuple):
@@ -89,7 +90,7 @@ def _check_domain(likelihood: Likelihood, y: Host, names: inputs.Names) -> None:
 
 def _not_binary(values: Host) -> tuple[int, int] | None:
     """The place of the first value that is neither 0 nor 1."""
-    for rows in batches(len(values), (1 << 20) / max(values.shape[1], 1)):
+    for rows in batches(len(values), at_a_time(values.shape[1])):
         for row, column in np.argwhere((values[rows] != 0) & (values[rows] != 1))[:1]:
             return rows.start + row, column
     return None

@@ -20,8 +20,9 @@ from jaxreg.fitting.scorers import Given, Origin, as_given, scorer
 from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.model.families import AnyFamily, resolve
 from jaxreg.model.metrics import Scored, explained
-from jaxreg.runtime.arrays import Host, slices
+from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.shown import VIEWS, Shown
+from jaxreg.runtime.sizes import PRODUCT_ROWS, at_a_time, slices
 from jaxreg.solvers.status import Status
 
 if TYPE_CHECKING:
@@ -149,7 +150,7 @@ class Model(HasStatus):
         coef = np.ascontiguousarray(coef.reshape(len(coef), -1), np.float64)
         eta = np.empty((m, *intercept.shape))
         width = X.nnz // m if issparse(X) else len(coef)
-        for rows in slices(m, max((1 << 22) // (width + coef.shape[1]), 16)):
+        for rows in slices(m, at_a_time(width + coef.shape[1], PRODUCT_ROWS)):
             block = inputs.finite_rows(X, rows, self.feature_names)
             eta[rows] = (block @ coef).reshape(-1, *intercept.shape) + intercept
         eta = np.moveaxis(eta, 0, self._leading)
@@ -278,7 +279,7 @@ class Fit(Model):
         m = X.shape[0]
         check_result(8 * m * len(groups) * coef[0].size, "The contributions", "Pass fewer rows.")
         found = {key: np.empty((m, *coef.shape[1:])) for key in groups}
-        for rows in slices(m, m if issparse(X) else max((1 << 24) // len(coef), 1)):
+        for rows in slices(m, m if issparse(X) else at_a_time(len(coef), m)):
             block = inputs.finite_rows(X, rows, self.feature_names)
             block = block.tocsc() if issparse(block) else block
             for key, index in groups.items():

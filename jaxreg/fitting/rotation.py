@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from jaxreg.data.design import Rotation, row_blocks
+from jaxreg.data.design import Rotation
 from jaxreg.data.kinds import Split
 from jaxreg.fitting import inputs
 from jaxreg.fitting.budget import plan
@@ -15,6 +15,7 @@ from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.problem import Problem
 from jaxreg.model.penalty import check_matrix, check_semidefinite, resolution
 from jaxreg.runtime.arrays import EPS, Host
+from jaxreg.runtime.sizes import row_blocks
 
 # The most features that a penalty matrix may link together, since their block is diagonalised.
 MOST_LINKED = 10_000

@@ -14,13 +14,14 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.scorers import Origin, Scorer
 from jaxreg.model.families import Likelihood
 from jaxreg.model.metrics import Scored
-from jaxreg.runtime.arrays import Host, Tensor, as_slice, batches, namespace, weighted_sum
+from jaxreg.runtime.arrays import Host, Tensor, as_slice, namespace, weighted_sum
 from jaxreg.runtime.programs import staged
+from jaxreg.runtime.sizes import PRODUCT_ROWS, TEMPORARY, batches
 from jaxreg.runtime.threads import shares, side_by_side
 from jaxreg.solvers.lanes import FAR
 
-# A tile has about so many rows and numbers, which keeps its temporaries in the cache.
-TILE_ROWS, TILE_SIZE = 1024, 1 << 19
+# A tile has about so many numbers, since scoring makes several temporaries of its size.
+TILE_SIZE = TEMPORARY // 4
 NO_ROWS = Part(np.zeros(0, int), np.zeros(0, bool))
 
 
@@ -46,7 +47,7 @@ class Tiles:
         self.layout, index = piece.path.layout, np.flatnonzero(multiplicity)
         (count, targets), width = piece.status.shape, piece.path.frame.shape[1]
         rows = int(problem.hosts.sum(len(index)))
-        most = max(TILE_ROWS, TILE_SIZE / (width + count * targets))
+        most = max(PRODUCT_ROWS, TILE_SIZE / (width + count * targets))
         size = self.layout.size(len(index), width, most)
         self.parts = self.layout.parts(index, size)
         size = int(problem.hosts.max(size))

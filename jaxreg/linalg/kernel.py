@@ -10,8 +10,9 @@ from jaxreg.data.design import Design, KernelDesign
 from jaxreg.data.frame import norms
 from jaxreg.data.passes import Data
 from jaxreg.linalg.spectral import FACTORED, Axes, relative
-from jaxreg.runtime.arrays import EPS, F64, Host, Tensor, add_trees, as_slice, batches
+from jaxreg.runtime.arrays import EPS, F64, Host, Tensor, add_trees, as_slice
 from jaxreg.runtime.programs import staged
+from jaxreg.runtime.sizes import PRODUCT_ROWS, TEMPORARY, batches
 from jaxreg.runtime.threads import shares, side_by_side
 
 # Past this ratio between the columns' weights in a norm, the penalty's norm says too little of it.
@@ -23,8 +24,8 @@ INDEFINITE = 10
 def kernel_matrix(design: Design, inverse: Host) -> Host:
     """A·diag(inverse)·Aᵀ over the features. A column with a weight of 0 costs nothing."""
     layout, m, root = design.layout, design.shape[0], np.sqrt(inverse[design.first :])
-    numbers = layout.room if layout.mesh else min(layout.room, 1 << 21)
-    columns, most = np.flatnonzero(root), max(numbers // m, min(m, 1024))
+    numbers = layout.room if layout.mesh else min(layout.room, TEMPORARY)
+    columns, most = np.flatnonzero(root), max(numbers // m, min(m, PRODUCT_ROWS))
     threads = 1 if design.hosts.link else layout.threads  # Exchanges must keep their order.
     strips = [columns[x] for x in batches(len(columns), min(most, len(columns) / threads + 1))]
 

@@ -11,6 +11,7 @@ from jaxreg.data.frame import Frame
 from jaxreg.data.layout import Part
 from jaxreg.runtime.arrays import Host, Tensor, add_trees
 from jaxreg.runtime.programs import staged
+from jaxreg.runtime.sizes import PRODUCT_ROWS, at_a_time
 from jaxreg.runtime.threads import shares, side_by_side
 
 
@@ -37,7 +38,7 @@ def moments(
 ) -> list[Moments]:
     """Those of each of several sets of rows, in one pass. `response(rows)` is (targets, rows)."""
     layout, width, targets = frame.layout, frame.shape[1], len(response(np.zeros(1, int)))
-    most = min(max((1 << 21) // (width + targets), 1024), sum(map(len, cells)) / layout.threads + 1)
+    most = min(at_a_time(width + targets, PRODUCT_ROWS), sum(map(len, cells)) / layout.threads + 1)
     size = layout.size(max(map(len, cells)), width + targets, most)
     parts = [(i, part) for i, cell in enumerate(cells) for part in layout.parts(cell, size)]
     parts.sort(key=lambda pair: layout.turn(pair[1]))

@@ -9,9 +9,10 @@ from functools import reduce
 import numpy as np
 from scipy import linalg
 
-from jaxreg.data.design import Design, row_blocks
+from jaxreg.data.design import Design
 from jaxreg.linalg.spectral import Spectrum
 from jaxreg.runtime.arrays import EPS, Host
+from jaxreg.runtime.sizes import row_blocks
 
 
 def orthogonal_spectrum(design: Design, weight: Host, factor: Host) -> Spectrum:

@@ -5,9 +5,9 @@ from functools import reduce
 
 import numpy as np
 
-from jaxreg.data.design import row_blocks
 from jaxreg.linalg.spectral import Spectrum
 from jaxreg.runtime.arrays import EPS, Host
+from jaxreg.runtime.sizes import row_blocks
 
 ROUNDS = 4
 

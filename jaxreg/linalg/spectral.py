@@ -15,7 +15,8 @@ from jaxreg.data.dense import DenseBlock, outer
 from jaxreg.data.design import Design
 from jaxreg.data.frame import Frame, norms
 from jaxreg.linalg.factor import Inverse
-from jaxreg.runtime.arrays import EPS, F64, ROUNDING, Host, Tensor, batches, matmul, namespace
+from jaxreg.runtime.arrays import EPS, F64, ROUNDING, Host, Tensor, matmul, namespace
+from jaxreg.runtime.sizes import at_a_time, batches
 
 # A Gram matrix or kernel is rounded in its sums, and again in its factorisation.
 FACTORED = 2 * ROUNDING
@@ -53,7 +54,7 @@ class Axes(Frame):
 
     def _expanded(self, coords: Host, lams: Host, units: Host) -> Host:
         """(λ, targets, norms): the solutions' norms in the design's coordinates."""
-        parts = batches(len(lams), (1 << 23) / len(coords) / self.design.shape[1])
+        parts = batches(len(lams), at_a_time(len(coords) * self.design.shape[1], len(lams)))
         solutions = (self.lift(coords / self.curvature(lams[part])) for part in parts)
         return np.concatenate([norms(theta[..., None, :], units) for theta in solutions])
 

@@ -8,7 +8,8 @@ import numpy as np
 from scipy.special import log_softmax
 
 from jaxreg.model.families import Likelihood, Weights
-from jaxreg.runtime.arrays import EPS, Host, Tensor, batches, namespace, on_host, weighted_sum
+from jaxreg.runtime.arrays import EPS, Host, Tensor, namespace, on_host, weighted_sum
+from jaxreg.runtime.sizes import batches
 
 # A relative error below this is rounding.
 EXACT = 1e-14

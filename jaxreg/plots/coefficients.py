@@ -9,7 +9,8 @@ from jaxreg.fitting.options import flag
 from jaxreg.fitting.results import Factored, Sweep
 from jaxreg.plots import canvas
 from jaxreg.report import naming
-from jaxreg.runtime.arrays import Host, slices
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import at_a_time, slices
 
 MOST_NAMED = 7  # matplotlib's eighth colour is grey, like the unnamed
 MOST_LINES = 150
@@ -121,7 +122,7 @@ def _values(sweep: Sweep, order: Host, chosen: Host) -> Host:
         return np.array([block(i, chosen)[:, 0] for i in order])
     squares = np.zeros((len(order), features))
     for row, i in zip(squares, order, strict=True):
-        for some in slices(len(chosen), max((1 << 21) // features, 1)):
+        for some in slices(len(chosen), at_a_time(features)):
             coef = block(i, chosen[some])
             row += np.einsum("jt,jt->j", coef, coef)
     return np.sqrt(squares / len(chosen))

@@ -20,7 +20,8 @@ from jaxreg.model.families import AnyFamily, resolve
 from jaxreg.plots import canvas
 from jaxreg.plots.theta import from_theta
 from jaxreg.report import naming
-from jaxreg.runtime.arrays import Host, slices
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import at_a_time, slices
 
 MOST_FITS = 6
 MOST_POINTS = 3000
@@ -191,7 +192,7 @@ def _predictors(fits: list[Fit], grid: Host, features: Callable[[Host], Any], of
     kernel = fits[0]._setup.kernel
     width = kernel.rows.shape[1] if kernel and kernel.rows is not None else len(fits[0].coef)
     width = len(encoding.columns) if encoding else width
-    for some in slices(len(grid), max((1 << 22) // len(fits[0].coef), 1)):
+    for some in slices(len(grid), at_a_time(len(fits[0].coef))):
         block = features(grid[some])
         if np.ndim(block) != 2 or (np.shape(block)[1] != width and not inputs.column_names(block)):
             raise ValueError(

@@ -114,32 +114,6 @@ def as_slice(index: Host) -> Any:
     return slice(index[0], index[-1] + 1) if run else index
 
 
-def bucket(size: int) -> int:
-    """Round up to one of four sizes an octave, so that similar sizes share a compiled program."""
-    step = max(32, 1 << max(size.bit_length() - 3, 0))
-    return -(-size // step) * step
-
-
-def cycled(count: int) -> Host:
-    """The numbers below `count`, repeated up to a power of two, for the same reason."""
-    return np.arange(1 << (count - 1).bit_length()) % count
-
-
-def even(count: int, most: float) -> int:
-    """The size of the fewest equal parts of `count` that have at most `most` items, or one."""
-    parts = -(-count // max(int(min(most, count)), 1))
-    return max(-(-count // max(parts, 1)), 1)
-
-
-def slices(count: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
-
-
-def batches(count: int, most: float) -> list[slice]:
-    """The fewest equal slices of `count` items that have at most `most`, or one."""
-    return slices(count, even(count, most))
-
-
 def noise(*shape: int) -> Host:
     """Fixed standard normal numbers, for probing errors. Results do not vary between runs."""
     return np.random.default_rng(0).standard_normal(shape)

@@ -16,9 +16,10 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg.runtime.arrays import Host, bucket
+from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.encoding import Decoder, Encoder
 from jaxreg.runtime.programs import compiled
+from jaxreg.runtime.sizes import bucket
 
 # What an exchange is for. That of a sum is its length.
 ITEMS, DONE, FAILED = -1, -2, -3

@@ -9,16 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.runtime.arrays import (
-    F64,
-    Host,
-    Tensor,
-    aligned,
-    bucket,
-    flattened,
-    on_host,
-    unflattened,
-)
+from jaxreg.runtime.arrays import F64, Host, Tensor, aligned, flattened, on_host, unflattened
+from jaxreg.runtime.sizes import bucket
 
 MOST_PROGRAMS = 256  # A search on a device takes about a hundred.
 # The numbers in a tile. Fewer would not repay the call, and more would outgrow the cache.

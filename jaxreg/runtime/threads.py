@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import jax
 from threadpoolctl import ThreadpoolController
 
-from jaxreg.runtime.arrays import slices
 from jaxreg.runtime.programs import numpy_rules
+from jaxreg.runtime.sizes import slices
 
 T = TypeVar("T")
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.data.dense import DenseBlock
-from jaxreg.data.design import row_blocks
 from jaxreg.data.folds import Folds, all_rows
 from jaxreg.data.layout import Layout
 from jaxreg.data.passes import Data
@@ -24,8 +23,9 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.scoring import predictions
 from jaxreg.linalg.kernel import KernelSpectrum
 from jaxreg.linalg.spectral import FACTORED, Axes, GramSpectrum
-from jaxreg.runtime.arrays import Host, Tensor, batches, namespace
+from jaxreg.runtime.arrays import Host, Tensor, namespace
 from jaxreg.runtime.programs import staged
+from jaxreg.runtime.sizes import batches, row_blocks
 from jaxreg.solvers.status import Status
 
 # Limits on leave-one-out by refitting: rows, and rows × targets.

@@ -15,7 +15,8 @@ import numpy as np
 from jaxreg.data.frame import norms
 from jaxreg.data.passes import Data
 from jaxreg.linalg.hessians import joint_hessians, joint_inverse, own_curvature
-from jaxreg.runtime.arrays import EPS, ROUNDING, Host, Tensor, batches, each, namespace, weighted
+from jaxreg.runtime.arrays import EPS, ROUNDING, Host, Tensor, each, namespace, weighted
+from jaxreg.runtime.sizes import batches
 from jaxreg.solvers.curvature import hessian_piece
 from jaxreg.solvers.lanes import Lanes, Loss, Problems, Rows, predictors
 

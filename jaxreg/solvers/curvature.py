@@ -12,16 +12,13 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from jaxreg.data.dense import PIECE
 from jaxreg.data.layout import Layout
 from jaxreg.linalg.factor import Inverse
 from jaxreg.linalg.hessians import joint_hessians, joint_inverse, joint_step, own_curvature
 from jaxreg.runtime.arrays import (
     Host,
     Tensor,
-    batches,
     centred,
-    cycled,
     each,
     matmul,
     namespace,
@@ -30,6 +27,7 @@ from jaxreg.runtime.arrays import (
     on_host,
 )
 from jaxreg.runtime.programs import compiled, staged
+from jaxreg.runtime.sizes import PRODUCT_ROWS, at_a_time, batches, cycled, in_cache
 from jaxreg.runtime.threads import shares, side_by_side
 from jaxreg.solvers.lanes import Lanes, Loss, Problems, Rows, predictors
 from jaxreg.solvers.matrix_free import Conjugate
@@ -151,7 +149,7 @@ def hessian_sums(loss: Loss, block: Any, rows: Rows, problem: Tensor, theta: Ten
 
 def hessian_piece(size: int) -> int:
     """Rows enough to repay adding to a matrix of this size, whose temporaries stay small."""
-    return max((1 << 20) // size, 1024)
+    return at_a_time(2 * size, PRODUCT_ROWS)
 
 
 class Exact:
@@ -214,7 +212,7 @@ def sampled_grams(problems: Problems, weights: list[Tensor], dtype: np.dtype, ro
         pairs = list(zip(weights, data.row_squares, strict=True))
         rate = (rows / data.hosts.sum(sum(w @ x.astype(w.dtype) for w, x in pairs)))[:, None]
         for (own, squares), draw in zip(pairs, data.draws, strict=True):
-            for some in batches(len(own), PIECE / len(draw)):
+            for some in batches(len(own), in_cache(len(draw))):
                 chance = np.minimum(own[some] * squares * rate[some], 1)
                 own[some] = np.where(draw < chance, own[some] / chance, 0)
     return np.asarray(data.grams(weights, dtype))
@@ -371,8 +369,8 @@ class Curvatures:
             # Where rounding rules a direction, the steps would hide an error. NaN stalls the lanes.
             roots[some][~(inverse.inexact < 2)] = np.nan
 
-        threads = data.layout.threads if width**2 > PIECE / 2 else 1
-        side_by_side(invert, batches(len(grams), PIECE / width**2), threads)
+        threads = data.layout.threads if in_cache(width**2) == 1 else 1
+        side_by_side(invert, batches(len(grams), in_cache(width**2)), threads)
         least = _least(roots, diagonals, ridge).reshape(-1, classes).min(axis=1) * lams
         parts = roots.reshape(-1, classes, width, width), diagonals.reshape(levels.shape)
         return list(map(Matrices, *parts, rows, least))

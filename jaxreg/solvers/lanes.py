@@ -21,14 +21,13 @@ from jaxreg.runtime.arrays import (
     as_slice,
     centred,
     class_totals,
-    cycled,
     namespace,
     on_host,
-    slices,
     weighted,
     weighted_sum,
 )
 from jaxreg.runtime.programs import Tile, by_lanes, staged
+from jaxreg.runtime.sizes import cycled, slices
 from jaxreg.runtime.threads import side_by_side
 
 # The intercept reported for a problem that has no best one. Its mean is 0 or 1 to rounding.

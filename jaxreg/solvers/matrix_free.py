@@ -31,6 +31,7 @@ from jaxreg.runtime.arrays import (
     weighted,
 )
 from jaxreg.runtime.programs import staged
+from jaxreg.runtime.sizes import in_cache
 from jaxreg.solvers.lanes import Lanes, Loss, Problems, Rows, predictors
 
 # The most steps of a solve. With a stand-in, the driver should soon have a chance to improve it.
@@ -166,7 +167,7 @@ class Hessian:
     def times(self, vector: Tensor, lanes: Host) -> Tensor:
         """For the vectors of some of the lanes."""
         self.products += 1
-        term, piece = staged(_product), max((1 << 17) // math.prod(vector.shape[:2]), 512)
+        term, piece = staged(_product), 2 * max(in_cache(math.prod(vector.shape[:2])), 256)
         bent = self.data.sum(
             term, self.dtype, self.rows.prepared, self.own[lanes], vector, piece=piece
         )

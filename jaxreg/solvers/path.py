@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxreg.runtime.arrays import F32, Host, as_slice, batches
+from jaxreg.runtime.arrays import F32, Host, as_slice
+from jaxreg.runtime.sizes import batches
 from jaxreg.solvers.curvature import CALL, Kind
 from jaxreg.solvers.driver import Driver, Solution
 from jaxreg.solvers.goals import Goal

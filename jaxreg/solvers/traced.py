@@ -21,8 +21,9 @@ from jaxreg.linalg.hessians import bend, joint_hessians, joint_inverse, joint_st
 from jaxreg.linalg.spectral import diagonalise
 from jaxreg.model.families import Likelihood, Weights
 from jaxreg.model.penalty import penalty, pull
-from jaxreg.runtime.arrays import centred, each, even, matmul, noise, weighted, weighted_sum
+from jaxreg.runtime.arrays import centred, each, matmul, noise, weighted, weighted_sum
 from jaxreg.runtime.programs import Tile
+from jaxreg.runtime.sizes import PRODUCT_ROWS, even
 from jaxreg.solvers.lanes import Loss, Rows, gradient_sums, predictors
 from jaxreg.solvers.step import STALL, Point, State, advance, begin, rounding
 
@@ -31,7 +32,6 @@ NEWTON_STEPS = 100
 ROUGH_STEPS, EXACT_STEPS = 200, 2000
 # The most numbers that the Hessians of several targets or classes may hold together.
 HESSIANS = 1 << 17
-BLOCK_ROWS = 1024
 
 
 class Columns(NamedTuple):
@@ -64,7 +64,7 @@ class Hessian:
     def _by_blocks(self, term: Callable[..., Array], weight: Array, *others: Array) -> Array:
         """Σ term(block, *others, weight), so that a `vmap` over λ makes no copies of X."""
         m = len(self.block.matrix)
-        size = even(m, BLOCK_ROWS)
+        size = even(m, PRODUCT_ROWS)
 
         def one(start: Any) -> Array:
             # The last block overlaps the one before it, whose rows then get no weight.

@@ -15,7 +15,8 @@ from jaxreg.fitting.paths import is_deficient
 from jaxreg.fitting.preparation import refuse_kernel
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit, plain
-from jaxreg.runtime.arrays import Host, even, slices
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import even, slices
 from jaxreg.uncertainty import influence
 from jaxreg.uncertainty.results import StandardErrors
 from jaxreg.uncertainty.units import as_units

@@ -13,8 +13,9 @@ import numpy as np
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit
 from jaxreg.linalg.hessians import own_curvature
-from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.programs import Tile
+from jaxreg.runtime.sizes import at_a_time, batches
 from jaxreg.solvers.lanes import Loss
 
 # Blocks of the v, (terms, classes · axes), with their amounts a, (targets, terms).
@@ -34,7 +35,7 @@ class AtFit(NamedTuple):
 
 def _blocks(problem: Problem, count: int) -> list[slice]:
     width = problem.columns * (problem.design.shape[1] + 1)
-    return batches(count, min(problem.room_for(8 * width, 1 / 2), max((1 << 21) / width, 256)))
+    return batches(count, min(problem.room_for(8 * width, 1 / 2), at_a_time(width, 256)))
 
 
 def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:

@@ -12,7 +12,8 @@ from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import Options, fitting_function, whole_number
 from jaxreg.fitting.preparation import prepared
 from jaxreg.fitting.results import plain
-from jaxreg.runtime.arrays import Host, even, slices
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import even, slices
 from jaxreg.selection.choice import check_losses, choose
 from jaxreg.selection.leave_one_out import MOST_FITS
 from jaxreg.selection.metric import check_scores, read_metric

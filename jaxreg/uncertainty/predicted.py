@@ -9,7 +9,8 @@ from scipy.special import expit, logsumexp, softmax
 from jaxreg.fitting import inputs
 from jaxreg.fitting.results import Fit
 from jaxreg.model.families import resolve
-from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import at_a_time, batches
 
 
 def mean_interval(
@@ -19,7 +20,7 @@ def mean_interval(
     X, joint = fit._setup.features(X), resolve(fit.family).joint
     eta = fit._predictor(X, offset)
     variance = np.empty_like(eta)
-    for rows in batches(len(eta), (1 << 22) / covariance[0].size):
+    for rows in batches(len(eta), at_a_time(covariance[0].size)):
         block = inputs.finite_rows(X, rows, fit.feature_names)
         block = np.column_stack(
             [np.ones(block.shape[0]), block.toarray() if issparse(block) else block]

@@ -16,7 +16,8 @@ from jaxreg.fitting.paths import Piece, for_targets
 from jaxreg.fitting.preparation import prepared, refuse_kernel
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.results import Fit
-from jaxreg.runtime.arrays import Host, slices
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import slices
 from jaxreg.solvers.lanes import FAR
 from jaxreg.solvers.status import Status
 from jaxreg.uncertainty.results import Bootstrap

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
-from jaxreg.data.design import row_blocks
 from jaxreg.data.folds import Folds
 from jaxreg.fitting.linear import MOST_CELLS, FoldMoments, Targets
 from jaxreg.fitting.problem import Problem
 from jaxreg.linalg.conjugate import conjugate_gradients
 from jaxreg.linalg.moments import Moments
-from jaxreg.runtime.arrays import EPS, Host, even, slices
+from jaxreg.runtime.arrays import EPS, Host
+from jaxreg.runtime.sizes import even, row_blocks, slices
 from jaxreg.selection.tuning.groups import Bands
 from jaxreg.solvers.status import Status
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxreg.data.passes import Data
-from jaxreg.runtime.arrays import Host, slices
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import slices
 from jaxreg.selection.leave_one_out import left_out_rows, single_rows
 from jaxreg.selection.tuning.general import Refitting
 from jaxreg.selection.tuning.groups import Bands

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.runtime.arrays import Host, batches
+from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import batches, in_cache
 from jaxreg.selection.tuning import search
 from jaxreg.selection.tuning.pooling import Prior
 from jaxreg.selection.tuning.search import Found
@@ -85,7 +86,7 @@ class _Models(NamedTuple):
     def gains(self, lams: Host, prior: Prior) -> Host:
         """(targets, sets): the merit that each expects to gain, or 0."""
         found = np.empty((len(self.loss), lams.shape[1]))
-        for some in batches(len(found), (1 << 18) / lams[0].size):
+        for some in batches(len(found), 4 * in_cache(lams[0].size)):
             own = self.only(some)
             linear, quadratic = own.terms(lams[some] if len(lams) > 1 else lams)
             found[some] = -(linear + own.stiffness[:, None] * quadratic) / own.loss[:, None]

@@ -13,8 +13,9 @@ from jaxreg.fitting.linear import Targets
 from jaxreg.fitting.problem import Problem
 from jaxreg.linalg.kernel import kernel_matrix
 from jaxreg.linalg.spectral import FACTORED
-from jaxreg.runtime.arrays import F32, F64, Host, Tensor, batches, cycled, noise
+from jaxreg.runtime.arrays import F32, F64, Host, Tensor, noise
 from jaxreg.runtime.programs import fetched, staged
+from jaxreg.runtime.sizes import batches, cycled
 from jaxreg.runtime.threads import side_by_side
 from jaxreg.selection.tuning.groups import Bands
 from jaxreg.selection.tuning.linear import Refit

@@ -16,7 +16,8 @@ from jaxreg.data.frame import Frame
 from jaxreg.data.passes import Data
 from jaxreg.fitting.problem import Problem
 from jaxreg.linalg.kernel import kernel_matrix
-from jaxreg.runtime.arrays import F64, Host, as_slice, batches, slices
+from jaxreg.runtime.arrays import F64, Host, as_slice
+from jaxreg.runtime.sizes import batches, slices
 from jaxreg.selection.tuning.groups import Bands
 
 # Below this many columns a group, multiplying the columns is faster than adding groups' kernels.
