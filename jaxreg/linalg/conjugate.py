@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.runtime.arrays import Tensor, dot, each, namespace, on_host
+from jaxreg.runtime.arrays import Tensor, dot, each, namespace, of_unit_size, on_host
 from jaxreg.runtime.programs import staged
 
 # Maps the vectors of some lanes, given their numbers. Off the host, that is all of them.
@@ -21,11 +21,11 @@ class _Progress(NamedTuple):
     goal: Tensor
 
 
-def _begin(rhs: Tensor, first: Tensor, reduction: Any, ceiling: Any) -> _Progress:
+def _begin(rhs: Tensor, first: Tensor, size: Tensor, reduction: Any, ceiling: Any) -> _Progress:
     xp, energy = namespace(rhs), dot(rhs, first)
     goal = reduction**2 * xp.abs(energy)
-    goal = goal if ceiling is None else xp.minimum(goal, ceiling**2)
-    return _Progress(xp.zeros_like(first), rhs.copy(), first, energy, goal)
+    goal = goal if ceiling is None else xp.minimum(goal, (ceiling / size[:, 0, 0]) ** 2)
+    return _Progress(xp.zeros_like(first), rhs, first, energy, goal.astype(energy.dtype))
 
 
 def _move(now: _Progress, image: Tensor) -> tuple[_Progress, Tensor]:
@@ -55,6 +55,10 @@ def _done(now: _Progress) -> Tensor:
     return (now.energy <= now.goal) & namespace(now.goal).isfinite(now.goal)
 
 
+def _end(now: _Progress, size: Tensor) -> tuple[Tensor, Tensor]:
+    return now.solution * size, _done(now)
+
+
 @np.errstate(all="ignore")
 def conjugate_gradients(
     product: Linear,
@@ -63,37 +67,40 @@ def conjugate_gradients(
     reduction: Any,
     limit: int,
     ceiling: Any = None,
+    dtype: np.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """x with product(x) = rhs, for rhs (lanes, classes, width), and which lanes got there.
 
     A lane is done when its residual, in the preconditioner's norm, has shrunk by `reduction` and
-    is under `ceiling`. Each is a number or (lanes,). The squares of rhs must be within range.
-    Both maps must return new arrays.
+    is under `ceiling`. Each is a number or (lanes,). rhs may have any size: the maps get
+    vectors of about unit size in `dtype`, which is by default its own, and must return new arrays.
     """
     lanes, traced = np.arange(len(rhs)), isinstance(rhs, jax.core.Tracer)
-    parts: Any = (_begin, _move, _turn, _going, _done)
-    begin, move, turn, going, done = parts if traced or on_host(rhs) else map(staged, parts)
+    parts: Any = (_begin, _move, _turn, _going, _end)
+    begin, move, turn, going, end = parts if traced or on_host(rhs) else map(staged, parts)
 
     def step(now: _Progress) -> _Progress:
         now, moves = move(now, product(now.direction, lanes))
         return turn(now, moves, precondition(now.residual, lanes))
 
-    now = begin(rhs, precondition(rhs, lanes), reduction, ceiling)
+    dtype = dtype or rhs.dtype
+    rhs, size = of_unit_size(dtype, rhs) if traced else staged(of_unit_size, dtype)(rhs)
+    now = begin(rhs, precondition(rhs, lanes), size, reduction, ceiling)
     if traced:
         now, _ = jax.lax.while_loop(
             lambda both: going(both[0]).any() & (both[1] < limit),
             lambda both: (step(both[0]), both[1] + 1),
             (now, 0),
         )
-        return now.solution, done(now)
+        return end(now, size)
 
     solution, found = now.solution, np.zeros(len(rhs), bool)
     for count in range(limit + 1):
         active = np.asarray(going(now)) & (count < limit)
         if on_host(rhs) and not active.all():  # A lane that has ended costs nothing more.
-            solution[lanes[~active]], found[lanes] = now.solution[~active], done(now)
+            solution[lanes[~active]], found[lanes] = now.solution[~active], _done(now)
             lanes, now = lanes[active], _Progress(*(part[active] for part in now))
         if not active.any():
             break
         now = step(now)
-    return (solution, found) if on_host(rhs) else (now.solution, done(now))
+    return (solution * size, found) if on_host(rhs) else end(now, size)

@@ -60,10 +60,11 @@ def each(values: Tensor) -> Tensor:
     return values[:, None, None]
 
 
-def of_unit_size(theta: Tensor, dtype: DTypeLike) -> tuple[Tensor, Tensor]:
+def of_unit_size(dtype: DTypeLike, theta: Tensor) -> tuple[Tensor, Tensor]:
     """Each lane over its size, in a precision whose range it might exceed, and that size."""
-    size = each(dot(theta, theta) ** 0.5 + np.finfo(theta.dtype).tiny)
-    return (theta / size).astype(dtype), size
+    size = abs(theta).max(axis=(1, 2), keepdims=True, initial=0)
+    size = namespace(size).where(size > 0, size, 1)
+    return (theta / size).astype(dtype, copy=False), size
 
 
 def centred(theta: Tensor) -> Tensor:

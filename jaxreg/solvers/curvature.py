@@ -126,7 +126,7 @@ class PerClass:
 def _stretched(times: Callable[[Tensor], Tensor], scale: Tensor, grad: Tensor) -> Tensor:
     if grad.dtype == scale.dtype:
         return centred(times(grad * scale) * scale)
-    grad, size = of_unit_size(grad, scale.dtype)
+    grad, size = of_unit_size(scale.dtype, grad)
     return centred(times(grad * scale) * scale * size)
 
 

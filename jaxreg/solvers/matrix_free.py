@@ -14,7 +14,7 @@ from jaxreg.data.normal import Normal
 from jaxreg.data.sparse import Compressed, SparseBlock
 from jaxreg.linalg.conjugate import Linear, conjugate_gradients
 from jaxreg.linalg.factor import Inverse
-from jaxreg.linalg.hessians import bend, own_curvature
+from jaxreg.linalg.hessians import hessian_product, own_curvature
 from jaxreg.model.penalty import pull
 from jaxreg.runtime.arrays import (
     F64,
@@ -26,7 +26,6 @@ from jaxreg.runtime.arrays import (
     each,
     matmul,
     namespace,
-    of_unit_size,
     on_host,
     weighted,
 )
@@ -63,13 +62,9 @@ def _product(block: Any, curvature: Any, lanes: Any, vector: Tensor) -> Tensor:
     if isinstance(curvature, Normal):
         return block.there_and_back(curvature, lanes, vector)
     curvature = curvature[as_slice(lanes) if on_host(vector) else lanes]
-    along = block.predict(vector)
     if curvature.shape[1] == 1:
-        along *= curvature
-        return block.combine(along)
-    along = bend(curvature[:, :-1], along)
-    along *= curvature[:, -1:]
-    return block.combine(along)
+        return hessian_product(block, curvature, None, vector)
+    return hessian_product(block, curvature[:, :-1], curvature[:, -1:], vector)
 
 
 def _diagonal_sums(block: Any, curvature: Tensor, free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -189,12 +184,12 @@ def _of(values: Tensor, lanes: Host) -> Tensor:
     return values if len(lanes) == len(values) else values[as_slice(lanes)]
 
 
-def _unit(dtype: np.dtype, theta: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return theta.astype(dtype), *of_unit_size(grad, dtype)
+def _as(dtype: np.dtype, theta: Tensor) -> Tensor:
+    return theta.astype(dtype, copy=False)
 
 
-def _scaled_back(step: Tensor, size: Tensor, moving: Tensor, others: Tensor) -> Tensor:
-    return namespace(step).where(each(moving), centred(step * size), others)
+def _chosen(step: Tensor, moving: Tensor, others: Tensor) -> Tensor:
+    return namespace(step).where(each(moving), centred(step), others)
 
 
 class Conjugate:
@@ -229,7 +224,7 @@ class Conjugate:
     def _solve(
         self, places: Host, theta: Tensor, grad: Tensor, reduction: Host, others: Tensor
     ) -> Tensor:
-        rough, grad, size = staged(_unit, self.dtype)(theta, grad)
+        rough = staged(_as, self.dtype)(theta)
 
         def by_matrices(residual: Tensor, lanes: Host) -> Tensor:
             return self.matrices.solve(places[lanes], rough, residual, reduction)
@@ -246,8 +241,9 @@ class Conjugate:
             grad,
             np.maximum(reduction, 100 * np.finfo(self.dtype).eps).astype(self.dtype),
             MOST_WITH_MATRIX if self.matrices else MOST_STEPS,
+            dtype=self.dtype,
         )
         self.work = hessian.products / 2
         if hessian.products == MOST_STEPS:  # Rounding delays them, on a Hessian that is so uneven.
             self.dtype, self.last = F64, (None,)
-        return staged(_scaled_back)(step, size, reduction < 1, others)
+        return staged(_chosen)(step, reduction < 1, others)

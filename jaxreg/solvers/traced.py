@@ -17,7 +17,13 @@ from jax import Array
 from jaxreg.data.dense import DenseBlock
 from jaxreg.data.frame import norms
 from jaxreg.linalg.conjugate import conjugate_gradients
-from jaxreg.linalg.hessians import bend, joint_hessians, joint_inverse, joint_step, own_curvature
+from jaxreg.linalg.hessians import (
+    hessian_product,
+    joint_hessians,
+    joint_inverse,
+    joint_step,
+    own_curvature,
+)
 from jaxreg.linalg.spectral import diagonalise
 from jaxreg.model.families import Likelihood, Weights
 from jaxreg.model.penalty import penalty, pull
@@ -99,23 +105,15 @@ class Hessian:
         inverse = 1 / (level * fit + each(newton.lams) * factor)
         return lambda grad: centred(matmul(matmul(grad, basis) * inverse, basis.T))
 
-    def times(self, vector: Array) -> Array:
-        bent = bend(self.curvature, self.block.predict(vector)) * self.weight[:, None]
-        return self.block.combine(bent) + pull(self.newton.ridge, vector)
+    def times(self, vector: Array, _: Any = None) -> Array:
+        bent = hessian_product(self.block, self.curvature, self.weight[:, None], vector)
+        return bent + pull(self.newton.ridge, vector)
 
     def solve(self, rhs: Array, reduction: Any, limit: int = EXACT_STEPS) -> tuple[Array, Array]:
         """H⁻¹·rhs, and which targets it was found for. `rhs` sums to 0 over softmax's classes."""
-        # A derivative may have any size, and its square must stay in float32's range.
-        size = jnp.abs(rhs).max(axis=(1, 2), keepdims=True)
-        size = jnp.where(size > 0, size, 1)
-        step, found = conjugate_gradients(
-            lambda x, _: self.times(x),
-            lambda x, _: self.precondition(x),
-            rhs / size,
-            reduction,
-            limit,
+        return conjugate_gradients(
+            self.times, lambda x, _: self.precondition(x), rhs, reduction, limit
         )
-        return step * size, found
 
     @cached_property
     def slope(self) -> Array:
