@@ -139,10 +139,16 @@ class Bound:
 
     @cached_property
     def _share(self) -> float:
-        """Of the rows, in the sample. To draw one from storage would take a pass."""
-        data = self.problems.data
-        share = max(QUICK_ROWS, ROWS_PER_COLUMN * min(data.shape[1], QUICK_SIZE)) / data.shape[0]
-        return share if share < 1 / 4 and data.keep and data.layout.mesh is None else 1
+        """Of the rows, in the sample. It is read once, so it must fit where X is streamed."""
+        data, width = self.problems.data, self.problems.data.shape[1]
+        rows = max(QUICK_ROWS, ROWS_PER_COLUMN * min(width, QUICK_SIZE))
+        fits = data.layout.mesh is None and (data.keep or 8 * rows * width <= self.room / 2)
+        return rows / data.shape[0] if fits and 4 * rows < data.shape[0] else 1
+
+    def reads_all(self, effort: Host) -> bool:
+        """Whether it would take a pass over X in storage, or bring θ from a device."""
+        data, whole = self.problems.data, self._share == 1 or (effort == Effort.THOROUGH).any()
+        return bool(data.layout.mesh or (whole and not data.keep))
 
     @cached_property
     def _sample(self) -> Data:

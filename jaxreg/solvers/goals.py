@@ -167,9 +167,8 @@ class Proof(Judge):
 
     def verdict(self, place: Host, distance: Host, stalled: Host) -> Host:
         status, tol, near = np.full(len(place), GOING), self.goal.tol, distance <= 1
-        due, data = near | (stalled & self.started), self.problems.data
-        # A bound would read all of X again, or all of θ from a device.
-        if (data.layout.mesh or not data.keep) and not due.all():
+        due = near | (stalled & self.started)
+        if self.bound.reads_all(self.split.effort[place]) and not due.all():
             due &= stalled
         while due.any():
             own, best = place[due], self.iterates.held.state.best
