@@ -1,4 +1,4 @@
-"""The property test of fuzz.py, on every kind of X, with more zeros and more free columns.
+"""The property test of fuzz.py, on every kind of X, with more zeros, empty and free columns.
 
     JAX_NUM_CPU_DEVICES=3 python tests/fuzz_data.py --cases 2000 [--start 0]
 
@@ -86,7 +86,10 @@ def draw(seed):
     if rng.random() < 0.5:
         options["penalty_factor"] = options.get("penalty_factor", np.ones(n)).copy()
         options["penalty_factor"][rng.choice(min(n, 8), rng.integers(1, 4), replace=False)] = 0
-    return case._replace(X=case.X * (rng.random((m, n)) < density), options=options)
+    stored = rng.random((m, n)) < density
+    if seed % 7 < 2:
+        stored[:, rng.choice(n, 1 + n // 4, replace=False)] = False
+    return case._replace(X=case.X * stored, options=options)
 
 
 def judge(seed, route="chosen", kind=None):

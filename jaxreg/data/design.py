@@ -12,7 +12,8 @@ from jaxreg.data.dense import Scaling, scaled
 from jaxreg.data.frame import Frame, norms
 from jaxreg.data.passes import Data
 from jaxreg.data.sources import Source, Summary
-from jaxreg.runtime.arrays import F64, Host, Tensor
+from jaxreg.data.sparse import Compressed
+from jaxreg.runtime.arrays import F64, Host, Tensor, assigned
 from jaxreg.runtime.programs import staged
 from jaxreg.runtime.sizes import TEMPORARY, batches
 
@@ -41,6 +42,8 @@ class Design(Frame):
     changes the model: the penalty is rescaled to match. The scales are powers of two and the
     centres have few digits, so that most data is transformed without rounding.
     """
+
+    kept: Host | None = None  # which columns of a wider design these are
 
     def __init__(
         self,
@@ -127,10 +130,10 @@ class Design(Frame):
         runs = batches(self.hosts.count, min(self.layout.room, TEMPORARY) / self.shape[1])
         return self.hosts.gather(np.concatenate([self.take(np.r_[run])[:, mask] for run in runs]))
 
-    def only(self, features: Host) -> "Design":
-        """A few of the features, scaled alike, and held in memory."""
+    def only(self, features: Host, source: Source | None = None) -> "Design":
+        """Some features, scaled alike. Without a `source` that has them, they are held densely."""
         part, columns = copy.copy(self), np.r_[: self.first, features + self.first]
-        part.layout = Source(
+        part.layout = source or Source(
             self.layout.strip(features), replace(self.layout.in_memory(), mesh=None)
         )
         for name in ("variance", "spread", "blank", "scale", "centre"):
@@ -139,8 +142,28 @@ class Design(Frame):
         part.shape, part.units = (self.shape[0], len(columns)), self.units[:, columns]
         return part
 
+    def occupied(self, free: Host) -> "Design":
+        """Without the blank features that are not `free`, if X is in sparse blocks.
+
+        Their coefficients are 0, but cost a step as much as any, and hashed text has little else.
+        """
+        kept = free | ~self.blank
+        if kept.all() or not kept.any() or not isinstance(self.layout, Compressed):
+            return self
+        features = np.flatnonzero(kept)
+        part = self.only(features, self.layout.only(features))
+        part.kept = np.concatenate([np.ones(self.first, bool), kept])
+        return part
+
+    def narrowed(self, values: Host) -> Host:
+        """The inverse of `lift`, for any values (..., columns)."""
+        return values if self.kept is None else values.compress(self.kept, axis=-1)
+
     def lift(self, coords: Tensor) -> Host:
-        return np.asarray(coords)
+        if self.kept is None:
+            return np.asarray(coords)
+        whole = np.zeros((*coords.shape[:-1], len(self.kept)), coords.dtype)
+        return assigned(whole, (..., self.kept), np.asarray(coords))
 
     def sizes(self, coords: Host) -> Host:
         return norms(coords, self.units)

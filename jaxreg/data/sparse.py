@@ -71,6 +71,10 @@ class Compressed(Sparse):
     def size(self, count: int, width: int, most: float = np.inf) -> int:
         return max(count, 1) if self.one else super().size(count, width, most)
 
+    def only(self, features: Host) -> "Compressed":
+        layout = Layout(self.hosts, None, self.room, self.strips if self.one else self.threads)
+        return Compressed(self.X[:, features], layout, self.one)
+
     def bytes_per_row(self, dtype: np.dtype) -> float:
         return 0  # The budget has counted them.
 
@@ -92,6 +96,9 @@ class Scattered(Compressed):
         assert layout.mesh
         self.mesh = Mesh(layout.mesh.devices[:1], (ROWS,))
         self.moved: Any = None
+
+    def only(self, features: Host) -> "Scattered":
+        return Scattered(self.X[:, features], self.in_memory())
 
     def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Entries:
         if not self.moved:

@@ -86,8 +86,8 @@ class Iterative:
     def __init__(self, problem: Problem, folds: Folds, near: Host | None = None) -> None:
         self.problem, self.folds, budget = problem, folds, problem.budget
         self.reduced = problem.by_kernel
-        self.near = near
-        width = min(problem.design.shape) if self.reduced else problem.design.shape[1]
+        self.near = None if near is None else problem.occupied.narrowed(near)
+        width = min(problem.design.shape) if self.reduced else problem.occupied.shape[1]
         m = problem.hosts.most
         self.theta_size = problem.columns * width
         numbers, rows = 3 * PerClass.memory + 16, min(m, PIECE_ROWS)
@@ -110,7 +110,8 @@ class Iterative:
         size = folds.size * problem.targets * (FOLD_PER_ROW * m + 16 * self.theta_size)
         size += self.apart * len(self.batches) * 4 * problem.hosts.rows**2
         self.keep = len(self.batches) == 1 or problem.room_for(size, 1 / 2) >= 1
-        self.free = np.flatnonzero(problem.design.widen(problem.setup.penalty_factor) == 0)
+        factor = problem.occupied.narrowed(problem.design.widen(problem.setup.penalty_factor))
+        self.free = np.flatnonzero(factor == 0)
         self.careful = budget.has_room_for_care(m, problem.design.shape, len(self.free))
         self.careful &= not problem.is_kernel
         self.kept: dict[int, _Batch] = {}
@@ -128,12 +129,12 @@ class Iterative:
     def data(self, weight: Host) -> Data:
         """In the frame where lanes are solved: the design if tall, the kernel's axes if wide."""
         problem = self.problem
-        frame: Frame = problem.design
+        frame: Frame = problem.occupied
         if self.reduced:
             spectra = Spectra(problem)
             frame = spectra.fast([weight], [None], np.ones(1))[0] or spectra.careful(weight)
         elif problem.budget.matrix_free and self.careful:
-            whitened = Whitened(problem.design, weight, self.free)
+            whitened = Whitened(problem.occupied, weight, self.free)
             frame = whitened if whitened.needed else frame
         keep = np.inf if self.reduced else problem.budget.copies
         index = problem.merged.rows if problem.merged else None
@@ -184,7 +185,7 @@ class _Batch:
         if isinstance(data.frame, Axes):
             factor = np.broadcast_to(data.frame.penalty, (len(problems), data.shape[1]))
         else:
-            factor = problem.factors(rows.weight)
+            factor = problem.occupied.narrowed(problem.factors(rows.weight))
         if isinstance(data.frame, Whitened):  # A penalty keeps a blank column's coefficient at 0.
             factor = assigned(factor.copy(), (..., data.frame.blank), 1)
         share = 1 / len(solver.batches) if solver.keep else 1
@@ -210,7 +211,7 @@ class _Batch:
         lams = np.broadcast_to(lams, (len(lams), self.count))[:, self.target]
         goal = self._goal(accuracy)
         problem, near = self.solver.problem, self.solver.near
-        same_frame = self.path.driver.problems.data.frame is problem.design
+        same_frame = self.path.driver.problems.data.frame is problem.occupied
         near = near[self.targets][self.target] if near is not None and same_frame else None
         solved = self.path.solve(lams, problems, goal, near)
         for places, found in (
@@ -237,7 +238,7 @@ class _Batch:
         problem = self.solver.problem
         frame: Frame
         if problem.budget.matrix_free:
-            frame = Whitened(problem.design, self.rows.weight[one[0]], self.solver.free)
+            frame = Whitened(problem.occupied, self.rows.weight[one[0]], self.solver.free)
         else:
             frame = Spectra(problem).careful(self.rows.weight[one[0]])
         path = self._path(Data(frame, problem.scratch / 2, beside=problem.beside(len(places))), one)

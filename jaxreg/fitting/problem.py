@@ -90,7 +90,8 @@ class Problem:
     def _plan(self, memory: Memory, factorise: bool) -> None:
         self.budget = plan(self.X, self.columns, memory, factorise, not self.devices)
         self.scratch = self.budget.scratch
-        vars(self).pop("design", None)
+        for name in ("design", "occupied"):
+            vars(self).pop(name, None)
 
     @cached_property
     def hosts(self) -> Hosts:
@@ -167,6 +168,12 @@ class Problem:
     @property
     def by_kernel(self) -> bool:
         return self.wide and not self.budget.matrix_free
+
+    @cached_property
+    def occupied(self) -> Design:
+        """The design that the iterative fits step in, unless a kernel reduces it."""
+        free = self.setup.penalty_factor == 0
+        return self.design.occupied(free) if self.budget.matrix_free else self.design
 
     @property
     def closed_form(self) -> bool:

@@ -22,10 +22,10 @@ INDEFINITE = 10
 
 
 def kernel_matrix(design: Design, inverse: Host) -> Host:
-    """A·diag(inverse)·Aᵀ over the features. A column with a weight of 0 costs nothing."""
+    """A·diag(inverse)·Aᵀ over the features. A blank column, or a weight of 0, costs nothing."""
     layout, m, root = design.layout, design.shape[0], np.sqrt(inverse[design.first :])
     numbers = layout.room if layout.mesh else min(layout.room, TEMPORARY)
-    columns, most = np.flatnonzero(root), max(numbers // m, min(m, PRODUCT_ROWS))
+    columns, most = np.flatnonzero(root * ~design.blank), max(numbers // m, min(m, PRODUCT_ROWS))
     threads = 1 if design.hosts.link else layout.threads  # Exchanges must keep their order.
     strips = [columns[x] for x in batches(len(columns), min(most, len(columns) / threads + 1))]
 

@@ -76,9 +76,12 @@ class Whitened(Frame):
     def bytes_per_row(self, dtype: np.dtype) -> float:
         return self.design.bytes_per_row(dtype)
 
-    def lift(self, coords: Tensor) -> Host:
+    def _unwhitened(self, coords: Tensor) -> Host:
         theta = np.array(coords)
         return assigned(theta, (..., self.free), theta[..., self.free] @ self.basis.T)
 
+    def lift(self, coords: Tensor) -> Host:
+        return self.design.lift(self._unwhitened(coords))
+
     def sizes(self, coords: Host) -> Host:
-        return self.design.sizes(self.lift(coords))
+        return self.design.sizes(self._unwhitened(coords))

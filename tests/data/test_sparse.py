@@ -1,6 +1,8 @@
 """Sparse X gives the dense answers, by either route, and is never made dense whole."""
 
 import tracemalloc
+from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -8,7 +10,16 @@ import pandas as pd
 import pytest
 import reference
 import routes
-from samples import LAMS, any_best_lam, assert_solves, each_family, options, sample, thirds
+from samples import (
+    FAMILIES,
+    LAMS,
+    any_best_lam,
+    assert_solves,
+    each_family,
+    options,
+    sample,
+    thirds,
+)
 from scipy import sparse
 
 import jaxreg
@@ -125,6 +136,64 @@ def test_a_whole_free_factor_gets_the_least_norm_as_dense_data_does(family, lams
         dense = jaxreg.cross_validate(X, y, found.lams, cv=thirds(y), **given)
     np.testing.assert_allclose(found.loss, dense.loss, rtol=1e-5)
     assert reference.relative_error(found.best.coef, dense.best.coef) < 2e-6
+
+
+def hashed(X, width=500):
+    """X's columns among empty ones, and their places."""
+    places = np.sort(np.random.default_rng(0).choice(width, X.shape[1], replace=False))
+    return sparse.csr_array(X @ np.eye(width)[places]), places
+
+
+@pytest.mark.parametrize(
+    "family, route, names",
+    [(family, "matrix-free", ()) for family in FAMILIES]
+    + [
+        ("linear", "device, matrix-free", ()),
+        ("linear", "chosen", ("standardize",)),
+        ("logistic", "matrix-free", ("sample_weight", "offset", "standardize")),
+    ],
+)
+def test_empty_columns_change_nothing(family, route, names):
+    X, y = reference.make_data(family, 90, 12)
+    X, given = thinned(X), options(family, X, *names)
+    stored, places = hashed(X)
+    with routes.forced(route):
+        found = jaxreg.cross_validate(stored, y, [1.0, 9.0], cv=thirds(y), family=family, **given)
+    dense = jaxreg.cross_validate(X, y, [1.0, 9.0], cv=thirds(y), family=family, **given)
+    np.testing.assert_allclose(found.loss, dense.loss, rtol=1e-5)
+    assert_solves(found.sweep, stored.toarray(), y, family, **given)
+    assert not np.delete(found.sweep.coef, places, axis=1).any()
+
+
+@pytest.mark.parametrize("free", [False, True], ids=["penalised", "dependent free columns"])
+def test_empty_columns_take_no_part_in_a_step(free):
+    X, y = reference.make_data("logistic", 90, 12)
+    stored, places = hashed(np.c_[np.eye(3)[np.arange(90) % 3], thinned(X)])
+    given = {"family": "logistic", "penalty_factor": ~np.isin(np.arange(500), places[: 3 * free])}
+    spy = mock.patch.object(SparseBlock, "predict", autospec=True, side_effect=SparseBlock.predict)
+    warned = partial(pytest.warns, UserWarning, match="rank-deficient") if free else nullcontext
+    with routes.forced("matrix-free"), spy as passes, warned():
+        fit = jaxreg.fit(stored, y, 1.0, **given)
+    assert {call.args[1].shape[-1] for call in passes.mock_calls} == {16}
+    with warned():
+        dense = jaxreg.fit(stored.toarray(), y, 1.0, **given)
+    assert reference.relative_error(fit.coef, dense.coef) < 2e-6
+
+
+def test_tuning_and_the_bootstrap_skip_empty_columns_too():
+    X, y = reference.make_data("logistic", 200, 12)
+    X = thinned(X) * np.repeat([1, 0.2], 6)
+    stored, places = hashed(X)
+    groups, given = np.arange(500) >= places[6], {"family": "logistic"}
+    with routes.forced("matrix-free"):
+        tuned = jaxreg.tune_penalties(stored, y, groups * 1, cv=thirds(y), **given)
+        drawn = jaxreg.bootstrap(stored, y, 1.0, draws=8, seed=0, **given)
+    dense = jaxreg.tune_penalties(X, y, groups[places] * 1, cv=thirds(y), **given)
+    # The first group is noise, and is shut off, where the loss hardly depends on its λ.
+    assert tuned.lams[0] > 1e3 and tuned.lams[1] == pytest.approx(dense.lams[1], 1e-2)
+    assert tuned.mean_loss == pytest.approx(dense.mean_loss, 1e-5)
+    dense = jaxreg.bootstrap(X, y, 1.0, draws=8, seed=0, **given)
+    np.testing.assert_allclose(drawn.coef[:, places], dense.coef, atol=1e-5)
 
 
 def test_a_few_categorical_columns_are_multiplied_by_their_sparse_gram_matrix():

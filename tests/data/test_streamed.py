@@ -1,14 +1,18 @@
 """An X in storage is read by slices of rows, seldom, and gives the in-memory answers."""
 
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 import reference
+import routes
 from samples import LAMS, Stored, any_best_lam, assert_solves, sample
 from scipy import sparse
 
 import jaxreg
+from jaxreg.data.sources import Stream
+from jaxreg.solvers.bound import Bound
 
 pytestmark = any_best_lam
 
@@ -44,6 +48,19 @@ def test_all_lanes_share_each_pass_of_the_other_families():
     assert_solves(sweep, X, y, "logistic")
     # Besides the iterations: the means, Hessians, the check of the error and the training loss.
     assert sweep.n_iter.max() < stored.passes <= sweep.n_iter.max() + 12 < sweep.n_iter.sum()
+
+
+def test_the_bound_reads_its_sample_of_the_rows_once():
+    X, y = reference.make_data("logistic", ROWS, FEATURES)
+    spy = mock.patch.object(Stream, "load", autospec=True, side_effect=Stream.load)
+    proofs = mock.patch.object(Bound, "relative", autospec=True, side_effect=Bound.relative)
+    with routes.forced("large"), spy as loads, proofs as proved:
+        sweep = jaxreg.sweep(Stored(X), y, LAMS, family="logistic", memory=MEMORY * 0.7)
+    assert_solves(sweep, X, y, "logistic")
+    sample = proved.call_args.args[0]._sample.index
+    scattered = [call.args[1] for call in loads.mock_calls if np.any(np.diff(call.args[1]) > 1)]
+    assert proved.call_count > 1 and sum(map(len, scattered)) <= len(sample) < ROWS / 4
+    assert scattered
 
 
 @pytest.mark.parametrize("dtype", ["<f8", ">f8", "<i2"])

@@ -63,13 +63,14 @@ class Refitting:
             rows = self._rows(batch)
             self.kept = Fits(self.problem, data, rows), self.problem.factors(rows.weight)
         fits, factor = self.kept
-        ridge = self.bands.ridge(factor, lams)
-        theta = fits.minimise(ridge + self.bands.floor, self._guess(len(ridge)))
+        ridge, design = self.bands.ridge(factor, lams), self.problem.occupied
+        theta = fits.minimise(design.narrowed(ridge + self.bands.floor), self._guess(len(ridge)))
         if theta is None:
             return np.nan
         self.last = theta
         loss, left, right = fits.left_out(theta) if self.one_step else fits.held_out(theta)
-        grad = -self.bands.total(np.einsum("krj,krj,kj->j", left, right, ridge))
+        grad = np.einsum("krj,krj,kj->j", left, right, design.narrowed(ridge))
+        grad = -self.bands.total(design.lift(grad))
         return np.r_[fits.problems.held_out_total.sum(), loss, grad]
 
     def _wide(self, kernels: Kernels, batch: slice, lams: Host) -> Host | float:

@@ -127,7 +127,7 @@ class Routes:
             Kernels(problem, bands)
             if problem.by_kernel
             else Data(
-                problem.design, problem.budget.copies, index, beside=problem.beside(folds.size)
+                problem.occupied, problem.budget.copies, index, beside=problem.beside(folds.size)
             )
         )
         for t in range(problem.targets):
