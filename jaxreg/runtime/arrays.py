@@ -2,6 +2,7 @@
 
 import math
 import operator
+from itertools import repeat
 from typing import Any
 
 import jax
@@ -15,10 +16,11 @@ F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 EPS = float(np.finfo(F64).eps)
 # The error that a long sum is allowed, relative to the sum of its terms' sizes.
 ROUNDING = 4 * EPS
+_HOST_TYPES = repeat((np.ndarray, np.generic))
 
 
 def on_host(*arrays: Tensor) -> bool:
-    return all(isinstance(array, np.ndarray | np.generic) for array in arrays)
+    return all(map(isinstance, arrays, _HOST_TYPES))
 
 
 def namespace(*arrays: Tensor) -> Any:

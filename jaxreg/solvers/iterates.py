@@ -64,8 +64,8 @@ def _trial(state: State) -> Tensor:
 
 
 def _pull(grad: Tensor, give: Tensor) -> Tensor:
-    xp, squares = namespace(grad), (grad * grad).sum(axis=1)
-    return xp.stack([squares[:, 0], (squares * give).sum(axis=1)], axis=1)
+    first, rest = (grad[..., 0] ** 2).sum(axis=1), dot(grad * give[:, None], grad)
+    return namespace(grad).stack([first, rest], axis=1)
 
 
 def _look(

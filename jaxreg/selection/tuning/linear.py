@@ -22,7 +22,7 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.linalg.conjugate import conjugate_gradients
 from jaxreg.linalg.moments import Moments
 from jaxreg.runtime.arrays import EPS, Host
-from jaxreg.runtime.sizes import even, row_blocks, slices
+from jaxreg.runtime.sizes import even, in_cache, row_blocks, slices
 from jaxreg.selection.tuning.groups import Bands
 from jaxreg.solvers.status import Status
 
@@ -96,7 +96,7 @@ class BandedRidge:
         count, width = self.targets.count, problem.design.shape[1]
         self.many = count >= MANY
         # Tiles stay in the cache, and let a target that is done stop costing anything.
-        self.tile = even(count, 64) if self.many else 1
+        self.tile = even(count, max(in_cache(4 * width), 64)) if self.many else 1
         totals = np.array([np.sum(self._weights(k), axis=1) for k in range(folds.size)])
         self.totals, held_out = problem.hosts.sum(totals).T
         self.held_out = held_out.sum()
