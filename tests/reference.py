@@ -101,6 +101,8 @@ def solve(
         lam * (np.diag(factor) if penalty_matrix is None else penalty_matrix) / unit / unit[:, None]
     )
     A = (X - mean * fit_intercept) / sd
+    if penalty_matrix is None:  # Any penalty gives a column of zeros the coefficient of least norm.
+        ridge = ridge + np.diag(~A.any(axis=0) & (np.diag(ridge) == 0))
     if fit_intercept:
         A, ridge = np.c_[np.ones(len(A)), A], np.pad(ridge, (1, 0))
     d, plain = A.shape[1], A.astype(float)

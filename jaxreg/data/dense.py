@@ -26,7 +26,8 @@ class DenseBlock(NamedTuple):
 
     def predict(self, theta: Tensor) -> Tensor:
         """θ (..., width) → η (..., rows)."""
-        flat = theta.reshape(-1, theta.shape[-1]).astype(self.matrix.dtype, copy=False)
+        flat = theta.reshape(math.prod(theta.shape[:-1]), theta.shape[-1])
+        flat = flat.astype(self.matrix.dtype, copy=False)
         return matmul(flat, self.matrix.T).reshape(*theta.shape[:-1], len(self.matrix))
 
     def combine(self, amounts: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,19 +140,24 @@ class Design(Frame):
             setattr(part, name, getattr(self, name)[features])
         part.scaling = Scaling(part.centre, 1 / part.scale, self.intercept)
         part.shape, part.units = (self.shape[0], len(columns)), self.units[:, columns]
+        part.kept = part._narrower = None
         return part
 
-    def occupied(self, free: Host) -> "Design":
-        """Without the blank features that are not `free`, if X is in sparse blocks.
+    @property
+    def occupied(self) -> "Design":
+        """Without the blank features, if X is in sparse blocks.
 
-        Their coefficients are 0, but cost a step as much as any, and hashed text has little else.
+        Their coefficients are 0, but cost as much as any, and hashed text has little else.
         """
-        kept = free | ~self.blank
-        if kept.all() or not kept.any() or not isinstance(self.layout, Compressed):
-            return self
-        features = np.flatnonzero(kept)
+        return self._narrower or self
+
+    @cached_property
+    def _narrower(self) -> "Design | None":
+        if not self.blank.any() or not isinstance(self.layout, Compressed):
+            return None
+        features = np.flatnonzero(~self.blank) if not self.blank.all() else np.arange(1)
         part = self.only(features, self.layout.only(features))
-        part.kept = np.concatenate([np.ones(self.first, bool), kept])
+        part.kept = np.isin(np.arange(self.shape[1]) - self.first, np.r_[-1, features])
         return part
 
     def narrowed(self, values: Host) -> Host:

@@ -19,7 +19,7 @@ from jaxreg.fitting.merging import Merged
 from jaxreg.fitting.paths import LOSS_ERROR, Accuracy, Piece, for_targets, is_deficient
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.spectra import Spectra
-from jaxreg.linalg.spectral import Axes
+from jaxreg.linalg.spectral import Axes, Spectrum
 from jaxreg.linalg.whitened import Whitened
 from jaxreg.runtime.arrays import Host, assigned
 from jaxreg.runtime.sizes import batches, even
@@ -112,6 +112,7 @@ class Iterative:
         self.keep = len(self.batches) == 1 or problem.room_for(size, 1 / 2) >= 1
         factor = problem.occupied.narrowed(problem.design.widen(problem.setup.penalty_factor))
         self.free = np.flatnonzero(factor == 0)
+        self.undetermined = not problem.setup.penalty_factor[problem.design.blank].all()
         self.careful = budget.has_room_for_care(m, problem.design.shape, len(self.free))
         self.careful &= not problem.is_kernel
         self.kept: dict[int, _Batch] = {}
@@ -133,6 +134,9 @@ class Iterative:
         if self.reduced:
             spectra = Spectra(problem)
             frame = spectra.fast([weight], [None], np.ones(1))[0] or spectra.careful(weight)
+        if isinstance(frame, Axes) and not frame.shape[1]:  # X is zero, and a step needs an axis.
+            none, one = np.zeros((problem.design.shape[1], 1)), np.ones(1)
+            frame = Spectrum(problem.design, none, one, one, frame.factor, one)
         elif problem.budget.matrix_free and self.careful:
             whitened = Whitened(problem.occupied, weight, self.free)
             frame = whitened if whitened.needed else frame
@@ -259,6 +263,6 @@ class _Batch:
             paths.Path(frame, theta, np.zeros(len(problems))),
             status,
             np.minimum(passes, self.solver.problem.max_iter),
-            is_deficient(frame, lams[places][:, problems]),
+            self.solver.undetermined or is_deficient(frame, lams[places][:, problems]),
             loss,
         )

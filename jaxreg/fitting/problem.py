@@ -90,8 +90,7 @@ class Problem:
     def _plan(self, memory: Memory, factorise: bool) -> None:
         self.budget = plan(self.X, self.columns, memory, factorise, not self.devices)
         self.scratch = self.budget.scratch
-        for name in ("design", "occupied"):
-            vars(self).pop(name, None)
+        vars(self).pop("design", None)
 
     @cached_property
     def hosts(self) -> Hosts:
@@ -169,11 +168,10 @@ class Problem:
     def by_kernel(self) -> bool:
         return self.wide and not self.budget.matrix_free
 
-    @cached_property
+    @property
     def occupied(self) -> Design:
         """The design that the iterative fits step in, unless a kernel reduces it."""
-        free = self.setup.penalty_factor == 0
-        return self.design.occupied(free) if self.budget.matrix_free else self.design
+        return self.design.occupied if self.budget.matrix_free else self.design
 
     @property
     def closed_form(self) -> bool:

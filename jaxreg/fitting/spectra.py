@@ -55,7 +55,9 @@ class Spectra:
                 "sample on which the kernel is not 0."
             )
         what = "X is too ill-conditioned for the fast route at this λ, and the careful route"
-        self.problem.budget.memory.require(careful_bytes(self.design.shape), what, "or λ")
+        shape = self.design.occupied.shape
+        size = careful_bytes(shape) + 8 * min(shape) * (self.design.shape[1] - shape[1])
+        self.problem.budget.memory.require(size, what, "or λ")
         return orthogonal_spectrum(self.design, weight, self.problem.factor(weight))
 
     def trusted(self, weight: Host, lams: Host, tol: float) -> Axes:

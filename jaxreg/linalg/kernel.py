@@ -45,14 +45,15 @@ class Kernel:
         self.inverse = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
         self.given = isinstance(design, KernelDesign)
         self.matrix = design.layout.X if self.given else kernel_matrix(design, self.inverse)
-        free = factor == 0
+        # A blank column's coefficient is 0, whatever its penalty.
+        self.is_free = (factor == 0) & (design.widen(design.blank) == 0)
         self.free = np.ones((m, design.first))
-        if design.first < free.sum() < m:
-            self.free = design.chosen(free)
+        if design.first < self.is_free.sum() < m:
+            self.free = design.chosen(self.is_free)
 
     def spectrum(self, weight: Host) -> "KernelSpectrum | None":
         """The axes for these weights on every host's rows, unless the free columns leave none."""
-        index, count = np.flatnonzero(weight), int((self.factor == 0).sum())
+        index, count = np.flatnonzero(weight), int(self.is_free.sum())
         if count >= len(index):
             return None
         root = np.sqrt(weight[index])
@@ -120,14 +121,14 @@ class KernelSpectrum(Axes):
         penalty = np.concatenate([np.zeros(len(free)), total / values])
         super().__init__(kernel.design, np.full(len(index), total), penalty, kernel.factor)
         self.matrix = matrix[self.design.hosts.own]
-        self.index, self.amounts, self.free = index, amounts, free
+        self.index, self.amounts, self.free, self.is_free = index, amounts, free, kernel.is_free
         self.inverse, self.layout = kernel.inverse, kernel.design.layout.in_memory()
         self.blur = np.concatenate([np.ones(len(free)), largest / values])
 
     @cached_property
     def _on_free(self) -> Host:
         """(2, free columns, axes): each norm's part on the free columns."""
-        return self.design.units[:, self.factor == 0, None] * self.free
+        return self.design.units[:, self.is_free, None] * self.free
 
     @cached_property
     def units(self) -> Host:  # type: ignore[override]
@@ -150,11 +151,12 @@ class KernelSpectrum(Axes):
         amounts = np.zeros((len(flat), self.shape[0]))
         amounts[:, self.index] = flat[:, len(self.free) :] @ self.amounts.T
         theta = self._of_amounts(amounts[:, self.design.hosts.own])
-        theta[:, self.factor == 0] = flat @ self.free.T
+        theta[:, self.is_free] = flat @ self.free.T
         return theta.reshape(*coords.shape[:-1], -1)
 
     def _of_amounts(self, amounts: Host) -> Host:
-        return Data(self.design, beside=len(amounts)).combine(amounts) * self.inverse
+        design = self.design.occupied
+        return design.lift(Data(design, beside=len(amounts)).combine(amounts)) * self.inverse
 
     def sizes(self, coords: Host) -> Host:
         least, most = self.ratios

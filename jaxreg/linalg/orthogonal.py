@@ -15,14 +15,15 @@ from jaxreg.runtime.arrays import EPS, Host
 from jaxreg.runtime.sizes import row_blocks
 
 
-def orthogonal_spectrum(design: Design, weight: Host, factor: Host) -> Spectrum:
+def orthogonal_spectrum(outer: Design, weight: Host, factor: Host) -> Spectrum:
     """One axis per independent column. Dependent columns share it with the least penalty."""
+    design = outer.occupied
     first, total = design.first, design.hosts.total(weight)
     mean, triangle = _centred_triangle(design, weight)
     # What rounding, of the caller's numbers or of ours, may have added to each column.
     size = np.abs(design.centre / design.scale + mean) + 8 * np.hypot(_norms(triangle), mean)
     error = 4 * EPS * np.sqrt(min(triangle.shape)) * np.where(size > 0, size, 1)
-    whole, factor = factor, factor[first:]
+    whole, factor = factor, design.narrowed(factor)[first:]
     free = factor == 0
 
     free_basis, _ = _axes(triangle[:, free], error[free], design.scale[free])
@@ -42,7 +43,8 @@ def orthogonal_spectrum(design: Design, weight: Host, factor: Host) -> Spectrum:
     penalty = np.concatenate([np.zeros(count), singular**-2.0])
     # Without squaring, an axis's rounding grows only with its length.
     blur = total * np.maximum(_norms(axes), 1)
-    return Spectrum(design, axes, np.full(len(penalty), total), penalty, whole, blur)
+    basis = design.lift(axes.T).T
+    return Spectrum(outer, basis, np.full(len(penalty), total), penalty, whole, blur)
 
 
 def _norms(matrix: Host) -> Host:

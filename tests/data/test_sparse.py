@@ -141,7 +141,7 @@ def test_a_whole_free_factor_gets_the_least_norm_as_dense_data_does(family, lams
 def hashed(X, width=500):
     """X's columns among empty ones, and their places."""
     places = np.sort(np.random.default_rng(0).choice(width, X.shape[1], replace=False))
-    return sparse.csr_array(X @ np.eye(width)[places]), places
+    return sparse.csr_array(X) @ sparse.eye_array(width, format="csr")[places], places
 
 
 @pytest.mark.parametrize(
@@ -178,6 +178,43 @@ def test_empty_columns_take_no_part_in_a_step(free):
     with warned():
         dense = jaxreg.fit(stored.toarray(), y, 1.0, **given)
     assert reference.relative_error(fit.coef, dense.coef) < 2e-6
+
+
+@pytest.mark.parametrize("family", ["linear", "logistic"])
+@pytest.mark.parametrize("route", ["chosen", "matrix-free"])
+def test_free_empty_columns_get_zero_and_a_warning_in_little_memory(family, route):
+    X, y = reference.make_data(family, 60, 80)
+    stored, places = hashed(X := thinned(X), 5000)
+    given = {"family": family, "penalty_factor": np.isin(np.arange(5000), places), "memory": 12e6}
+    with routes.forced(route), pytest.warns(UserWarning, match="rank-deficient"):
+        fit = jaxreg.fit(stored, y, 1.0, **given)
+    assert fit.converged and not np.delete(fit.coef, places).any()
+    assert reference.relative_error(fit.coef[places], reference.solve(X, y, 1.0, family)[0]) < 1e-6
+
+
+@pytest.mark.parametrize("route", ["chosen", "matrix-free"])
+def test_an_x_without_entries_gives_the_mean_in_little_memory(route):
+    with routes.forced(route):
+        fit = jaxreg.fit(sparse.csr_array((60, 5000)), np.arange(60), 1.0, memory=12e6)
+    assert fit.converged and not fit.coef.any() and fit.intercept == pytest.approx(29.5)
+
+
+@each_family
+@pytest.mark.parametrize("hold", [np.asarray, sparse.csr_array])
+def test_wide_zeros_without_an_intercept_give_the_tall_result(family, hold):
+    X, y, given = np.zeros((30, 2000)), np.arange(30) % 2, {"fit_intercept": False}
+    wide = jaxreg.cross_validate(hold(X), y, family=family, **given)
+    tall = jaxreg.cross_validate(X[:, :5], y, wide.lams, family=family, **given)
+    assert wide.converged.all() and not wide.sweep.coef.any()
+    np.testing.assert_allclose(wide.loss, tall.loss, rtol=1e-6)
+
+
+def test_the_careful_route_skips_empty_columns():
+    X, y = reference.make_data("linear", 60, 20)
+    stored, places = hashed(X := thinned(X), 5000)
+    with pytest.warns(UserWarning, match="rank-deficient"):
+        fit = jaxreg.fit(stored, y, 0.0, memory=12e6)
+    assert reference.relative_error(fit.coef[places], reference.solve(X, y, 0.0)[0]) < 1e-10
 
 
 def test_tuning_and_the_bootstrap_skip_empty_columns_too():
