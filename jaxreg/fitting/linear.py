@@ -27,7 +27,7 @@ from jaxreg.linalg.moments import Moments, moments
 from jaxreg.linalg.refinement import refine
 from jaxreg.linalg.spectral import Axes, Spectrum, error_curve, squared_errors
 from jaxreg.runtime.arrays import EPS, Host, add_trees, as_slice
-from jaxreg.runtime.sizes import batches, row_blocks
+from jaxreg.runtime.sizes import PRODUCT_ROWS, batches, row_blocks
 from jaxreg.solvers.status import Status
 
 # The most folds whose rows are summed apart, so that each row is read once.
@@ -243,7 +243,7 @@ def _refined(piece: Piece, targets: Targets, weight: Host) -> Iterator[Piece]:
     """The piece with its error measured against the data, and reduced."""
     problem, path = targets.problem, piece.path
     assert isinstance(path, RidgePath) and isinstance(path.frame, Spectrum)
-    most = problem.room_for(8 * (problem.design.shape[1] + 1024) * targets.count)
+    most = problem.room_for(8 * (problem.design.shape[1] + PRODUCT_ROWS) * targets.count)
     for part in batches(len(piece.lams), most):
         lams, theta = path.lams[part], path.frame.lift(path.at(part, slice(None))[:, :, 0])
         goal = problem.aim if lams.any() else max(problem.aim**2, EPS)

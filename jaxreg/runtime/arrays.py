@@ -16,6 +16,7 @@ F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 EPS = float(np.finfo(F64).eps)
 # The error that a long sum is allowed, relative to the sum of its terms' sizes.
 ROUNDING = 4 * EPS
+# Endless, for `map`: `on_host` runs at every operation, and a generator takes twice as long.
 _HOST_TYPES = repeat((np.ndarray, np.generic))
 
 

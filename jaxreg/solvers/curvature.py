@@ -369,8 +369,9 @@ class Curvatures:
             # Where rounding rules a direction, the steps would hide an error. NaN stalls the lanes.
             roots[some][~(inverse.inexact < 2)] = np.nan
 
-        threads = data.layout.threads if in_cache(width**2) == 1 else 1
-        side_by_side(invert, batches(len(grams), in_cache(width**2)), threads)
+        together = in_cache(width**2)
+        threads = data.layout.threads if together == 1 else 1
+        side_by_side(invert, batches(len(grams), together), threads)
         least = _least(roots, diagonals, ridge).reshape(-1, classes).min(axis=1) * lams
         parts = roots.reshape(-1, classes, width, width), diagonals.reshape(levels.shape)
         return list(map(Matrices, *parts, rows, least))

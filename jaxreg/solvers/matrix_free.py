@@ -30,7 +30,7 @@ from jaxreg.runtime.arrays import (
     weighted,
 )
 from jaxreg.runtime.programs import staged
-from jaxreg.runtime.sizes import in_cache
+from jaxreg.runtime.sizes import PRODUCT_ROWS, in_cache
 from jaxreg.solvers.lanes import Lanes, Loss, Problems, Rows, predictors
 
 # The most steps of a solve. With a stand-in, the driver should soon have a chance to improve it.
@@ -138,7 +138,9 @@ class _Rows:
     def diagonal_sums(self, free: Host) -> Any:
         if (key := free.tobytes()) not in self._sums:
             term = staged(_diagonal_sums)
-            self._sums[key] = self.data.sum(term, self.dtype, self.curvature, free, piece=1024)
+            self._sums[key] = self.data.sum(
+                term, self.dtype, self.curvature, free, piece=PRODUCT_ROWS
+            )
         return self._sums[key]
 
 

@@ -105,14 +105,14 @@ class Hessian:
         inverse = 1 / (level * fit + each(newton.lams) * factor)
         return lambda grad: centred(matmul(matmul(grad, basis) * inverse, basis.T))
 
-    def times(self, vector: Array, _: Any = None) -> Array:
+    def times(self, vector: Array) -> Array:
         bent = hessian_product(self.block, self.curvature, self.weight[:, None], vector)
         return bent + pull(self.newton.ridge, vector)
 
     def solve(self, rhs: Array, reduction: Any, limit: int = EXACT_STEPS) -> tuple[Array, Array]:
         """H⁻¹·rhs, and which targets it was found for. `rhs` sums to 0 over softmax's classes."""
         return conjugate_gradients(
-            self.times, lambda x, _: self.precondition(x), rhs, reduction, limit
+            lambda x, _: self.times(x), lambda x, _: self.precondition(x), rhs, reduction, limit
         )
 
     @cached_property

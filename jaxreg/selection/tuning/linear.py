@@ -22,7 +22,7 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.linalg.conjugate import conjugate_gradients
 from jaxreg.linalg.moments import Moments
 from jaxreg.runtime.arrays import EPS, Host
-from jaxreg.runtime.sizes import even, in_cache, row_blocks, slices
+from jaxreg.runtime.sizes import PRODUCT_ROWS, even, in_cache, row_blocks, slices
 from jaxreg.selection.tuning.groups import Bands
 from jaxreg.solvers.status import Status
 
@@ -82,7 +82,8 @@ def _iterate(
 
 
 def targets_that_fit(problem: Problem, folds: Folds, groups: int) -> int:
-    numbers = (5 * min(folds.size, 32) + 12) * problem.design.shape[1] + 50 * groups + 3 * 1024
+    width = problem.design.shape[1]
+    numbers = (5 * min(folds.size, 32) + 12) * width + 50 * groups + 3 * PRODUCT_ROWS
     return even(problem.targets, problem.room_for(numbers, 1 / 4))
 
 
