@@ -1,9 +1,12 @@
 """The one basis in which lanes are stepped: X's principal axes, with the penalty folded in."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jaxreg.design.blocks import blocks_of
 from jaxreg.design.dense import DenseBlock
 from jaxreg.design.design import Design
 from jaxreg.design.frame import Frame
@@ -41,11 +44,24 @@ def are_empty(data: Data, weight: Host, axes: Host) -> bool:
         return True
     design, axes = data.frame, (axes / np.linalg.norm(axes, axis=0)).T
     assert isinstance(design, Design)
+    if abs(axes[:, design.widen(design.blank) == 0]).sum(axis=1).max() <= EMPTY / 4:
+        return True  # They lie in the blank columns, and no other has a mean square of 16.
     weights = data.split(weight[None] / data.hosts.total(weight), F64)
-    squares = np.asarray(data.sum(staged(_squares), F64, weights, axes))
+    squares = np.asarray(data.sum(staged(_squares), F64, weights, axes, beside=len(axes)))
     # Storing a value moved it by at most half a unit in its last place.
     rounding = np.finfo(design.layout.dtype).eps / 2 * np.hypot(1, design.centre / design.scale)
     return bool((squares <= EMPTY**2 + axes**2 @ design.widen(rounding**2)).all())
+
+
+def _gram(_: None, block: Any, weight: Tensor) -> Tensor:
+    return block.gram(weight)
+
+
+def pencil(blocks: Any, factor: Tensor) -> tuple[Tensor, ...]:
+    """The Gram matrix for the blocks' weights, a middling λ, and what `diagonalise` gives there."""
+    gram = blocks.sum(_gram, None, beside=len(factor))
+    anchor = middle(gram, factor)
+    return gram, anchor, *diagonalise(gram, factor, anchor)
 
 
 def _resolve_faint(gram: Host, known: Host, faint: Host) -> tuple[Host, Host, Host]:
@@ -85,10 +101,14 @@ class Principal(Frame):
         It fails on free columns that depend on each other. With `all_axes` it must also resolve
         every axis that is more than rounding, however small or large a λ that would take.
         """
-        weights, free = data.split(weight[None] / data.hosts.total(weight), F64), factor == 0
-        (gram,) = np.asarray(data.grams(weights, F64))
-        anchor = middle(gram, factor)
-        basis, fit, penalty, scale = diagonalise(gram, factor, anchor)
+        weights, free = data.split(weight / data.hosts.total(weight), F64), factor == 0
+        blocks = blocks_of(data, weights, F64, lambda: None)
+        if data.scanned:
+            found = data.hosts.first(data.layout.launch(pencil)(blocks, factor))
+            found = list(map(np.array, jax.device_get(found)))
+        else:
+            found = pencil(blocks, factor)
+        gram, anchor, basis, fit, penalty, scale = found
         if not np.isfinite(basis).all():
             return None
         penalty[: free.sum()] = 0
@@ -114,6 +134,14 @@ class Principal(Frame):
         """Each penalised axis's variance over its penalty, where that is more than rounding."""
         return 1 / self.penalty[(self.variance == 1) & (self.penalty > 0)]
 
+    @property
+    def span(self) -> int | None:
+        return self.design.span
+
+    def placed(self, dtype: np.dtype) -> Any:
+        turn = self._turns[F64].astype(F64 if len(self.faint) else dtype)
+        return replace(self.design.placed(dtype), turn=self.layout.put(turn))
+
     def load(self, rows: Host, dtype: np.dtype = F64) -> DenseBlock:
         if dtype not in self._turns:
             self._turns[dtype] = self._turns[F64].astype(dtype)
@@ -129,7 +157,7 @@ class Principal(Frame):
 
 
 class Padded(Axes):
-    """Some axes, and then empty ones up to a width: nearby shapes share a compiled program."""
+    """Some axes, and then empty ones up to a width: folds of any size then share their programs."""
 
     def __init__(self, axes: Axes, width: int) -> None:
         self.axes, self.spare = axes, (0, width - axes.shape[1])
@@ -146,6 +174,13 @@ class Padded(Axes):
 
     def load(self, rows: Host, dtype: np.dtype = F64) -> DenseBlock:
         return DenseBlock(self.layout.put(self.take(rows).astype(dtype, copy=False), 0))
+
+    @property
+    def span(self) -> int | None:
+        return self.axes.span if self.shape[1] == self.axes.stored_width else None
+
+    def placed(self, dtype: np.dtype) -> Any:
+        return replace(self.axes.placed(dtype), width=None)
 
     def lift(self, coords: Tensor) -> Host:
         return self.axes.lift(coords[..., : self.axes.shape[1]])

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.runtime.arrays import Host, Tensor, as_slice, matmul, on_host, turned
-from jaxreg.runtime.programs import compiled
 from jaxreg.runtime.sizes import CACHED, batches, in_cache, slices
 
 
@@ -18,6 +17,11 @@ class Scaling(NamedTuple):
     centre: Host
     inverse: Host
     intercept: bool
+
+    @property
+    def multipliers(self) -> Host:
+        """Of A's columns."""
+        return np.concatenate([np.ones(int(self.intercept)), self.inverse])
 
 
 class DenseBlock(NamedTuple):
@@ -108,10 +112,9 @@ def scaled(X: Host, rows: Host, scaling: Scaling, dtype: np.dtype) -> Host:
     return out
 
 
-def scaled_on_device(raw: Tensor, scaling: Scaling, dtype: np.dtype) -> DenseBlock:
-    return DenseBlock(compiled(_scaled, scaling.intercept, dtype)(raw, *scaling[:2]))
-
-
-def _scaled(intercept: bool, dtype: np.dtype, raw: Tensor, centre: Host, inverse: Host) -> Tensor:
+def scaled_rows(
+    intercept: bool, dtype: Any, raw: Tensor, centre: Tensor, inverse: Tensor
+) -> Tensor:
+    """The same in a trace."""
     features = ((raw.astype(centre.dtype) - centre[None]) * inverse[None]).astype(dtype)
     return jnp.pad(features, ((0, 0), (int(intercept), 0)), constant_values=1)

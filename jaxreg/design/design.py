@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 from jaxreg.design.dense import Scaling, scaled
 from jaxreg.design.frame import Frame, norms
 from jaxreg.design.passes import Data
+from jaxreg.design.sharded import Sharded
 from jaxreg.design.sources import Source, Summary
 from jaxreg.design.sparse import Compressed
 from jaxreg.runtime.arrays import F64, Host, Tensor, assigned
@@ -102,10 +102,18 @@ class Design(Frame):
 
     def variances(self, weights: Host) -> Host:
         """(weights, features), as `moments` gives them, but mostly in one pass."""
-        data = Data(self, beside=len(weights))
-        shares = data.split(weights / self.hosts.total(weights)[:, None], F64)
-        means, squares = (np.asarray(x) for x in data.sum(staged(_moments), F64, shares))
+        means, squares = self.column_sums(weights / self.hosts.total(weights)[:, None], True)
         return np.stack(list(map(self.variance_from, means, squares, weights)))
+
+    def column_sums(
+        self, amounts: Host, squares: bool = False, data: Data | None = None
+    ) -> list[Host]:
+        """amounts (count, rows) @ A, and perhaps the same with A². `data` may hold its blocks."""
+        if isinstance(self.layout, Sharded):
+            return self.hosts.sum(self.layout.column_sums(amounts, self.scaling, squares))
+        data = data or Data(self, beside=len(amounts))
+        found = data.sum(staged(_column_sums, squares), F64, data.split(amounts, F64))
+        return list(map(np.asarray, found))
 
     def variance_from(self, means: Host, squares: Host, weight: Host) -> Host:
         """From the weighted means of A's columns and of their squares, unless those cancel."""
@@ -119,13 +127,22 @@ class Design(Frame):
     def load(self, rows: Host, dtype: np.dtype = F64) -> Any:
         return self.layout.load(rows, self.scaling, dtype)
 
+    @property
+    def span(self) -> int | None:
+        return self.layout.span
+
+    def placed(self, dtype: np.dtype) -> Any:
+        return self.layout.placed(self.scaling)
+
     def bytes_per_row(self, dtype: np.dtype) -> float:
         return self.layout.bytes_per_row(dtype)
 
     def columns(self, part: Host, multiplier: Host) -> Tensor:
         """(all the hosts' rows, features): some features of A, each times its multiplier."""
-        scaling = Scaling(self.centre[part], multiplier[part] / self.scale[part], False)
-        return self.layout.columns(part, scaling)
+        return self.layout.columns(part, self.scaling_of(part, multiplier))
+
+    def scaling_of(self, part: Host, multiplier: Host) -> Scaling:
+        return Scaling(self.centre[part], multiplier[part] / self.scale[part], False)
 
     def chosen(self, mask: Host) -> Host:
         """(all the hosts' rows, columns): a few columns of A."""
@@ -135,9 +152,7 @@ class Design(Frame):
     def only(self, features: Host, source: Source | None = None) -> "Design":
         """Some features, scaled alike. Without a `source` that has them, they are held densely."""
         part, columns = copy.copy(self), np.r_[: self.first, features + self.first]
-        part.layout = source or Source(
-            self.layout.strip(features), replace(self.layout.in_memory(), mesh=None)
-        )
+        part.layout = source or Source(self.layout.strip(features), self.layout.hosted())
         for name in ("variance", "spread", "blank", "scale", "centre"):
             setattr(part, name, getattr(self, name)[features])
         part.scaling = Scaling(part.centre, ~part.blank / part.scale, self.intercept)
@@ -207,8 +222,8 @@ class KernelDesign(Design):
         )
 
 
-def _moments(block: Any, shares: Tensor) -> tuple[Tensor, Tensor]:
-    return block.combine(shares), block.squared().combine(shares)
+def _column_sums(squares: bool, block: Any, amounts: Tensor) -> list[Tensor]:
+    return [block.combine(amounts), *([block.squared().combine(amounts)] if squares else [])]
 
 
 def describe_non_finite(name: str, value: float, place: str) -> str:

@@ -1,11 +1,13 @@
 """Inverses of positive definite matrices, from their Cholesky factors."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.linalg import get_lapack_funcs
+from scipy.linalg import get_lapack_funcs, lapack
 
 from jaxreg.design.dense import outer
 from jaxreg.runtime.arrays import ROUNDING, Tensor, matmul, namespace, on_host
@@ -82,6 +84,16 @@ def _inverse_root(unit: Tensor) -> Tensor:
         if potrf(matrix.T, lower=0, overwrite_a=1)[1] or trtri(matrix.T, overwrite_c=1)[1]:
             matrix[:] = np.nan
     return unit
+
+
+def cholesky_solver(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """What solves with a positive definite matrix, and gives NaN for any other. The host works in
+    place.
+    """
+    if not on_host(matrix):
+        return partial(jax.scipy.linalg.cho_solve, (jnp.linalg.cholesky(matrix), True))
+    factor, failed = lapack.dpotrf(matrix.T, overwrite_a=1, clean=0)
+    return lambda rhs: rhs * np.nan if failed or not rhs.size else lapack.dpotrs(factor, rhs)[0]
 
 
 def shifted_inverse(matrix: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """The rows of X in some coordinates: the design's own, or the axes of a Gram matrix or kernel."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from jaxreg.design.dense import DenseBlock
 from jaxreg.design.layout import Layout
+from jaxreg.design.scan import Placed
 from jaxreg.runtime.arrays import F64, Host, Tensor, matmul, on_host
 from jaxreg.runtime.sizes import batches, in_cache
 
@@ -23,6 +26,15 @@ class Frame:
 
     def load(self, rows: Host, dtype: np.dtype = F64) -> Any:
         """The rows of one of the layout's parts, as a block."""
+        raise NotImplementedError
+
+    @property
+    def span(self) -> int | None:
+        """The rows that each device holds, if they stay there."""
+        return None
+
+    def placed(self, dtype: np.dtype) -> Any:
+        """Those rows, for a program to make blocks of in this precision."""
         raise NotImplementedError
 
     def take(self, index: Host) -> Host:
@@ -45,6 +57,25 @@ class Frame:
     def bytes_per_row(self, dtype: np.dtype) -> float:
         """Of a block."""
         return self.shape[1] * dtype.itemsize
+
+
+class Explicit(Frame):
+    """One whose rows have been worked out in full, and come from `take`."""
+
+    def load(self, rows: Host, dtype: np.dtype = F64) -> DenseBlock:
+        return DenseBlock(self.layout.put(self.take(rows).astype(dtype, copy=False), 0))
+
+    @property
+    def span(self) -> int | None:
+        return self.layout.span_for(self.shape[1]) if self.layout.joint else None
+
+    def placed(self, dtype: np.dtype) -> Placed:
+        return self._placed
+
+    @cached_property
+    def _placed(self) -> Placed:
+        assert self.span
+        return Placed(self.layout.spread(self.take(np.arange(self.layout.hosts.count)), self.span))
 
 
 def norms(theta: Tensor, units: Tensor) -> Tensor:

@@ -2,15 +2,30 @@
 
 from functools import cached_property, reduce
 
+import jax
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from jaxreg.design.dense import DenseBlock, outer
+from jaxreg.design.dense import outer
 from jaxreg.design.design import Design, KernelDesign
-from jaxreg.design.frame import norms
-from jaxreg.design.passes import Data
+from jaxreg.design.frame import Explicit, norms
+from jaxreg.design.scan import Placed
+from jaxreg.design.sharded import Sharded
 from jaxreg.design.spectral import FACTORED, Axes, relative
-from jaxreg.runtime.arrays import EPS, F64, Host, Tensor, add_trees, as_slice
+from jaxreg.runtime.arrays import (
+    EPS,
+    F64,
+    Host,
+    Tensor,
+    add_trees,
+    as_slice,
+    assigned,
+    chosen,
+    matmul,
+    namespace,
+    on_host,
+    weighted,
+)
 from jaxreg.runtime.programs import staged
 from jaxreg.runtime.sizes import PRODUCT_ROWS, TEMPORARY, batches
 from jaxreg.runtime.threads import shares, side_by_side
@@ -23,9 +38,16 @@ INDEFINITE = 10
 
 def kernel_matrix(design: Design, inverse: Host) -> Host:
     """A·diag(inverse)·Aᵀ over the features. A blank column, or a weight of 0, costs nothing."""
+    return np.asarray(_kernel(design, inverse))[: design.shape[0], : design.shape[0]]
+
+
+def _kernel(design: Design, inverse: Host) -> Tensor:
+    """The same where the products run. On the devices, further rows may fill it up."""
     layout, m, root = design.layout, design.shape[0], np.sqrt(inverse[design.first :])
     numbers = layout.room if layout.mesh else min(layout.room, TEMPORARY)
     columns, most = np.flatnonzero(root * ~design.blank), max(numbers // m, min(m, PRODUCT_ROWS))
+    if isinstance(layout, Sharded) and layout.factorises:
+        return layout.kernel(columns, design.scaling_of(columns, root))
     threads = 1 if design.hosts.link else layout.threads  # Exchanges must keep their order.
     strips = [columns[x] for x in batches(len(columns), min(most, len(columns) / threads + 1))]
 
@@ -37,6 +59,49 @@ def kernel_matrix(design: Design, inverse: Host) -> Host:
     return np.asarray(reduce(add_trees, sums)) if sums else np.zeros((m, m))
 
 
+def _decomposed(kernel: Tensor, weight: Tensor, q: Tensor, unit: Tensor) -> tuple[Tensor, ...]:
+    """The parts of a `KernelSpectrum`, where q and `unit` are the free columns made orthonormal,
+    on the weighted training rows and on all the rows.
+
+    The host takes the training rows alone. A device takes all, so that every fold has one shape:
+    each row without weight then leaves an empty axis, and these come last.
+    """
+    xp, count, trains = namespace(kernel, weight), q.shape[1], weight > 0
+    index: Any = slice(None)
+    others: Any = slice(None)
+    if on_host(kernel):
+        index, others = as_slice(np.flatnonzero(trains)), np.flatnonzero(~trains)
+    elif kernel.shape[1] < len(kernel):
+        kernel = xp.pad(kernel, ((0, 0), (0, len(kernel) - kernel.shape[1])))
+    root, q, scale = xp.sqrt(weight[index])[:, None], q[index], xp.sqrt(weight.sum())
+    square = weighted(weighted(kernel[index][:, index], root), root.T)
+    largest, mixed = abs(square).sum(axis=0).max(), matmul(square, q)
+
+    # The free columns are projected out. They get a negative eigenvalue, which sorts first.
+    shift, spare = xp.trace(square) / trains.sum(), (root == 0).sum()
+    half = matmul(q, matmul(q.T, mixed) - shift * xp.eye(count)) / 2 - mixed
+    square += matmul(xp.hstack([half, q]), xp.hstack([q, half]).T)
+    if not on_host(square):
+        square -= xp.diag(shift * (root[:, 0] == 0))
+    square = (
+        square if on_host(square) and largest < np.inf else xp.where(largest < np.inf, square, 0)
+    )
+    values, vectors = (part[..., count:] for part in xp.linalg.eigh(square))
+    if not on_host(square):
+        values, vectors = (xp.roll(part, -spare, -1) for part in (values, vectors))
+        vectors *= xp.arange(len(values)) < len(values) - spare
+
+    # Every axis is scaled to a mean square of 1 over the training rows.
+    amounts = vectors * (scale / xp.maximum(values, EPS * largest))
+    free = xp.hstack([scale * xp.eye(count), -matmul(mixed.T, amounts)])
+    amounts *= root
+    matrix, rest = matmul(unit, free), slice(count, None)
+    outside = matrix[others, rest] + matmul(kernel[others][:, index], amounts)
+    matrix = assigned(matrix, (others, rest), outside)
+    inside = chosen(root[:, 0] > 0, vectors * (scale / root), matrix[index, rest])
+    return assigned(matrix, (index, rest), inside), amounts, free, values, largest
+
+
 class Kernel:
     """The kernel for one set of penalty factors. Every fold that shares them shares it."""
 
@@ -44,7 +109,13 @@ class Kernel:
         self.design, self.factor, m = design, factor, design.shape[0]
         self.inverse = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
         self.given = isinstance(design, KernelDesign)
-        self.matrix = design.layout.X if self.given else kernel_matrix(design, self.inverse)
+        self.matrix, layout = (
+            design.layout.X if self.given else _kernel(design, self.inverse),
+            design.layout,
+        )
+        if layout.factorises and on_host(self.matrix):
+            moved = self.given and isinstance(layout, Sharded)
+            self.matrix = layout.matrix if moved else layout.spread(self.matrix, layout.span_for(m))  # type: ignore[attr-defined]
         # A blank column's coefficient is 0, whatever its penalty.
         self.is_free = (factor == 0) & (design.widen(design.blank) == 0)
         self.free = np.ones((m, design.first))
@@ -56,40 +127,28 @@ class Kernel:
         index, count = np.flatnonzero(weight), int(self.is_free.sum())
         if count >= len(index):
             return None
-        root = np.sqrt(weight[index])
-        columns = root[:, None] * self.free[index]
-        q, r = np.linalg.qr(columns)
+        columns = np.sqrt(weight[index])[:, None] * self.free[index]
+        own, r = np.linalg.qr(columns)
         pivots = np.diagonal(r)
         if np.any(np.abs(pivots) <= EPS**0.25 * np.linalg.norm(columns, axis=0)):
             return None
-        q, r = q * np.sign(pivots), r * np.sign(pivots)[:, None]
-
-        # The free columns are projected out. They get a negative eigenvalue, which sorts first.
-        square = self.matrix[as_slice(index)][:, as_slice(index)] * root * root[:, None]
-        largest, mixed = np.abs(square).sum(axis=0).max(), square @ q
+        r, (q, unit) = r * np.sign(pivots)[:, None], np.zeros((2, len(self.matrix), count))
+        q[index] = own * np.sign(pivots)
+        unit[: len(weight)] = solve_triangular(r, self.free.T, trans="T", check_finite=False).T
+        padded = np.pad(weight.astype(F64), (0, len(q) - len(weight)))
+        with np.errstate(all="ignore"):
+            matrix, amounts, *others = staged(_decomposed)(self.matrix, padded, q, unit)
+        free, values, largest = others if on_host(matrix) else jax.device_get(others)
         if not 0 < largest < np.inf:
             return None
-        inner = q.T @ mixed - np.trace(square) / len(square) * np.eye(count)
-        half = q @ inner / 2 - mixed
-        square += np.hstack([half, q]) @ np.hstack([q, half]).T
-        values, vectors = (part[..., count:] for part in np.linalg.eigh(square))
-        if isinstance(self.design, KernelDesign):
-            _refuse_indefinite(
-                min(values[0], np.diagonal(self.matrix).min()), largest, self.design.eps
-            )
-        values = np.maximum(values, EPS * largest)
-
-        # Every axis is scaled to a mean square of 1 over the training rows.
-        total, others = weight.sum(), np.flatnonzero(weight == 0)
-        amounts = vectors * (np.sqrt(total) / values)
-        free = np.hstack([np.sqrt(total) * np.eye(count), -mixed.T @ amounts])
-        free = solve_triangular(r, free, check_finite=False)
-        amounts *= root[:, None]
-        matrix = self.free @ free
-        matrix[others, count:] += self.matrix[others][:, index] @ amounts
-        matrix[index, count:] = vectors * (np.sqrt(total) / root[:, None])
+        if isinstance(design := self.design, KernelDesign):
+            least = min(values[0], np.diagonal(design.layout.X).min())
+            _refuse_indefinite(least, largest, design.eps)
+        width = len(index) - count
+        values = np.maximum(values[:width], EPS * largest)
+        free = solve_triangular(r, free[:, : len(index)], check_finite=False)
         kind = GivenSpectrum if self.given else KernelSpectrum
-        return kind(self, matrix, index, amounts, free, total, values, largest)
+        return kind(self, matrix, index, amounts, free, weight.sum(), values, largest)
 
 
 def _refuse_indefinite(least: float, largest: float, eps: float) -> None:
@@ -101,7 +160,7 @@ def _refuse_indefinite(least: float, largest: float, eps: float) -> None:
         )
 
 
-class KernelSpectrum(Axes):
+class KernelSpectrum(Explicit, Axes):
     """The axes of one fold: the free columns, then the kernel's eigenvectors.
 
     An axis is a combination of the training rows, so no features × axes matrix is formed.
@@ -110,9 +169,9 @@ class KernelSpectrum(Axes):
     def __init__(
         self,
         kernel: Kernel,
-        matrix: Host,  # (rows, axes): every row in these coordinates
+        matrix: Tensor,  # (rows, axes): every row in these coordinates, where they were found
         index: Host,  # the training rows
-        amounts: Host,  # (training rows, eigenvectors): each as amounts of those
+        amounts: Tensor,  # (training rows, eigenvectors): each as amounts of those
         free: Host,  # (free columns, axes): each axis's coefficients on the free columns
         total: float,  # the rows' weight
         values: Host,
@@ -120,8 +179,8 @@ class KernelSpectrum(Axes):
     ) -> None:
         penalty = np.concatenate([np.zeros(len(free)), total / values])
         super().__init__(kernel.design, np.full(len(index), total), penalty, kernel.factor)
-        self.matrix = matrix[self.design.hosts.own]
-        self.index, self.amounts, self.free, self.is_free = index, amounts, free, kernel.is_free
+        self.matrix = matrix[self.design.hosts.own] if on_host(matrix) else matrix
+        self.index, self._amounts, self.free, self.is_free = index, amounts, free, kernel.is_free
         self.inverse, self.layout = kernel.inverse, kernel.design.layout.in_memory()
         self.blur = np.concatenate([np.ones(len(free)), largest / values])
 
@@ -141,10 +200,36 @@ class KernelSpectrum(Axes):
         return np.stack([self.blur, np.ones(len(self.fit))])
 
     def take(self, index: Host) -> Host:
-        return self.matrix[as_slice(index)]
+        return self._on_host[as_slice(index)]
 
-    def load(self, rows: Host, dtype: np.dtype = F64) -> DenseBlock:
-        return DenseBlock(self.layout.put(self.take(rows).astype(dtype, copy=False), 0))
+    @cached_property
+    def amounts(self) -> Host:
+        if on_host(self._amounts):
+            return self._amounts
+        return np.asarray(self._amounts)[self.index, : self.shape[1] - len(self.free)]
+
+    def unexplained(self, coords: Host, lams: Host) -> Host:
+        """(λ, targets): the squared error on the training rows, which these axes span."""
+        left = lams[:, None] * self.penalty / self.curvature(lams)
+        return (left**2 / self.fit) @ (coords**2).T
+
+    @cached_property
+    def _on_host(self) -> Host:
+        return np.asarray(self.matrix)[:, : self.shape[1]]
+
+    @property
+    def stored_width(self) -> int:
+        return self.matrix.shape[1]
+
+    @property
+    def span(self) -> int | None:
+        return super().span if on_host(self.matrix) else len(self.matrix) // self.layout.devices
+
+    def placed(self, dtype: np.dtype) -> Placed:
+        if on_host(self.matrix):
+            return super().placed(dtype)
+        self.matrix = self.layout.put(self.matrix, 0)
+        return Placed(self.matrix, width=self.shape[1])
 
     def lift(self, coords: Tensor) -> Host:
         flat = np.asarray(coords).reshape(-1, len(self.fit))
@@ -156,7 +241,7 @@ class KernelSpectrum(Axes):
 
     def _of_amounts(self, amounts: Host) -> Host:
         design = self.design.occupied
-        return design.lift(Data(design, beside=len(amounts)).combine(amounts)) * self.inverse
+        return design.lift(design.column_sums(amounts)[0]) * self.inverse
 
     def sizes(self, coords: Host) -> Host:
         least, most = self.ratios

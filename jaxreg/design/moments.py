@@ -1,22 +1,24 @@
 """The Gram matrix of some rows, and their products with y: all that least squares needs."""
 
 from collections.abc import Callable
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxreg.design.frame import Frame
+from jaxreg.design.frame import Explicit, Frame
 from jaxreg.design.layout import Part
-from jaxreg.runtime.arrays import Host, Tensor, add_trees
-from jaxreg.runtime.programs import staged
+from jaxreg.design.scan import Scan
+from jaxreg.runtime.arrays import F64, Host, Tensor, add_trees
+from jaxreg.runtime.programs import compiled, staged
 from jaxreg.runtime.sizes import PRODUCT_ROWS, at_a_time
 from jaxreg.runtime.threads import shares, side_by_side
 
 
 class Moments(NamedTuple):
-    gram: Any  # AᵀWA, or None
+    gram: Any  # AᵀWA, or None. That of a kernel's axes stays on a device, with their empty ones.
     cross: Any  # yᵀWA, (targets, width)
     squares: Any  # Σ w·y², (targets,)
 
@@ -26,6 +28,14 @@ def _of_block(gram: bool, block: Any, y: Tensor, weight: Tensor) -> Moments:
     return Moments(
         block.gram(weight) if gram else None, block.combine(amounts), (amounts * y).sum(1)
     )
+
+
+def _of_rows(gram: bool, block: Any, rows: tuple[Tensor, Tensor]) -> Moments:
+    return _of_block(gram, block, *rows)
+
+
+def _scanned(gram: bool, scan: Scan) -> Moments:
+    return scan.sum(_of_rows, gram, beside=len(scan.rows[0]))
 
 
 def moments(
@@ -39,17 +49,32 @@ def moments(
     """Those of each of several sets of rows, in one pass. `response(rows)` is (targets, rows)."""
     layout, width, targets = frame.layout, frame.shape[1], len(response(np.zeros(1, int)))
     most = min(at_a_time(width + targets, PRODUCT_ROWS), sum(map(len, cells)) / layout.threads + 1)
-    size = layout.size(max(map(len, cells)), width + targets, most)
-    parts = [(i, part) for i, cell in enumerate(cells) for part in layout.parts(cell, size)]
+    span = frame.span if layout.joint else None
+    size = layout.size(max(map(len, cells)), targets + width * (not span), most)
+    cut = partial(layout.owned_parts, span=span) if span else layout.parts
+    parts = [(i, part) for i, cell in enumerate(cells) for part in cut(cell, size)]
+    # A lone set takes all the rows, and gives the others no weight: any size then has one shape.
+    if whole := bool(span) and len(cells) == 1 and len(weight) * targets <= layout.room:
+        rows = layout.every_row(span or 0).rows
+        parts = [(0, Part(rows, np.isin(np.arange(len(rows)), cells[0], kind="table")))]
+    X = replace(frame.placed(F64), width=None) if span else None
     parts.sort(key=lambda pair: layout.turn(pair[1]))
 
     def sum_over(some: list[tuple[int, Part]]) -> dict[int, Moments]:
         sums: dict[int, Moments] = {}
         for i, part in some:
             rows = layout.put(part.masked(response(part.rows)), 1), layout.put(part.take(weight), 0)
-            found = staged(_of_block, gram)(frame.load(part.rows).dense(), *rows)
+            if span:
+                places = None if whole else layout.places(part.rows, span)
+                found = compiled(_scanned, gram)(
+                    Scan(X, places, rows, F64, layout.mesh, layout.scan_room)
+                )
+            else:
+                found = staged(_of_block, gram)(frame.load(part.rows).dense(), *rows)
             # On a device, the next block is read while this one is summed, and no more pile up.
-            sums[i] = add_trees(jax.block_until_ready(sums[i]), found) if i in sums else found
+            sums[i] = (
+                staged(add_trees)(jax.block_until_ready(sums[i]), found) if i in sums else found
+            )
             tick()
         return sums
 
@@ -58,7 +83,12 @@ def moments(
 
     def total(i: int) -> Moments:
         if some := [sums.pop(i) for sums in found if i in sums]:
-            return jax.device_get(reduce(add_trees, some))
+            square, *others = reduce(add_trees, some)
+            stays = isinstance(frame, Explicit) and layout.factorises
+            square, cross, squares = (
+                (square, *jax.device_get(others)) if stays else jax.device_get((square, *others))
+            )
+            return Moments(square, cross[:, :width], squares)
         square = np.zeros((width, width)) if gram else None
         return Moments(square, np.zeros((targets, width)), np.zeros(targets))
 

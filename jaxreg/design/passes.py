@@ -1,7 +1,7 @@
 """Passes over a frame's rows, block by block. This is all that a solver sees of X."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -10,9 +10,10 @@ import numpy as np
 from jaxreg.design.dense import DenseBlock
 from jaxreg.design.frame import Frame
 from jaxreg.design.layout import Part
-from jaxreg.runtime.arrays import F32, F64, Host, Tensor, add_trees
-from jaxreg.runtime.programs import staged
-from jaxreg.runtime.sizes import in_cache, slices
+from jaxreg.design.scan import Placed, Scan
+from jaxreg.runtime.arrays import F32, Host, Tensor, add_trees
+from jaxreg.runtime.programs import Staged, staged
+from jaxreg.runtime.sizes import bucket, in_cache, slices
 from jaxreg.runtime.threads import shares, side_by_side
 
 # With fewer numbers than this, a thread's share of a pass does not repay handing it over.
@@ -27,6 +28,8 @@ class Data:
 
     `keep` is the bytes for copies of the blocks, without which each pass reads them anew. A term
     may hold `beside` more numbers for each row of a block.
+
+    Rows that stay on the devices are `scanned`: they make one part, which a program cuts itself.
     """
 
     def __init__(
@@ -44,20 +47,33 @@ class Data:
         self.shape = hosts.rows if index is None else int(hosts.sum(count)), width
         self.most = -(-self.shape[0] * hosts.most // hosts.rows)  # about the rows of any one host
         self.threads = min(threads or max(self.most * width // THREAD_WORK, 1), self.layout.threads)
-        size = self.layout.size(count, width + beside)
-        if self.threads > 1:
-            size = -(-count // (-(-count // size // self.threads) * self.threads))
-        self.parts = self.layout.parts(self.index, size)
+        self.beside, self.scanned = beside, bool(self.layout.joint and frame.span)
+        self.parts = [self._whole(index)] if self.scanned else self._blocks()
         self._copies: dict[np.dtype, dict[int, Any]] = {}
 
-    def split(self, values: Any, dtype: np.dtype, parts: list[Part] | None = None) -> list[Any]:
+    def _blocks(self) -> list[Part]:
+        count = len(self.index)
+        size = self.layout.size(count, self.shape[1] + self.beside)
+        if self.threads > 1:
+            size = -(-count // (-(-count // size // self.threads) * self.threads))
+        return self.layout.parts(self.index, size)
+
+    def _whole(self, index: Host | None) -> Part:
+        layout, span, self._places = self.layout, self.frame.span or 0, None
+        if index is None:
+            return layout.every_row(span)
+        share = bucket(int(self.hosts.max(max(map(len, layout.owned(index, span))))) + 1)
+        (part,) = layout.owned_parts(index, share * layout.devices, span)
+        self._places = layout.places(part.rows, span)
+        return part
+
+    def split(self, values: Any, dtype: np.dtype) -> list[Any]:
         """Each block's part of a tree of arrays (..., rows), where the blocks are."""
 
         def placed(part: Host) -> Tensor:
             return self.layout.put(part.astype(dtype, copy=False), part.ndim - 1)
 
-        parts = parts or self.parts
-        return [jax.tree.map(lambda x, p=part: placed(p.take(x)), values) for part in parts]
+        return [jax.tree.map(lambda x, p=part: placed(p.take(x)), values) for part in self.parts]
 
     def join(self, parts: list[Tensor]) -> Host:
         """The inverse of `split`, for one array. Rows outside `index` get 0."""
@@ -67,11 +83,42 @@ class Data:
         return whole
 
     def _kept(self, dtype: np.dtype) -> dict[int, Any] | None:
-        if dtype not in self._copies:
-            size = sum(map(self.frame.bytes_per_row, [*self._copies, dtype])) * len(self.index)
-            if size <= self.keep:
-                self._copies[dtype] = {}
+        if dtype not in self._copies and self._has_room(dtype):
+            self._copies[dtype] = {}
         return self._copies.get(dtype)
+
+    def _has_room(self, dtype: np.dtype) -> bool:
+        size = sum(map(self.frame.bytes_per_row, [*self._copies, dtype]))
+        return size * (self.most if self.scanned else len(self.index)) <= self.keep
+
+    def _scan(self, rows: list[Any] | None, dtype: np.dtype) -> tuple[Scan, bool]:
+        """And whether its blocks should be copied: if that spares a product or a wider dtype.
+
+        Plain float64 rows are never kept, since few passes use them.
+        """
+        if dtype in self._copies:
+            X, places, copies = self._copies[dtype][0], None, False
+        else:
+            X, places = self.frame.placed(dtype), self._places
+            dear = isinstance(X, Placed) and (X.turn is not None or (dtype == F32 and X.scaling))
+            copies = bool(dear) and self._has_room(dtype)
+        layout = self.layout
+        return Scan(X, places, rows and rows[0], dtype, layout.joint, layout.scan_room), copies
+
+    def scan(self, rows: list[Any] | None, dtype: np.dtype) -> Scan:
+        """For a program to sum over, if they are `scanned`."""
+        if self._scan(rows, dtype)[1]:
+            self._scanning(None, dtype, None)
+        return self._scan(rows, dtype)[0]
+
+    def _scanning(self, term: Any, dtype: np.dtype, rows: Any, *args: Any, beside: int = 0) -> Any:
+        """A sum as one program. The first also makes the copy."""
+        scan, copies = self._scan(rows, dtype)
+        beside += self.beside + self.shape[1]
+        found, copy = self.layout.launch(_summed, term, copies, beside)(scan, *args)
+        if copies:
+            self._copies[dtype] = {0: copy}
+        return found
 
     def _run(
         self,
@@ -112,8 +159,11 @@ class Data:
         *args: Any,
         piece: int | None = None,
         densifies: bool = False,
+        beside: int = 0,
     ) -> Any:
         """One pass: the term's total. `rows` comes from `split` or `map`, or is None."""
+        if self.scanned:
+            return self._scanning(term, dtype, rows, *args, beside=beside)
 
         def total(pieces: Iterator[tuple[int, Any, Any]]) -> Any:
             sums = None
@@ -135,6 +185,9 @@ class Data:
         self, term: Term, dtype: np.dtype, rows: Any, *args: Any, piece: int | None = None
     ) -> list[Tensor]:
         """One pass in which the term gives an array (..., rows), laid out as by `split`."""
+        if self.scanned:
+            program = self.layout.launch(_mapped, term, self.beside + self.shape[1])
+            return [program(self.scan(rows, dtype), *args)]
 
         def listed(pieces: Iterator[tuple[int, Any, Any]]) -> list[Tensor]:
             found: dict[int, list[Tensor]] = {}
@@ -148,14 +201,6 @@ class Data:
         """The sum over all the rows of an array laid out as by `split`."""
         sums = sum(np.asarray(part.sum(axis=-1), np.float64) for part in parts)
         return self.hosts.sum(sums)
-
-    def combine(self, amounts: Host) -> Host:
-        """amounts (count, rows) @ A."""
-        return np.asarray(self.sum(staged(_combined), F64, self.split(amounts, F64)))
-
-    def grams(self, weights: list[Tensor], dtype: np.dtype) -> Tensor:
-        """Aᵀ·diag(w)·A for each of some weights (count, rows), laid out as by `split`."""
-        return self.sum(staged(_grams), dtype, weights)
 
     def sample(self, size: float, weight: Host | float = 1) -> tuple["Data", Host]:
         """About so many of the rows, held in memory, and each row's chance to be among them.
@@ -179,12 +224,18 @@ class Data:
         return self.map(staged(_squares), weights.dtype, None, weights, piece=piece)
 
 
-def _combined(block: Any, amounts: Tensor) -> Tensor:
-    return block.combine(amounts)
+def _applied(term: Staged, *args: Any) -> Any:
+    return term.function(*term.static, *args)
 
 
-def _grams(block: Any, weights: Tensor) -> Tensor:
-    return block.grams(weights)
+def _summed(term: Staged | None, copies: bool, beside: int, scan: Scan, *args: Any) -> Any:
+    scan = scan.copied() if copies else scan
+    found = None if term is None else scan.sum(_applied, term, *args, beside=beside)
+    return found, scan.X if copies else None
+
+
+def _mapped(term: Staged, beside: int, scan: Scan, *args: Any) -> Tensor:
+    return scan.map(partial(_applied, term), *args, beside=beside)
 
 
 def _squares(block: Any, _: None, weights: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ class Route(NamedTuple):
 
     jit: bool | None = None  # where the call does not say
     large: bool | None = None  # threads, a program for each precision, and samples of the rows
-    card: bool = False  # takes a CPU for an accelerator with 4 GB of its own
+    card: bool = False  # takes a CPU for an accelerator, and any job for one that repays it
     matrix_free: bool | None = None  # no Gram matrix or kernel
     compressed: bool | None = None  # a sparse X stays in sparse blocks
     copies: bool = True  # without them, each pass reads X anew

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
-from jaxreg.design.dense import DenseBlock, Scaling, scaled, scaled_on_device
+from jaxreg.design.dense import DenseBlock, Scaling, scaled, scaled_rows
 from jaxreg.design.layout import Layout, Part
 from jaxreg.runtime.arrays import F64, Host, Tensor, as_slice
+from jaxreg.runtime.programs import compiled
 from jaxreg.runtime.sizes import in_cache, slices
 from jaxreg.runtime.threads import ahead, shares, side_by_side
 
@@ -52,8 +53,10 @@ def summarise(X: Host, weight: Host) -> Summary:
 class Source(Layout):
     """An array in memory. The other kinds of X override how they are read."""
 
+    span: int | None = None  # the rows that each device holds, if they stay there
+
     def __init__(self, X: Any, layout: Layout) -> None:
-        super().__init__(layout.hosts, layout.mesh, layout.room, layout.threads)
+        super().__init__(layout.hosts, layout.mesh, layout.room, layout.threads, layout.joint)
         self.X = X
         self.shape: tuple[int, int] = tuple(X.shape)
         self.dtype = np.result_type(X.dtype, np.float32)
@@ -82,7 +85,12 @@ class Source(Layout):
         if self.mesh is None:
             return DenseBlock(scaled(X, rows, scaling, dtype))
         raw = np.ascontiguousarray(X[as_slice(rows)], X.dtype.newbyteorder("="))
-        return scaled_on_device(self.put(raw, 0), scaling, dtype)
+        program = compiled(scaled_rows, scaling.intercept, dtype)
+        return DenseBlock(program(self.put(raw, 0), *scaling[:2]))
+
+    def placed(self, scaling: Scaling) -> Any:
+        """A, for a program to scan, if there is a `span`."""
+        raise NotImplementedError
 
     def _holding(self, rows: Host) -> tuple[Host, Host]:
         """An array that has these rows, and their places in it."""
@@ -115,8 +123,8 @@ class Stream(Source):
 
     def __init__(self, X: Any, layout: Layout) -> None:
         super().__init__(X, layout)
-        self.span = max(int(self.room / self.shape[1]), 1)
-        self.windows = slices(self.shape[0], self.span)
+        self.length = max(int(self.room / self.shape[1]), 1)
+        self.windows = slices(self.shape[0], self.length)
         self.reading = threading.Lock()  # A caller's object may not suit several threads.
         self.own = threading.local()
 
@@ -138,9 +146,9 @@ class Stream(Source):
 
     def size(self, count: int, width: int, most: float = np.inf) -> int:
         # A random fold has a little more than its share of some windows.
-        expected = count * min(self.span / self.shape[0], 1)
+        expected = count * min(self.length / self.shape[0], 1)
         return super().size(
-            math.ceil(min(expected + 3 * expected**0.5, self.span, count)), width, most
+            math.ceil(min(expected + 3 * expected**0.5, self.length, count)), width, most
         )
 
     def parts(self, index: Host, size: int) -> list[Part]:
@@ -148,7 +156,7 @@ class Stream(Source):
         return [part for some in np.split(index, cuts) for part in Layout.parts(self, some, size)]
 
     def turn(self, part: Part) -> int:
-        return int(part.rows[0]) // self.span
+        return int(part.rows[0]) // self.length
 
     def summary(self, weight: Host) -> Summary:
         def one(k: int) -> Summary:
@@ -162,15 +170,15 @@ class Stream(Source):
 
     def read(self, index: Host) -> Host:
         out = np.empty((len(index), self.shape[1]), self.dtype)
-        numbers, places = np.divmod(index, self.span)
+        numbers, places = np.divmod(index, self.length)
         cuts = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
         for run in map(slice, cuts, cuts[1:]):
             out[run] = self._window(numbers[run.start])[as_slice(places[run])]
         return out
 
     def _holding(self, rows: Host) -> tuple[Host, Host]:
-        number = int(rows[0]) // self.span
-        return self._window(number), rows - number * self.span
+        number = int(rows[0]) // self.length
+        return self._window(number), rows - number * self.length
 
     def strip(self, columns: Any) -> Host:
         return np.concatenate(

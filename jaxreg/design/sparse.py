@@ -1,20 +1,16 @@
 """A SciPy sparse X. Its blocks are sparse, unless dense ones are faster."""
 
-from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 from scipy import sparse
 
 from jaxreg.design.dense import DenseBlock, Scaling, grams
-from jaxreg.design.entries import Entries
-from jaxreg.design.layout import ROWS, Layout
+from jaxreg.design.layout import Layout
 from jaxreg.design.sources import Source, Summary
 from jaxreg.runtime.arrays import Host, as_slice
-from jaxreg.runtime.programs import compiled
-from jaxreg.runtime.sizes import CACHED, TEMPORARY, batches, bucket, even, in_cache, slices
+from jaxreg.runtime.sizes import CACHED, TEMPORARY, batches, even, in_cache, slices
 
 # A product takes between so many vectors at once. With fewer, it is quicker to take each alone.
 FEWEST, MOST = 4, 24
@@ -65,7 +61,7 @@ class Compressed(Sparse):
     """In sparse blocks, small enough to be made dense for a Hessian if one is `formed`."""
 
     def __init__(self, X: sparse.csr_array, layout: Layout, formed: bool) -> None:
-        super().__init__(X, layout if formed else replace(layout, mesh=None))
+        super().__init__(X, layout if formed else layout.hosted())
         self.formed = formed
 
     def size(self, count: int, width: int, most: float = np.inf) -> int:
@@ -99,52 +95,10 @@ class Compressed(Sparse):
 
     def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Any:
         X = self._entries(self.X[as_slice(rows)], scaling)
-        values = (X.data * _with_intercept(scaling)[X.indices]).astype(dtype)
+        values = (X.data * scaling.multipliers[X.indices]).astype(dtype)
         stored = sparse.csr_array((values, X.indices, X.indptr), X.shape)
         # A product jumps about in one of its vectors, which should be the one that fits the cache.
         return SparseBlock(stored.tocsc() if X.shape[1] > max(len(rows), CACHED) else stored)
-
-
-def _with_intercept(scaling: Scaling) -> Host:
-    return np.concatenate([np.ones(int(scaling.intercept)), scaling.inverse])
-
-
-class Scattered(Compressed):
-    """The same on the first device, where the entries move once."""
-
-    def __init__(self, X: sparse.csr_array, layout: Layout) -> None:
-        super().__init__(X, layout, formed=False)
-        assert layout.mesh
-        self.mesh = Mesh(layout.mesh.devices[:1], (ROWS,))
-        self.moved: Any = None
-
-    def size(self, count: int, width: int, most: float = np.inf) -> int:
-        return max(count, 1)
-
-    def only(self, features: Host) -> "Scattered":
-        return Scattered(self.X[:, features], self.in_memory())
-
-    def load(self, rows: Host, scaling: Scaling, dtype: np.dtype) -> Entries:
-        if not self.moved:
-            X = self._entries(self.X, scaling)
-            parts = _listed(X, bucket(X.nnz + 1))
-            self.moved = self.put((*parts, _with_intercept(scaling)))
-        place = np.full(self.shape[0], len(rows))
-        place[rows] = np.arange(len(rows))
-        values, row, column, inverse = self.moved
-        values = compiled(_scaled, dtype)(values, column, inverse)
-        place, rows = self.put((place, rows))
-        return Entries(values, row, column, place, rows, len(inverse))
-
-
-def _scaled(dtype: np.dtype, values: Any, columns: Any, inverse: Any) -> Any:
-    return (values.astype(inverse.dtype) * inverse[columns]).astype(dtype)
-
-
-def _listed(X: Any, size: int) -> list[Host]:
-    """The values, rows and columns of its entries, filled up with zeros to this size."""
-    X = X.tocoo(copy=False)
-    return [np.pad(part, (0, size - X.nnz)) for part in (X.data, *X.coords)]
 
 
 class SparseBlock:
@@ -165,12 +119,6 @@ class SparseBlock:
 
     def combine(self, amounts: Host) -> Host:
         return _times(self.transposed, amounts)
-
-    def listed(self, size: int) -> Entries:
-        """The same block as so many entries, for a compiled program."""
-        rows = np.arange(self.stored.shape[0])
-        values, row, column = _listed(self.stored, size)
-        return Entries(values, row, column, rows, rows, self.stored.shape[1])
 
     def gram(self, weight: Host) -> Host:
         return (self.transposed.multiply(weight).tocsr() @ self.stored).toarray()

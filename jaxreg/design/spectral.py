@@ -6,6 +6,7 @@ for wide data, and `orthogonal` where either of them would lose too many digits.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,17 @@ from jaxreg.design.dense import DenseBlock, outer
 from jaxreg.design.design import Design
 from jaxreg.design.factor import Inverse
 from jaxreg.design.frame import Frame, norms
-from jaxreg.runtime.arrays import EPS, F64, ROUNDING, Host, Tensor, matmul, namespace
+from jaxreg.runtime.arrays import (
+    EPS,
+    F64,
+    ROUNDING,
+    Host,
+    Tensor,
+    assigned,
+    matmul,
+    namespace,
+    on_host,
+)
 from jaxreg.runtime.sizes import at_a_time, batches
 
 # A Gram matrix or kernel is rounded in its sums, and again in its factorisation.
@@ -29,6 +40,11 @@ class Axes(Frame):
         self.design, self.fit, self.penalty, self.factor = design, fit, penalty, factor
         self.shape, self.layout = (design.shape[0], len(fit)), design.layout
         self.intercept = design.intercept
+
+    @property
+    def stored_width(self) -> int:
+        """That of the `placed` rows, which may end in empty axes."""
+        return self.shape[1]
 
     def inexact(self, lams: Host) -> Host:
         """At each λ, the most by which rounding changes the Hessian, as a share of it."""
@@ -119,6 +135,13 @@ class Spectrum(Axes):
             matmul(self.design.load(rows).dense().matrix, self.basis).astype(dtype, copy=False)
         )
 
+    @property
+    def span(self) -> int | None:
+        return self.design.span
+
+    def placed(self, dtype: np.dtype) -> Any:
+        return replace(self.design.placed(dtype), turn=self.layout.put(self.basis))
+
     def lift(self, coords: Tensor) -> Host:
         flat = coords.reshape(int(np.prod(coords.shape[:-1])), -1)
         return np.asarray(matmul(flat, self.basis.T)).reshape(*coords.shape[:-1], -1)
@@ -135,7 +158,7 @@ class Spectrum(Axes):
 
 class GramSpectrum(Spectrum):
     def __init__(self, design: Design, gram: Host, factor: Host, anchor: float) -> None:
-        basis, fit, penalty, self.scale = diagonalise(gram, factor, anchor)
+        basis, fit, penalty, self.scale = design.layout.offloaded(diagonalise)(gram, factor, anchor)
         # A Gram matrix's entry is wrong by a share of its row's and column's scales.
         self.spread = np.linalg.norm(basis * self.scale[:, None], axis=0)
         super().__init__(design, basis, fit, penalty, factor, self.spread**2 + 1)
@@ -175,37 +198,58 @@ def diagonalise(gram: Tensor, factor: Tensor, anchor: Any) -> tuple[Tensor, ...]
     return matmul(root.T, vectors), xp.maximum(1 - anchor * penalty, 0), penalty, 1 / inverse.scale
 
 
-def middle(gram: Host, factor: Host) -> float:
+def middle(gram: Tensor, factor: Tensor) -> Any:
     """The λ at which the penalty matches a typical column's curvature."""
-    kept = (factor > 0) & (np.diagonal(gram) > 0)
-    return float(np.median(np.diagonal(gram)[kept] / factor[kept])) if kept.any() else 1.0
+    xp = namespace(gram, factor)
+    kept = (factor > 0) & (xp.diagonal(gram) > 0)
+    ratios = xp.sort(xp.where(kept, xp.diagonal(gram) / xp.where(kept, factor, 1), xp.inf))
+    count = kept.sum()
+    return xp.where(count > 0, (ratios[(count - 1) // 2] + ratios[count // 2]) / 2, 1)[()]
 
 
 def squared_errors(axes: Spectrum, coords: Host, lams: Host, held_out: Any) -> Host:
     """(λ, targets): Σ w·(y − Aθ)² from the held-out rows' moments. A few θ are simply formed."""
-    (gram, cross, squares), basis = held_out, axes.basis
+    gram, cross, squares = held_out
     if len(lams) * len(coords) <= 2 * len(gram):
         theta = axes.lift(coords / axes.curvature(lams)[:, None])
         bent = (theta.reshape(-1, len(gram)) @ gram).reshape(theta.shape)
         return squares + np.vecdot(theta, bent - 2 * cross)
-    return error_curve(axes, coords, (basis.T @ (gram @ basis), cross @ basis, squares))(lams)
+    return error_curve(axes, coords, held_out, axes.basis)(lams)
 
 
-def error_curve(axes: Axes, coords: Host, held_out: Any) -> Callable[[Host], Host]:
-    """The same from moments in the axes, as a function that costs almost nothing per λ.
+def error_curve(
+    axes: Axes, coords: Host, held_out: Any, basis: Host | None = None
+) -> Callable[[Host], Host]:
+    """The same as a function that costs almost nothing per λ.
 
-    With dᵢ = 1/(fitᵢ + λ·penaltyᵢ), the quadratic term is Σᵢⱼ cᵢdᵢ·Mᵢⱼ·cⱼdⱼ. Partial fractions
-    split each dᵢdⱼ into a multiple of dᵢ plus a multiple of dⱼ, so the sum over j is taken once for
-    all λ. Where two axes nearly coincide that would cancel, and dᵢdⱼ ≈ (dᵢ² + dⱼ²)/2 serves
-    instead. Either way the relative error is below ε^⅔.
+    The moments are in the axes, unless a `basis` turns them there.
     """
-    (overlap, cross, squares), mixed = held_out, axes.penalty[:, None] * axes.fit
-    gap = mixed - mixed.T
-    near = np.abs(gap) <= EPS ** (1 / 3) * (mixed + mixed.T) / 2
-    far = np.where(near, 0, overlap * axes.penalty[:, None] / np.where(near, 1, gap))
-    first = 2 * coords * (coords @ far.T - cross)
-    tied = np.flatnonzero(near.sum(axis=1) > 1)
-    second = coords * np.diagonal(overlap)
-    second[:, tied] = coords[:, tied] @ (near * overlap)[np.ix_(tied, tied)]
-    second *= coords
+    (overlap, cross, squares), width = held_out, axes.shape[1]
+    arrays = [cross, coords, axes.fit, axes.penalty]
+    if spare := len(overlap) - width if basis is None else 0:
+        arrays = [np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)]) for x in arrays]
+    terms = axes.layout.offloaded(_curve_terms)(basis, overlap, *arrays)
+    first, second = (x[:, :width] for x in terms)
     return lambda lams: squares + (d := 1 / axes.curvature(lams)) @ first.T + d**2 @ second.T
+
+
+def _curve_terms(
+    basis: Tensor, overlap: Tensor, cross: Tensor, coords: Tensor, fit: Tensor, penalty: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What each dᵢ = 1/(fitᵢ + λ·penaltyᵢ) adds to the error, and what its square does.
+
+    The quadratic term is Σᵢⱼ cᵢdᵢ·Mᵢⱼ·cⱼdⱼ. Partial fractions split each dᵢdⱼ into a multiple of dᵢ
+    plus a multiple of dⱼ, so the sum over j is taken once for all λ. Where two axes nearly coincide
+    that would cancel, and dᵢdⱼ ≈ (dᵢ² + dⱼ²)/2 serves instead. Either way the relative error is
+    below ε^⅔.
+    """
+    xp, mixed = namespace(overlap), penalty[:, None] * fit
+    if basis is not None:
+        overlap, cross = matmul(basis.T, matmul(overlap, basis)), matmul(cross, basis)
+    gap = mixed - mixed.T
+    near = abs(gap) <= EPS ** (1 / 3) * (mixed + mixed.T) / 2
+    far = xp.where(near, 0, overlap * penalty[:, None] / xp.where(near, 1, gap))
+    first = 2 * coords * (matmul(coords, far.T) - cross)
+    tied = np.flatnonzero(near.sum(axis=1) > 1) if on_host(near) else slice(None)
+    among = matmul(coords[:, tied], (near * overlap)[tied][:, tied])
+    return first, assigned(coords * xp.diagonal(overlap), (slice(None), tied), among) * coords

@@ -29,6 +29,8 @@ class Adjoint(NamedTuple):
     error: Tensor  # how far that is from its value at the minimum, to first order
     squares: Tensor  # the squared size of its gradient, in H⁻¹'s norm
     assumed: Tensor  # and in the preconditioner's
+    grad: Tensor  # of the cost
+    curvature: Curvature
 
 
 def _adjoint(
@@ -47,7 +49,7 @@ def _adjoint(
     product = partial(objective.hessian_times, theta)
     vector = conjugate_gradients(product, solve, grad, reduction, limit, ceiling)[0]
     sizes = dot(grad, vector), dot(grad, solve(grad))
-    return Adjoint(vector, sums.held_out, dot(sums.grad, vector), *sizes)
+    return Adjoint(vector, sums.held_out, dot(sums.grad, vector), *sizes, sums.grad, curvature)
 
 
 @serial_blas()

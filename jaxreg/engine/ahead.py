@@ -5,12 +5,11 @@ A search uses it to see a deeper minimum that lies beyond a rise or a plateau.
 
 import numpy as np
 
-from jaxreg.engine.lanes import Lanes, Objective
+from jaxreg.engine.adjoint import MOST_PRODUCTS, adjoint
+from jaxreg.engine.lanes import Lanes
 from jaxreg.engine.minimise import Engine
-from jaxreg.engine.preconditioner import Curvature, Recipe
-from jaxreg.engine.reuse import DRIFT
 from jaxreg.model.penalty import penalty_grad
-from jaxreg.runtime.arrays import Host, Tensor, dot, each
+from jaxreg.runtime.arrays import Host, dot, each
 from jaxreg.runtime.threads import serial_blas
 
 # Two steps whose gains agree to this share are the same.
@@ -19,14 +18,6 @@ SAME = 2e-3
 LITTLE = 1e-2
 # Where the axes are not known, a look goes at least so many decades down.
 BLIND_DECADES = 2
-
-
-def _measure(
-    objective: Objective, recipe: Recipe, curvature: Curvature | None, theta: Tensor
-) -> tuple[Tensor, Curvature]:
-    """The gradient of the loss alone, and the curvature."""
-    grad = objective.evaluate(theta).grad - penalty_grad(objective.ridge, theta, objective.basis)
-    return grad, curvature or recipe.measure(objective.loss, recipe.last(theta))
 
 
 class Ahead:
@@ -39,8 +30,9 @@ class Ahead:
         problems, runner = engine.problems, engine.runner
         objective, recipe = runner.objective(lanes, True), runner.recipe(lanes, True)
         self.theta = theta = theta.astype(objective.ridge.dtype, copy=False)
-        known = engine.curvatures.at(lanes, recipe, theta, DRIFT)
-        self.grad, self.curvature = runner.run(_measure)(objective, recipe, known, theta)
+        # The audit's program measures both, and with nothing to reduce it does little else.
+        *_, grad, self.curvature = adjoint(engine, lanes, theta, True, 1, MOST_PRODUCTS)
+        self.grad = grad - penalty_grad(objective.ridge, theta, objective.basis)  # of the loss
         strengths = runner.plan.strengths  # Where they are not known, the columns stand in.
         floor = 1 / problems.factor.max() if strengths is None else strengths.min(initial=np.inf)
         # The λ at which the penalty matches the least curvature of any axis.

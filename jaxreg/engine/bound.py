@@ -59,7 +59,7 @@ class _Block(NamedTuple):
     reach: Tensor  # (lanes, 2): at least the largest squared length of a row's two parts
 
 
-def _block_sums(
+def block_sums(
     loss: Loss,
     block: Any,
     rows: Rows,
@@ -80,6 +80,12 @@ def _block_sums(
         own.sum(axis=-1),
         xp.stack([xp.where(weight > 0, x, 0).max(axis=1) for x in lengths], axis=1),
     )
+
+
+def numbers_beside(theta: Tensor, leading: int) -> int:
+    """What `block_sums` holds for each row."""
+    lanes, classes, width = theta.shape
+    return classes * (lanes + leading) + width
 
 
 class Bound:
@@ -148,10 +154,22 @@ class Bound:
         data = self.problems.data
         return data if self._share == 1 else data.sample(self._share * data.shape[0])[0]
 
+    def lead(self, split: Split) -> Host | None:
+        """The leading columns, if these lanes have the same, and room for all their blocks."""
+        count = split.leading[0]
+        fits = len(split.leading) * count**2 <= self.most**2
+        return np.sort(self.order[:count]) if fits and (split.leading == count).all() else None
+
     def relative(
-        self, lanes: Lanes, split: Split, theta: Host, grad: Host, slopes: Host
+        self, lanes: Lanes, split: Split, theta: Host, grad: Host, slopes: Host, known: Any = None
     ) -> tuple[Host, Host]:
-        """Each lane's relative error at most, and what that would be with a gradient of zero."""
+        """Each lane's relative error at most, and what that would be with a gradient of zero.
+
+        `block_sums` over all the rows may be `known`.
+        """
+        if known is not None:
+            found = self._relative(lanes, theta, grad, slopes, split, self.lead(split), known, 1)
+            return found[0], found[1]
         found = np.full((2, len(theta)), np.inf)
         thoroughly = split.effort == Effort.THOROUGH
         for thorough, count in sorted({*zip(thoroughly, split.leading, strict=True)}):
@@ -166,7 +184,7 @@ class Bound:
                 numbers = max(size, len(some) * 8, data.frame.bytes_per_row(F64) // 8)
                 piece = hessian_piece(numbers) if count > FEW_COLUMNS else None
                 block = self.problems.sum(
-                    _block_sums,
+                    block_sums,
                     lanes.only(some),
                     theta[some],
                     own.inverse_penalty,
@@ -174,6 +192,7 @@ class Bound:
                     shared=(lead,),
                     densifies=count > FEW_COLUMNS,
                     piece=piece,
+                    beside=numbers_beside(theta[some], count),
                 )
                 at = lanes.only(some), theta[some], grad[some], slopes[some]
                 found[:, some] = self._relative(*at, own, lead, block, share)
@@ -186,7 +205,7 @@ class Bound:
         grad: Host,
         slopes: Host,
         split: Split,
-        lead: Host,
+        lead: Any,
         block: _Block,
         share: float,
     ) -> Host:

@@ -203,13 +203,19 @@ def hessian_piece(size: float) -> int:
     return at_a_time(2 * size, PRODUCT_ROWS)
 
 
+def _beside(theta: Tensor, hessian: bool) -> int:
+    """The numbers that a pass holds for each row: η, and for a Hessian each class's copy."""
+    lanes, classes, width = theta.shape
+    return classes * (lanes + width * hessian)
+
+
 @jax.tree_util.register_dataclass
 @dataclass
 class Objective:
     """The costs of some lanes, in one frame and one precision."""
 
     loss: Loss = field(metadata={"static": True})
-    blocks: Any  # `Blocks` or `Stacked`, with the `Rows` of all the problems
+    blocks: Any  # `Blocks` or `Scan`, with the `Rows` of all the problems
     problem: Tensor  # (lanes,)
     ridge: Tensor  # (lanes, 1, width)
     basis: Tensor | None  # as the penalty takes it
@@ -219,11 +225,15 @@ class Objective:
         return root_sums(theta, self.squares)
 
     def _sum(
-        self, term: Any, static: Any, wanted: Tensor | None, *by_lane: Tensor, piece: int = 0
+        self, term: Any, static: Any, wanted: Tensor | None, *by_lane: Tensor, hessian: bool = False
     ) -> Any:
         """The host spares the lanes that are not `wanted`, and gives them zeros."""
         arguments, count, tile = (self.problem, *by_lane), len(self.problem), self.loss.tile
-        if wanted is None or not self.blocks.on_host or wanted.all():
+        piece = hessian_piece(by_lane[0].size) if hessian else 0
+        if not self.blocks.on_host:
+            beside = _beside(by_lane[0], hessian)
+            return self.blocks.sum(term, static, *arguments, beside=beside)
+        if wanted is None or wanted.all():
             return self.blocks.sum(term, static, *arguments, piece=piece or tile.rows(count))
         some = np.flatnonzero(wanted)
         piece, some = piece or tile.rows(len(some)), as_slice(some)
@@ -238,16 +248,15 @@ class Objective:
 
     def evaluate(self, theta: Tensor, wanted: Tensor | None = None, **extra: bool) -> Sums:
         """One pass, with the `Extra` sums that are named."""
-        job = self.loss, Extra(**extra)
+        job, hessian = (self.loss, Extra(**extra)), extra.get("hessian", False)
         if self.blocks.on_host:
-            piece = hessian_piece(theta.size) if job[1].hessian else 0
-            value, grad, *others = self._sum(_by_products, job, wanted, theta, piece=piece)
+            value, grad, *others = self._sum(_by_products, job, wanted, theta, hessian=hessian)
             own = penalty_grad(self.ridge, theta, self.basis)
             grad += own
             sums = Sums(value + dot(own, theta) / 2, grad, *others)
         else:
-            share = self.ridge / self.blocks.count
-            sums = self._sum(by_autodiff, job, None, theta, share, self.basis)
+            share = self.ridge / self.blocks.count(_beside(theta, hessian))
+            sums = self._sum(by_autodiff, job, None, theta, share, self.basis, hessian=hessian)
         if sums.held_out_grad is not None:
             xp, guide = namespace(sums.grad), centred(sums.held_out_grad)
             sums = sums._replace(held_out_grad=xp.where(xp.isfinite(guide), guide, 0))

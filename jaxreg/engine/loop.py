@@ -8,7 +8,7 @@ arrays.
 from collections.abc import Callable
 from enum import Enum, IntEnum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -117,7 +117,7 @@ class Ended(NamedTuple):
     """Each lane's best point, and how it got there."""
 
     theta: Tensor
-    step: Tensor
+    step: Tensor  # None if the lanes that are done have taken it, like `grad`
     grad: Tensor
     value: Tensor
     held_out: Tensor
@@ -126,6 +126,7 @@ class Ended(NamedTuple):
     distance: Tensor
     passes: Tensor
     outcome: Tensor
+    bound: Any = None  # the bound's sums there, if the loop's program took them
 
 
 class Solver(NamedTuple):

@@ -7,6 +7,7 @@ same problem then starts with them at every lower λ, which can only be harder.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxreg.design.frame import root_sums
@@ -21,7 +22,7 @@ from jaxreg.engine.runners import Runner
 from jaxreg.engine.separation import falls_for_ever
 from jaxreg.engine.status import GOING, Status
 from jaxreg.engine.step import rounding
-from jaxreg.runtime.arrays import EPS, F32, F64, Host, as_slice, centred
+from jaxreg.runtime.arrays import EPS, F32, F64, Host, as_slice, centred, chosen
 from jaxreg.runtime.sizes import cycled
 from jaxreg.runtime.threads import serial_blas
 
@@ -124,10 +125,14 @@ class Engine:
     @np.errstate(all="ignore")
     def held_out(self, lanes: Lanes, theta: Host, rough: bool) -> Host:
         """The mean held-out loss at θ, as the family reports it."""
-        objective = self.runner.objective(lanes, rough)
-        sums = self.runner.run(Objective.held_out)(
-            objective, theta.astype(objective.ridge.dtype, copy=False)
-        )
+        runner, none = self.runner, np.zeros(len(theta), int)
+        theta = theta.astype(runner.precision(lanes) if rough else F64, copy=False)
+        if rough and runner.shares_node(lanes):
+            target = self.target(lanes, Goal(1.0), True, none + 0.0, none)
+            anchor = Anchor(theta, none.astype(theta.dtype))
+            sums = runner.launch(Method.LBFGS, lanes, True, target, theta, anchor).held_out
+        else:
+            sums = runner.run(Objective.held_out)(runner.objective(lanes, rough), theta)
         return self.problems.reported(lanes.problem, sums)
 
     def allowed(self, problem: Host, goal: Goal, loss: Host) -> Host:
@@ -199,6 +204,8 @@ class _Descent:
     def _batch(self, going: Host) -> tuple[Host, int]:
         """The smallest whole groups with these lanes, as their places and their number of folds."""
         places = np.arange(len(going)).reshape(-1, self.lanes.folds)
+        if self.runner.plan.compiled:  # It fills them up itself.
+            return places.ravel(), self.lanes.folds
         if self.runner.fixed_shapes:
             return places[cycled(len(places))].ravel(), self.lanes.folds
         if not (going := going.reshape(places.shape)).all():
@@ -219,25 +226,28 @@ class _Descent:
             # The held-out loss's gradient is cheap there, and carries it over the last step.
             goal = goal._replace(loss=(np.inf, np.inf))
         target = engine.target(lanes, goal, rough, self.start.ceiling[place], passes)
+        split = anchor = None
         if self.proof:
-            target = self.proof.aim(place, theta, target, method == Method.EXACT)
-        recipe = known = None
-        if method != Method.EXACT:
-            recipe = runner.recipe(lanes, rough)
-            drift = 0 if fresh else DRIFT if goal.loss else FINE_DRIFT
-            known = engine.curvatures.at(lanes, recipe, theta, drift)
-        anchor, start = None, self.start
-        if rough and start.lam is not None:
-            excess = np.nan_to_num(start.lam[place] / lanes.lam - 1, posinf=0)
+            target, split = self.proof.aim(place, theta, target, method == Method.EXACT)
+        if rough and (self.start.lam is not None or runner.plan.compiled):
+            above = np.nan if self.start.lam is None else self.start.lam[place]
+            excess = np.nan_to_num(above / lanes.lam - 1, posinf=0)
             excess = np.where(excess > 0.1, excess, 0).astype(theta.dtype)  # Or s is mere noise.
-            anchor = Anchor(start.safe()[as_slice(place)].astype(theta.dtype, copy=False), excess)
-        elif rough and runner.plan.compiled:  # This teaches nothing, but shares the program.
-            anchor = Anchor(theta, np.zeros(len(theta), theta.dtype))
-        arguments = runner.objective(lanes, rough), recipe, known, target, theta, anchor
-        ended = runner.run(solve, method)(*arguments)
+            safe = self.start.safe()[as_slice(place)].astype(theta.dtype, copy=False)
+            anchor = Anchor(safe, excess)
+        if runner.plan.compiled:
+            ended = runner.launch(method, lanes, rough, target, theta, anchor, split)
+        else:
+            recipe = known = None
+            if method != Method.EXACT:
+                recipe = runner.recipe(lanes, rough)
+                drift = 0 if fresh else DRIFT if goal.loss else FINE_DRIFT
+                known = engine.curvatures.at(lanes, recipe, theta, drift)
+            objective = runner.objective(lanes, rough)
+            ended = solve(method, objective, recipe, known, target, theta, anchor)
         if passes.all():
             return place, ended
-        return place[passes > 0], Ended(*(part[passes > 0] for part in ended))
+        return place[passes > 0], jax.tree.map(lambda part: part[passes > 0], ended)
 
     def _settle(self, place: Host, ended: Ended, newton: bool) -> Host:
         """Note where these lanes have got to, and any status. Returns which should go on."""
@@ -254,8 +264,8 @@ class _Descent:
         if newton and (open_ := (status == GOING) & (stalled | (outcome == Outcome.SLOW))).any():
             self._diagnose(place, ended, status, open_, stalled)
 
-        theta = ended.theta - ended.step
-        theta[~takes_step] = ended.theta[~takes_step]
+        theta = ended.theta
+        theta = theta if ended.step is None else chosen(takes_step, theta - ended.step, theta)
         found.theta[place] = self.runner.to_axes(theta) if self.goal.rough and newton else theta
         found.status[place], found.value[place] = status, ended.value
         found.loss[place] = ended.held_out + np.where(outcome == Outcome.DONE, ended.change, 0)

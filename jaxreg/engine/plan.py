@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.passes import Data
+from jaxreg.design.placement import ROW_WORK
 from jaxreg.design.route import Route, either
 from jaxreg.engine.lanes import Loss
 from jaxreg.model.families import Likelihood
@@ -23,9 +24,8 @@ EXACT_SIZE = 1024
 SMALL_SIZE, SMALL_WORK = 150, 2e7
 # L-BFGS gets the passes that a few such steps would cost, between these limits.
 LEAST_PASSES, MOST_PASSES = 30, 200
-# Below so many multiplications a pass, no further program repays compiling. A row's loss counts as
-# so many.
-COMPILE_WORK, ROW_WORK = 3e7, 60
+# Below so many multiplications a pass, no further program repays compiling.
+COMPILE_WORK = 3e7
 # With fewer than this, a thread's share of a pass does not repay handing it over.
 THREAD_WORK = 1e7
 

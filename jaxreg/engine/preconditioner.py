@@ -13,7 +13,6 @@ from jaxreg.design.axes import Turn
 from jaxreg.engine.hessians import own_curvature
 from jaxreg.engine.lanes import Loss, Rows, predictors
 from jaxreg.runtime.arrays import (
-    F64,
     Tensor,
     assigned,
     centred,
@@ -21,6 +20,7 @@ from jaxreg.runtime.arrays import (
     each,
     matmul,
     namespace,
+    on_host,
     turned,
 )
 from jaxreg.runtime.programs import for_each_matrix
@@ -28,6 +28,8 @@ from jaxreg.runtime.sizes import at_a_time, batches
 
 # A row's curvature is at least this, since subnormal numbers are slow to multiply.
 FAINTEST = 1e-25
+# A block is sized for a product with so many leading columns at once.
+TOGETHER = 16
 
 
 class Curvature(NamedTuple):
@@ -51,7 +53,8 @@ def _sums(
     if len(lead) == width:
         grams = block.grams(curvature)
         return grams, xp.diagonal(grams, axis1=2, axis2=3), curvature.sum(axis=2)
-    columns, parts = block.columns(lead).matrix.T, batches(len(lead), at_a_time(curvature.size))
+    most = at_a_time(curvature.size) if on_host(curvature) else TOGETHER
+    columns, parts = block.columns(lead).matrix.T, batches(len(lead), most)
     found = [block.combine(curvature[:, :, None] * columns[some]) for some in parts or [slice(0)]]
     return xp.concatenate(found, axis=2), block.squared().combine(curvature), curvature.sum(axis=2)
 
@@ -107,9 +110,10 @@ class Recipe(NamedTuple):
         """At the θ of the `last` lanes."""
         (count, classes, width), dtype = theta.shape, self.sample.dtype
         arguments = self.problem[:, -1], theta.astype(dtype), self.total[:, -1].astype(dtype)
-        numbers = count * classes * min(len(self.lead), 16) + width
+        numbers = count * classes * min(len(self.lead), TOGETHER) + width
         piece = max(min(loss.tile.rows(count), at_a_time(2 * numbers)), 256)
-        rows, diagonal, level = self.sample.sum(_sums, loss, *arguments, self.lead, piece=piece)
+        sizes = {"piece": piece, "beside": numbers}
+        rows, diagonal, level = self.sample.sum(_sums, loss, *arguments, self.lead, **sizes)
         return Curvature(rows, diagonal, level, theta)
 
     def factorise(self, curvature: Curvature, dtype: Any) -> Preconditioner:
@@ -123,7 +127,7 @@ class Recipe(NamedTuple):
         rounding = (8 + len(lead) ** 0.5) * eps * diagonal
         ridge = self.ridge + rounding + tiny**0.5 * diagonal.max(axis=2, keepdims=True)
         size = ((diagonal + ridge)[..., None, lead]) ** -0.5
-        unit = rows[..., lead].astype(F64) * (scale[..., None] * size) * size.mT
+        unit = rows[..., lead].astype(float) * (scale[..., None] * size) * size.mT
         unit += xp.eye(len(lead)) * (1 - unit)
         inverse = for_each_matrix(xp.linalg.inv, unit) * size * size.mT
         if len(lead) == diagonal.shape[2]:

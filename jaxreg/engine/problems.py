@@ -74,7 +74,7 @@ class Problems:
         in_range = ((sizes > 1 / FLOAT32_RANGE) & (sizes < FLOAT32_RANGE)).all()
         # A caller's η may need all its digits.
         self.suits_float32 = in_range and not cancels and loss.likelihood.rate is not None
-        self._split: dict[Data, list[Rows]] = {}
+        self._split: dict[tuple[Data, np.dtype], list[Rows]] = {}
 
     @cached_property
     def is_fold(self) -> Host:
@@ -106,10 +106,10 @@ class Problems:
         theta[..., :1] = self.null.intercept[problem, :, None]
         return theta
 
-    def split(self, data: Data | None = None) -> list[Rows]:
-        if (data := data or self.data) not in self._split:
-            self._split[data] = data.split(self.rows, F64)
-        return self._split[data]
+    def split(self, data: Data | None = None, dtype: np.dtype = F64) -> list[Rows]:
+        if (key := (data or self.data, dtype)) not in self._split:
+            self._split[key] = key[0].split(self.rows, dtype)
+        return self._split[key]
 
     def sum(
         self,
@@ -119,14 +119,14 @@ class Problems:
         data: Data | None = None,
         shared: tuple[Any, ...] = (),
         piece: int | None = None,
-        densifies: bool = False,
+        **sizes: Any,
     ) -> Any:
         """Σ term(loss, block, rows, the lanes' problems, θ, ...) in float64, outside the loop.
 
         Its arguments after the rows, and its results, have an axis of lanes. Then come `shared`.
         """
         data, count, arguments = data or self.data, len(lanes.lam), (lanes.problem, *by_lane)
-        if travels := data.layout.mesh:  # Each count of lanes would be a program.
+        if travels := not data.layout.on_host:  # Each count of lanes would be a program.
             arguments = tuple(x[cycled(count)] for x in arguments)
         rows, piece = self.split(data), piece or self.loss.tile.rows(count)
         sums = data.sum(
@@ -136,7 +136,7 @@ class Problems:
             *arguments,
             *shared,
             piece=piece,
-            densifies=densifies,
+            **sizes,
         )
         return jax.tree.map(lambda x: np.asarray(x)[:count], sums) if travels else sums
 

@@ -1,5 +1,7 @@
 """Aims the loop at the bound, and checks with the bound what the loop has reached."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxreg.design.frame import norms
@@ -23,8 +25,11 @@ class Proof:
         self.slopes = bound.problems.null.slopes[lanes.problem]
         self.aimed = np.full(len(lanes.lam), tol / margin)
 
-    def aim(self, place: Host, theta: Host, target: Target, thorough: bool) -> Target:
-        """The target at which the bound should be within `tol`, for lanes that start at θ."""
+    def aim(self, place: Host, theta: Host, target: Target, thorough: bool) -> tuple[Target, Any]:
+        """The target at which the bound should be within `tol`, for lanes that start at θ.
+
+        With it comes what the loop's program needs to take the bound's sums too, or None.
+        """
         bound, lanes = self.bound, self.lanes.only(place)
         effort = np.maximum(self.needed[place], Effort.THOROUGH * thorough)
         split, sizes = bound.split(lanes, self.tol, effort), norms(theta, bound.frame.units)
@@ -40,13 +45,15 @@ class Proof:
 
         # The intercept's gradient counts through its coupling with the other columns. The step's
         # own size stands in for the part of the leading ones.
-        weights = split.inverse_penalty
+        lead = bound.lead(split) if bound.problems.data.scanned else None
+        weights = split.inverse_penalty if lead is None else split.inverse_penalty.copy()
         if bound.frame.intercept:
             weights[:, 0] = 2 * min(bound.problems.classes, 2) * weights.sum(axis=1)
         stretch = np.concatenate([2 * split.stretch, np.zeros((len(place), 1))], axis=1)
         tol = self.aimed[place] / np.where(split.leading > bound.frame.intercept, SWAMPED, 1)
         floor = target.floor * (self.aimed[place] / self.tol)[:, None]
-        return target._replace(tol=tol, floor=floor, forecast=Forecast(weights[:, None], stretch))
+        target = target._replace(tol=tol, floor=floor, forecast=Forecast(weights[:, None], stretch))
+        return target, None if lead is None else (split.inverse_penalty, lead)
 
     def check(
         self, place: Host, ended: Ended, status: Host, last: Host, final: bool
@@ -60,12 +67,14 @@ class Proof:
         near = (ended.distance <= 1) & (ended.outcome != Outcome.WILD)
         stalled = (ended.outcome == Outcome.STALLED) | (near & (self.aimed[place] < EPS))
         due = near | stalled | (last & (ended.outcome != Outcome.WILD))
+        known = ended.bound
         while len(some := np.flatnonzero(due)):
             own, theta = place[some], ended.theta[some]
             lanes, effort = self.lanes.only(own), self.effort[own]
             split = bound.split(lanes, tol, effort)
             grad = centred(ended.grad[some])
-            error, rounding = bound.relative(lanes, split, theta, grad, ended.slopes[some])
+            sums, known = known and type(known)(*(part[some] for part in known)), None
+            error, rounding = bound.relative(lanes, split, theta, grad, ended.slopes[some], sums)
             lax, proved = effort < Effort.THOROUGH, error <= tol
             cause = np.where(split.leading > bound.most, Status.UNPROVED, Status.ROUNDING)
             hopeless = np.where(~lax & (rounding > tol) & near[some], cause, GOING)

@@ -15,6 +15,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from jaxreg.design.placement import shared
 from jaxreg.fitting import inputs
 from jaxreg.fitting.api import fit
 from jaxreg.fitting.inputs import refuse_file
@@ -59,7 +60,7 @@ class Estimator(BaseEstimator, ABC):
         Frames, tensors and arrays on disk go on as they are: a conversion would lose the names of
         their columns, or load them whole. jaxreg checks those, and the values of all.
         """
-        refuse_file(X)
+        refuse_file(X := shared("X", X))
         if type(X) is not np.ndarray and len(getattr(X, "shape", ())) == 2:
             return X
         return check_array(
@@ -72,7 +73,7 @@ class Estimator(BaseEstimator, ABC):
         )
 
     def _arguments(self, X: Any, y: Any, least_rows: int, **given: Any) -> dict[str, Any]:
-        X = self._checked(X, least_rows)
+        X, y = self._checked(X, least_rows), shared("y", y)
         validate_data(self, X, y, skip_check_array=True)
         y, family = self._response(y, X.shape[0])
         return {**self.get_params(deep=False), "X": X, "y": y, "family": family, **given}

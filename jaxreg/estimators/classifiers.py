@@ -69,7 +69,7 @@ class Logistic(Classifier):
         present = (totals if by_class is None else totals * by_class[0]) > 0
         if present.sum() != 1:
             return None
-        X, names, encoding, *_ = converted(arguments, available(None, None))
+        X, names, encoding, *_ = converted(arguments, available(None))
         intercept = FAR * (present - 1.0) if len(present) > 2 else FAR * np.diff(present * 1.0)[0]
         flags = arguments["offset"] is not None, True, False
         setup = Setup(

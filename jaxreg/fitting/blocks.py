@@ -8,16 +8,22 @@ been replaced by their predictions.
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import linalg
 
 from jaxreg.design.dense import outer
+from jaxreg.design.factor import cholesky_solver
 from jaxreg.design.folds import Folds, all_rows
 from jaxreg.fitting.linear import ClosedForm
 from jaxreg.fitting.paths import Accuracy, Path, Piece, RidgePath
 from jaxreg.fitting.problem import Problem
-from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.arrays import Host, Tensor, matmul
 from jaxreg.runtime.sizes import batches
 from jaxreg.runtime.threads import side_by_side
+
+
+def _without_rows(own: Tensor, left: Tensor, cross: Tensor) -> Tensor:
+    """Vᵀ·AᵀWy, with the y of some rows replaced. `left` is each axis's share in the residuals."""
+    residuals = cholesky_solver(outer(own * left**0.5))(matmul(own, (cross * left).T))
+    return cross - matmul(residuals.T, own)
 
 
 class ByBlocks:
@@ -49,6 +55,7 @@ class ByBlocks:
         axes, count = path.frame, len(path.coords)
         # These rows of an orthogonal matrix, whose columns are the axes.
         own = axes.take(rows) * np.sqrt(self.problem.weight[rows, None] / axes.fit)
+        own = axes.layout.put(own) if axes.layout.factorises else own
         lams = np.broadcast_to(path.lams[part], (part.stop - part.start, count))
         coords = np.empty((*lams.shape, 1, len(axes.fit)))
 
@@ -57,10 +64,8 @@ class ByBlocks:
             # At λ = 0 only the ratios matter, so any λ too small to change the fit will do.
             ridge = max(lam, 1e-40 * axes.fit[0] / axes.penalty.max()) * axes.penalty
             left, cross = ridge / (axes.fit + ridge), path.coords[lams[i] == lam]
-            block = outer(own * np.sqrt(left))
-            factor = linalg.lapack.dpotrf(block.T, overwrite_a=1, clean=0)[0]
-            residuals = linalg.lapack.dpotrs(factor, own @ (cross * left).T)[0]
-            coords[i, lams[i] == lam, 0] = (cross - residuals.T @ own) / (axes.fit + ridge)
+            found = axes.layout.offloaded(_without_rows)(own, left, cross)
+            coords[i, lams[i] == lam, 0] = found / (axes.fit + ridge)
 
         tasks = [(i, lam) for i, row in enumerate(lams) for lam in np.unique(row)]
         side_by_side(one, tasks, axes.layout.threads)

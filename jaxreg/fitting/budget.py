@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.design.kinds import Split, entries, hosts_of, is_array, is_streamed
+from jaxreg.design.kinds import Split, entries, hosts_of, is_array, is_on_device, is_streamed
+from jaxreg.design.placement import ENTRY
 from jaxreg.design.route import ROUTE, either
 from jaxreg.fitting.memory import Memory, amount
 from jaxreg.runtime.threads import cpu_threads
 
 SCRATCH = 1 << 29  # On a CPU, larger batches of lanes are no faster.
-# A Gram matrix or kernel, its factors and LAPACK's workspace come to so many square matrices.
-# A card holds only the sums and their temporaries.
-SQUARES, SQUARES_ON_CARD = 12, 4
+# A Gram matrix or kernel, its factors and their workspace come to so many square matrices.
+SQUARES = 12
 # What a stored entry of a sparse X takes, in both precisions and with its squares.
 PER_ENTRY = 64
 # The float64 numbers that a fit keeps for each row and feature, and that each fold adds per row.
@@ -22,12 +22,11 @@ LANE_PER_ROW, LANE_PER_FEATURE = 6, 30
 # A lane with matrices keeps those of only so many rows at a time. The matrices take so many numbers
 # for each class of each row, and a metric so many for each that is held out.
 PIECE_ROWS, CLASS_PER_ROW, METRIC_PER_ROW = 512, 2, 8
-# A product with a stored entry costs as much as so many dense ones, and a row as two entries. The
-# matrix-free route takes about so many products with each.
-ENTRY, PRODUCTS = 12, 25_000
+# The matrix-free route takes about so many products with each stored entry.
+PRODUCTS = 25_000
 # What a thread's tiles and other temporaries take.
 THREAD = 1 << 25
-# An X with fewer numbers than this repays neither threads nor a device.
+# An X with fewer numbers than this repays no threads.
 SMALL = 5e4
 # With more than so many classes, of fewer than so many rows each, a refusal asks what y is.
 MANY_CLASSES, FEW_ROWS = 100, 50
@@ -49,7 +48,6 @@ class Budget(NamedTuple):
     streamed: bool  # whether each pass reads X from its storage
     threads: int  # each with its own square matrices, and its share of the scratch
     room: float  # how many numbers one block may hold
-    held: bool  # whether there is room for all of X in both precisions
 
     @property
     def without_hessians(self) -> float:
@@ -64,7 +62,7 @@ class Budget(NamedTuple):
 
 
 def is_sparse_enough(stored: float, m: int, n: int) -> bool:
-    """Whether products with so many entries are faster than dense ones."""
+    """Whether products with so many entries are faster than dense ones. A row counts as two."""
     return ENTRY * (stored + 2 * m) < m * n
 
 
@@ -85,7 +83,7 @@ def plan(
     square = 8 * side**2
     # A kernel reads a sparse X by columns, from a copy.
     factorising = SQUARES * square + 12 * rows / m * (stored or 0) * (m <= n)
-    squares = Memory(fixed + least + factorising, least + SQUARES_ON_CARD * square)
+    squares = Memory(fixed + least + factorising, least + SQUARES * square)
 
     worthwhile = factorise or stored is None or m * n * side <= PRODUCTS * ENTRY * (stored + n)
     matrix_free = squares.host > memory.host or squares.card > memory.card or not worthwhile
@@ -99,22 +97,22 @@ def plan(
     lane = 8 * classes * (LANE_PER_FEATURE * n + LANE_PER_ROW * rows) * matrix_free
     of_entries = PER_ENTRY * rows / m * (stored or 0) * compressed
     fixed += of_entries + factorising * (not matrix_free)
-    fixed_on_card = of_entries + SQUARES_ON_CARD * square * (not matrix_free)
+    fixed_on_card = of_entries + SQUARES * square * (not matrix_free)
     spare, on_card = memory.host - fixed, memory.card - fixed_on_card
 
     # X and its copies take what a batch of lanes leaves, in the place where the products run.
     batch = on_card / 4 if has_card else SCRATCH
     left = on_card - batch if has_card else spare - min(batch, spare / 2)
-    whole = rows * n * np.dtype(X.dtype).itemsize
-    resident = has_card and whole <= left and is_array(X)
+    whole = rows * n * np.dtype(X.dtype).itemsize * (not (compressed or is_on_device(X)))
+    resident = not on_host and whole <= left and is_array(X) and route.copies
     # Float32 serves a search, and float64 the proofs.
     copy = rows * (n + 1) * (not compressed)
     fits = [size * copy for size in (12, 8, 4) if size * copy <= left - resident * whole]
     copies = max(fits, default=0) * route.copies
-    spare -= 0 if has_card else copies
+    spare -= 0 if has_card else resident * whole + copies
     on_card -= resident * whole + copies
     scratch = min(spare, on_card, max(batch, 8 * 8 * FOLD_PER_ROW * rows * 4, 24 * lane))
-    spare_squares = int(min((spare - scratch) / square, 6))
+    spare_squares = int(min((min(spare, on_card) - scratch) / square, 6))
     spare -= scratch + spare_squares * square
     spare_threads = int((spare + scratch / 4) / (THREAD + SQUARES * square * (not matrix_free)))
     most = X.threads if isinstance(X, Split) else cpu_threads()
@@ -138,7 +136,6 @@ def plan(
         is_streamed(X) and not (copies or resident),
         threads,
         route.block_rows * n if route.block_rows else scratch / 8 / 12 / threads,
-        compressed or copies >= 12 * copy,
     )
     what, remedy = f"A fit of {m:,} rows × {n:,} features", "or use fewer rows or features"
     if classes > 1:

@@ -60,9 +60,9 @@ def engine_for(
     room = share * problem.scratch / 4 + budget.matrices
     entry = 8 * 4 * len(factor) / folds * shape.size  # the bytes that a leading column takes
     lead = _lead(problem, shape, frames, factor, room, entry, fixed)
-    sample, proof_sample = (shape.rows,) * 2 if exact.layout.mesh else shape.samples(room / 2)
+    sample, proof_sample = shape.samples(room / 2) if exact.layout.on_host else (shape.rows,) * 2
     methods = shape.lbfgs_passes, shape.exact_size
-    own = Plan(problem.compiled, rough, lead, sample, proof_sample, *methods, room, strengths)
+    own = Plan(exact.scanned, rough, lead, sample, proof_sample, *methods, room, strengths)
     return Engine(problems, own, problem.max_iter, lambda: problem.tick())
 
 

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from jaxreg.design.design import describe_non_finite
 from jaxreg.design.kinds import Split
+from jaxreg.design.placement import is_card, shared
 from jaxreg.design.sources import read_rows
 from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.frames import (
@@ -51,6 +52,7 @@ def as_array(name: str, value: Any) -> Host:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         row = np.argwhere(value.mask)[0][0]
         raise ValueError(f"{name} has a masked value at row {row}. Impute it, or drop the row.")
+    value = shared(name, value)
     if hasattr(value, "detach"):  # a torch tensor, whose bfloat16 NumPy lacks
         value = value.detach().float() if "bfloat16" in str(value.dtype) else value.detach()
     try:
@@ -158,7 +160,7 @@ def _kept_in_place(X: Any) -> Any:
     if isinstance(X, jax.Array):
         if not X.is_fully_addressable:
             raise TypeError("X spans several processes. Give each one its own rows instead.")
-        if X.devices() == {jax.local_devices()[0]} and jax.default_backend() == "cpu":
+        if len(X.devices()) == 1 and not is_card(*X.devices()):
             return None
         return X.astype(np.float32) if X.dtype.name == "bfloat16" else X
     sliced = all(hasattr(X, name) for name in ("shape", "__getitem__"))
@@ -185,7 +187,7 @@ def as_matrix(X: Any) -> tuple[Any, Names]:
     """X and its column names. Its values are checked when they are first read."""
     if isinstance(X, Split):
         return X, X.names
-    refuse_file(X)
+    refuse_file(X := shared("X", X))
     matrix = _kept_in_place(X)
     if matrix is None:
         matrix = as_numbers("X", X)

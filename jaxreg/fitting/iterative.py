@@ -30,7 +30,7 @@ from jaxreg.fitting.paths import LOSS_ERROR, Accuracy, Piece, for_targets, is_de
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.spectra import Spectra
 from jaxreg.runtime.arrays import EPS, Host, assigned
-from jaxreg.runtime.sizes import batches, bucket, even
+from jaxreg.runtime.sizes import batches, even
 
 # A search's fits also keep this relative error, and this share of their own held-out loss, so that
 # the curve has a shape however far below the intercept-only model's it lies.
@@ -132,8 +132,8 @@ class Iterative:
     def _data(self, frame: Frame, keep: float) -> Data:
         problem, lanes = self.problem, min(self.folds.size * self.problem.targets, self.most_lanes)
         index = problem.merged.rows if problem.merged else None
-        threads = self.shape.threads(lanes)
-        return Data(frame, keep, index, problem.beside(self.most_lanes), threads)
+        beside = problem.beside(min(lanes * (self.count or 1), self.most_lanes))
+        return Data(frame, keep, index, beside, self.shape.threads(lanes))
 
     def _in_design(self) -> Frames | None:
         """Those of tall data, or None if a search needs axes that its Gram matrix cannot give."""
@@ -150,8 +150,8 @@ class Iterative:
         single = 4 * problem.hosts.most * n
         turned = either(problem.route.axes, wanted) and budget.copies >= single
         turned &= not (budget.matrix_free or budget.compressed)
-        keep = 0 if problem.compiled else budget.copies
-        exact = self._data(frame, keep - single * turned * bool(keep))
+        keep = budget.copies
+        exact = self._data(frame, keep - single * turned)
         # A search also asks the axes how low λ can matter.
         narrow = shape.leading(budget.compressed) == n or not budget.compressed
         if not (turned or (searching and repays and narrow and not budget.matrix_free)):
@@ -173,10 +173,10 @@ class Iterative:
         hidden = fast and self.count is None and self.careful and spectra.hides_axes(fast, weight)
         axes = spectra.careful(weight) if hidden or not fast else fast
         # A step needs an axis, even where X is zero.
-        width = bucket(axes.shape[1] + 8) if problem.jit and self.count is None else 1
+        width = max(axes.stored_width * (self.count is None), 1)
         axes = Padded(axes, width) if width > axes.shape[1] else axes
         keep = problem.scratch / 2 if careful else np.inf
-        data = self._data(axes, 0 if problem.compiled else keep)
+        data = self._data(axes, keep)
         return Frames(data, data, axes.strengths() / problem.hosts.total(weight))
 
     def _batches(self, folds: range) -> Iterator["_Batch"]:

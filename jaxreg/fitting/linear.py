@@ -12,6 +12,7 @@ import numpy as np
 from jaxreg.design.design import CANCELLATION
 from jaxreg.design.folds import Folds
 from jaxreg.design.frame import Frame
+from jaxreg.design.kernel import KernelSpectrum
 from jaxreg.design.moments import Moments, moments
 from jaxreg.design.spectral import Axes, Spectrum, error_curve, squared_errors
 from jaxreg.engine.refinement import refine
@@ -209,7 +210,7 @@ class ClosedForm:
             sound = self._resolved(fold, lams, accuracy)
             if sound.any():
                 found = piece(sound, fold.fast, fold.trained.cross)
-                yield found._replace(loss=self._loss(sums, fold, found.path, test))
+                yield found._replace(loss=self._loss(sums, fold, found.path, train, test))
             rough = ~sound & (fold.fast.inexact(lams) <= REFINABLE).all(axis=1)
             if rough.any() and isinstance(fold.fast, Spectrum):
                 yield from _refined(piece(rough, fold.fast, fold.trained.cross), targets, weight)
@@ -236,20 +237,25 @@ class ClosedForm:
             sound[open_] = (fold.fast.errors(coords, lams[open_], squares, True) <= tol).all(axis=1)
         return sound
 
-    def _loss(self, sums: FoldMoments, fold: _Fold, path: Any, test: Host) -> Host | None:
+    def _loss(
+        self, sums: FoldMoments, fold: _Fold, path: Any, train: Host, test: Host
+    ) -> Host | None:
         """From the held-out rows' moments. That is a difference of large sums, which may cancel."""
         if not self.scored or path.lams.shape[1] > 1:
             return None
         if not (total := self.problem.hosts.sum(self.problem.weight @ test)):
             return None
         axes, coords, lams = path.frame, path.coords, path.lams[:, 0]
+        if isinstance(axes, KernelSpectrum) and not self.problem.hosts.differ(train, test):
+            return axes.unexplained(coords, lams) / total
         if not self.problem.wide:
             tested = sums.over(test)
             found, squares = squared_errors(axes, coords, lams, tested), tested.squares
         else:
             if fold.curve is None:
                 rows, width = self.problem.hosts.total(test > 0), axes.shape[1]
-                if len(coords) * (len(lams) * rows - width) < width * (rows + PER_PAIR):
+                few = len(coords) * (len(lams) * rows - width) < width * (rows + PER_PAIR)
+                if few and not axes.layout.factorises:
                     return None  # The predictions themselves are cheaper.
                 tested = sums.targets.moments(axes, self.problem.weight * test)
                 fold.curve = error_curve(axes, coords, tested), tested.squares

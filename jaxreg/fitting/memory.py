@@ -1,20 +1,28 @@
 """How much memory the host and the cards have, and what to say when it runs out."""
 
+import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 import psutil
 
-from jaxreg.design.route import ROUTE
+from jaxreg.design.placement import is_card
 
 SHARE = 0.6  # of the free memory, unless `memory` says otherwise
 RECENT = 0.05  # seconds
+# A card whose allocator reports nothing is taken to have so many bytes.
+UNKNOWN = 16e9
+# A call that exhausts a card starts again with these parts of the card's budget.
+SHRINKAGES, SHRUNK = (1, 4, 16), ContextVar("shrunk", default=1)
+
+T = TypeVar("T")
 
 
 class Memory(NamedTuple):
@@ -77,11 +85,12 @@ def _container_caps() -> list[int]:
 
 def free_on_cards(devices: Any) -> float:
     """What is left of the pools that JAX has reserved. They get equal shares of the rows."""
-    if devices and ROUTE.get().card:
-        return 4e9
-    reports = [device.memory_stats() or {} for device in devices or ()]
-    free = [r["bytes_limit"] - r["bytes_in_use"] for r in reports if "bytes_limit" in r]
-    return len(free) * min(free) if free else np.inf
+    if not is_card(devices[0]):
+        return np.inf
+    reports = (device.memory_stats() or {} for device in devices)
+    return len(devices) * min(
+        r.get("bytes_limit", UNKNOWN) - r.get("bytes_in_use", 0) for r in reports
+    )
 
 
 @lru_cache(1)
@@ -89,23 +98,50 @@ def _free_at(moment: int) -> float:
     return free_memory()
 
 
-def available(memory: float | None, devices: Any, small: bool = False) -> Memory:
-    """For each: `memory` if that much is free, and by default a share of what is.
+def _allowed(memory: float | None, free: float) -> float:
+    """`memory` if that much is free, and by default a share of what is."""
+    return SHARE * free if memory is None or free == np.inf else min(memory, 0.9 * free)
 
-    Asking the host takes as long as a `small` fit, so a loop of them shares recent answers.
-    """
 
-    def allowed(free: float) -> float:
-        return SHARE * free if memory is None or free == np.inf else min(memory, 0.9 * free)
-
+def available(memory: float | None, small: bool = False) -> Memory:
+    """The host's. Asking takes as long as a `small` fit, so a loop of them shares answers."""
     free = _free_at(int(time.monotonic() / RECENT)) if small else free_memory()
-    return Memory(allowed(free), allowed(free_on_cards(devices)))
+    return Memory(_allowed(memory, free), np.inf)
+
+
+def on_cards(memory: float | None, devices: Any) -> float:
+    """The cards' budget. It is smaller for a call that has already exhausted them."""
+    return _allowed(memory, free_on_cards(devices)) / SHRUNK.get()
 
 
 def check_result(size: float, what: str, remedy: str) -> None:
     """Results lie outside the budget, but must still fit the machine."""
     if size > 1e7 and size > (free := 0.9 * free_memory()):
         raise ValueError(f"{what} would take {amount(size)}, but {amount(free)} is free. {remedy}")
+
+
+def _exhausted(error: Exception) -> bool:
+    return str(error).startswith("RESOURCE_EXHAUSTED")
+
+
+def retried_smaller(call: Callable[[], T]) -> T:
+    """A card's pool is a share of its total, which other programs may have taken in part."""
+    for shrinkage in SHRINKAGES[:-1]:
+        try:
+            return _shrunk(call, shrinkage)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not _exhausted(error):
+                raise
+        gc.collect()  # The failed call's arrays refer to each other.
+    return _shrunk(call, SHRINKAGES[-1])
+
+
+def _shrunk(call: Callable[[], T], shrinkage: int) -> T:
+    token = SHRUNK.set(shrinkage)
+    try:
+        return call()
+    finally:
+        SHRUNK.reset(token)
 
 
 @contextmanager
@@ -117,7 +153,7 @@ def explaining_exhaustion() -> Iterator[None]:
     except MemoryError as error:
         raise MemoryError(f"The host ran out of memory. {remedy}. {error}") from error
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not str(error).startswith("RESOURCE_EXHAUSTED"):
+        if not _exhausted(error):
             raise
         raise MemoryError(
             f"The device ran out of memory. {remedy}, or devices=jax.devices('cpu'). If other "

@@ -12,10 +12,9 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxreg.design.kinds import devices_for
+from jaxreg.design.placement import shared
 from jaxreg.fitting.frames import warn_reordered
-from jaxreg.fitting.inputs import as_devices
-from jaxreg.fitting.memory import explaining_exhaustion
+from jaxreg.fitting.memory import explaining_exhaustion, retried_smaller
 from jaxreg.fitting.processes import BY_ROW, link_for, pooled
 from jaxreg.model.families import AnyFamily
 from jaxreg.model.terms import Interaction, Polynomial, Smooth
@@ -134,11 +133,14 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
         link = link_for(kwargs.get("devices"))
         with fitting_scope(), link.shared_fate() if link else nullcontext():
             given = bind(*args, **kwargs)
+            given |= {name: shared(name, given[name]) for name in ("X", *BY_ROW) if name in given}
             warn_reordered(**{name: given.get(name) for name in ("X", *BY_ROW)})
             given = pooled(link, given) if link else given
-            devices = devices_for(given["X"], as_devices(given.get("devices")))
-            with jax.default_device(devices[0]) if devices else nullcontext():
-                return function(**given)  # type: ignore[call-arg]
+            once: Callable[..., R] = functools.partial(function, **given)
+            # Other processes would not start again, and a generator of splits would be spent.
+            return (
+                once() if link or isinstance(given.get("cv"), Iterator) else retried_smaller(once)
+            )
 
     call.__signature__ = signature.replace(parameters=named + options)  # type: ignore[attr-defined]
     call.__doc__ = (function.__doc__ or "").replace("\n    <options>\n", HELP)

@@ -6,11 +6,11 @@ import operator
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from scipy.sparse import issparse
 
-from jaxreg.design.kinds import hosts_of, working_devices
+from jaxreg.design.kinds import entries, hosts_of
+from jaxreg.design.placement import Job, devices_for, host_work, repays, working_devices
 from jaxreg.design.route import ROUTE, either
 from jaxreg.fitting import inputs, overdispersion
 from jaxreg.fitting.budget import SMALL, SQUARES, plan
@@ -19,7 +19,7 @@ from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.frames import is_frame
 from jaxreg.fitting.grid import default_grid
 from jaxreg.fitting.kernels import Pairwise, checked_options
-from jaxreg.fitting.memory import available
+from jaxreg.fitting.memory import available, on_cards
 from jaxreg.fitting.merging import sparse_patterns
 from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
 from jaxreg.fitting.problem import Problem
@@ -33,8 +33,12 @@ from jaxreg.runtime.arrays import F32, F64, Host
 from jaxreg.runtime.sizes import at_a_time, batches
 
 
-def prepared(X: Any, y: Any, options: Options, *, lam: Any = None, lams: Any = None) -> Problem:
-    """For a fit at `lam`, at `lams`, or else on the default grid."""
+def prepared(
+    X: Any, y: Any, options: Options, *, lam: Any = None, lams: Any = None, **counts: int
+) -> Problem:
+    """For a fit at `lam`, at `lams`, or else on the default grid. The `counts` are a `Job`'s."""
+    count = operator.length_hint(lams, 1) if lams is not None else np.inf if lam is None else 1
+    job = Job(lams=count, **counts)
     family, given = options.get("family"), options.copy()
     if estimated := isinstance(family, NegativeBinomial) and family.alpha is None:
         given["family"] = NegativeBinomial(1.0)
@@ -52,10 +56,10 @@ def prepared(X: Any, y: Any, options: Options, *, lam: Any = None, lams: Any = N
         own = checked_options(kernel, options.get("kernel_options"))
         # The amounts of the rows cancel each other, which float32 could not hold.
         problem = with_kernel(
-            prepare(X, y, given | {"dtype": options.get("dtype") or F64}), kernel, own
+            prepare(X, y, given | {"dtype": options.get("dtype") or F64}, job), kernel, own
         )
     else:
-        problem = prepare(X, y, given)
+        problem = prepare(X, y, given, job)
     if matrix is not None:
         n = problem.X.shape[1]
         problem.setup = problem.setup._replace(penalty_factor=np.ones(n))
@@ -65,21 +69,22 @@ def prepared(X: Any, y: Any, options: Options, *, lam: Any = None, lams: Any = N
     return problem
 
 
-def prepare(X: Any, y: Any, options: Options) -> Problem:
+def prepare(X: Any, y: Any, options: Options, job: Job | None = None) -> Problem:
     given: dict[str, Any] = {**DEFAULTS, **options}
     likelihood = resolve(given["family"])
-    devices: Any = inputs.as_devices(given["devices"])
+    named, limit = (
+        devices_for(X, inputs.as_devices(given["devices"])),
+        inputs.as_bytes(given["memory"]),
+    )
     route = ROUTE.get()
     jit = route.jit if given["jit"] is None else flag("jit", given["jit"])
-    if not (small := _is_small(X)) or devices or route.card:  # Asking starts JAX.
-        devices = working_devices(X, devices)
-    passed, memory = X, available(inputs.as_bytes(given["memory"]), devices, small)
+    passed, memory = X, available(limit, _is_small(X))
     X, names, encoding, memory, alike = converted(given | {"X": X, "y": y}, memory)
     hosts = hosts_of(X)
     m, n = hosts.count, X.shape[1]
     dtype = _precision(given["dtype"], X.dtype)
     # A job that is far too large is refused before y is read.
-    budget = plan(X, 1, memory, on_host=not devices)
+    budget = plan(X, 1, memory)
     response = encode(likelihood, y, m, hosts=hosts)
     as_passed = (
         Given()
@@ -91,16 +96,24 @@ def prepare(X: Any, y: Any, options: Options) -> Problem:
     if by_class is not None and not response.many:
         weight, by_class = weight * by_class[0, response.values[:, 0]], None
     outputs = len(response.classes) if likelihood.joint else response.values.shape[1]  # type: ignore[arg-type]
-    if likelihood.joint:
-        budget = plan(X, outputs, memory, on_host=not devices)
+    shape, closed_form = (
+        (X.shape, (hosts.rows,) * 2)[given["kernel"] is not None],
+        likelihood.quadratic,
+    )
+    stored = entries(X) if given["kernel"] is None else None
+    work = host_work(shape, stored, outputs, closed_form, job or Job())
+    devices = working_devices(named, jit, repays(work, budget.threads, closed_form))
+    if hosts.any(not devices):
+        devices = None
+    if devices:
+        memory = memory._replace(card=-hosts.max(-on_cards(limit, devices)))
+    if devices or likelihood.joint:
+        budget = plan(X, outputs if likelihood.joint else 1, memory, on_host=not devices)
     plain = not any(given[name] is not None for name in ("kernel", "penalty_matrix"))
     if plain and not (devices or hosts.link or likelihood.quadratic):
         X, memory = compressed(X, memory, budget.threads)
         budget = plan(X, outputs if likelihood.joint else 1, memory) if issparse(X) else budget
         alike = sparse_patterns(X) if alike is None and budget.compressed else alike
-    if jit and not devices and (hosts.link or not budget.held):
-        devices = jax.local_devices(backend="cpu")[:1]  # Then each block's pass is compiled.
-        budget = plan(X, outputs if likelihood.joint else 1, memory, on_host=False)
     tol = given["tol"]
     tol = (1e-6 if dtype == np.float64 else 1e-3) if tol is None else positive_number("tol", tol)
     setup = Setup(
@@ -157,7 +170,7 @@ def _factors(given: Any, n: int, names: inputs.Names, encoding: Encoding | None)
 
 
 def _is_small(X: Any) -> bool:
-    """Whether it is on the host, and too small to repay a device."""
+    """Whether it is on the host, and so small that asking for the free memory would show."""
     if isinstance(X, list):
         return not X or len(X) * operator.length_hint(X[0], 1) <= SMALL
     return (isinstance(X, np.ndarray) or is_frame(X)) and math.prod(X.shape) <= SMALL

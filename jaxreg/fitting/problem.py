@@ -9,11 +9,10 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxreg.design.design import Design, KernelDesign, Rotation
 from jaxreg.design.kinds import hosts_of, open_source
-from jaxreg.design.layout import ROWS, Layout
+from jaxreg.design.layout import Layout
 from jaxreg.design.route import Route
 from jaxreg.fitting import inputs
 from jaxreg.fitting.budget import Budget, plan
@@ -64,8 +63,7 @@ class Problem:
     def design(self) -> Design:
         """Reads X for the first time, so the cheap checks come before it."""
         budget, setup = self.budget, self.setup
-        mesh = Mesh(self.devices, (ROWS,)) if self.devices else None
-        layout = Layout(self.hosts, mesh, budget.room, 1 if mesh else budget.threads)
+        layout = Layout.on(self.devices, self.hosts, budget.room, budget.threads, self.jit)
         source = open_source(self.X, layout, budget.compressed, budget.resident, budget.matrix_free)
         if self.kernel_rounding:
             return KernelDesign(source, setup.fit_intercept, self.kernel_rounding)
@@ -185,11 +183,6 @@ class Problem:
         return self.design.occupied if self.budget.matrix_free else self.design
 
     @property
-    def compiled(self) -> bool:
-        """Whether the solver's whole loop is a program, which needs all of X in one process."""
-        return self.jit and not self.hosts.link and (self.budget.held or self.by_kernel)
-
-    @property
     def closed_form(self) -> bool:
         return self.likelihood.quadratic and not self.budget.matrix_free
 
@@ -219,7 +212,7 @@ class Problem:
 
     def beside(self, lanes: float) -> int:
         """The numbers that a pass of so many lanes holds per row. The host takes few at a time."""
-        return int(lanes * self.columns) if self.design.layout.mesh else 0
+        return 0 if self.design.layout.on_host else int(lanes * self.columns)
 
     def only(self, targets: slice | Host) -> "Problem":
         """The same problem for some of its targets."""

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.design.kinds import Split, entries, is_array, is_streamed, working_devices
+from jaxreg.design.kinds import Split, entries, is_array, is_streamed
+from jaxreg.design.placement import devices_for, working_devices
 from jaxreg.fitting import inputs
 from jaxreg.fitting.conversion import converted
 from jaxreg.fitting.memory import Memory, available
@@ -43,8 +44,9 @@ def link_for(devices: Any) -> Link | None:
 
 def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
     """The same arguments, with an X that knows of the other processes' rows."""
-    devices = working_devices(arguments["X"], inputs.as_devices(arguments.get("devices")))
-    own = available(inputs.as_bytes(arguments.get("memory")), devices)
+    devices = devices_for(arguments["X"], inputs.as_devices(arguments.get("devices")))
+    devices = working_devices(devices, None, False)
+    own = available(inputs.as_bytes(arguments.get("memory")))
     X, names, encoding, own, _ = converted(arguments, own, link.collect)
     shares = list(map(Share._make, link.collect(_share(X, names, own, devices, arguments))))
     rows, stored, streamed, arrays, memory, threads, (first, *others) = zip(*shares, strict=True)

@@ -52,7 +52,7 @@ class Tiles:
         self.parts = self.layout.parts(index, size)
         size = int(problem.hosts.max(size))
         room = problem.room_for(METRIC_PER_ROW * max(width, rows if whole else size))
-        lanes = min(np.inf if self.layout.mesh else TILE_SIZE / size, room) / problem.columns
+        lanes = min(TILE_SIZE / size if self.layout.on_host else np.inf, room) / problem.columns
         self.lams = batches(count, lanes)
         self.targets = batches(targets, lanes // self.lams[0].stop)
         self.groups = [(lams, some) for some in self.targets for lams in self.lams]

@@ -27,6 +27,12 @@ class Hosts:
         """Every process's item."""
         return self.link.collect(jax.device_get(item)) if self.link else [item]
 
+    def first(self, tree: Any) -> Any:
+        """The first process's arrays, for a result that each might have rounded its own way."""
+        if not self.link:
+            return tree
+        return self.sum(jax.tree.map(lambda x: np.asarray(x) * (self.own.start == 0), tree))
+
     def sum(self, tree: Any) -> Any:
         """Turn sums over this process's rows into sums over all of them."""
         if not self.link:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -36,10 +38,24 @@ def numpy_rules() -> Iterator[None]:
         yield
 
 
+# JAX's default device outside `float64`, or None for its own choice.
+CALLERS_DEVICE: ContextVar[Any] = ContextVar("callers_device", default=None)
+
+
 @contextmanager
 def float64() -> Iterator[None]:
-    with jax.enable_x64(True), numpy_rules():
-        yield
+    """Meanwhile, a program runs on the CPU unless its arguments have been put elsewhere.
+
+    JAX would send NumPy's arrays to a card, and reserve most of it.
+    """
+    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    token = CALLERS_DEVICE.set(callers := jax.default_device.value)
+    try:
+        host = "cpu" if has_cpu else callers
+        with jax.enable_x64(True), numpy_rules(), jax.default_device(host):
+            yield
+    finally:
+        CALLERS_DEVICE.reset(token)
 
 
 def _jit(function: Any, static: Any, shapes: Any, options: Any) -> Any:
@@ -65,15 +81,20 @@ def compiled(function: Callable[..., Any], *static: Any, loop: bool = False) -> 
     return call
 
 
-def staged(function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-    """Like `compiled`, but arrays that are all on the host stay there, in NumPy."""
+@dataclass(frozen=True)
+class Staged:
+    function: Callable[..., Any]
+    static: tuple[Any, ...]
 
-    def call(*args: Any) -> Any:
+    def __call__(self, *args: Any) -> Any:
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args)):
-            return compiled(function, *static)(*args)
-        return function(*static, *args)
+            return compiled(self.function, *self.static)(*args)
+        return self.function(*self.static, *args)
 
-    return call
+
+def staged(function: Callable[..., Any], *static: Any) -> Staged:
+    """Like `compiled`, but arrays that are all on the host stay there, in NumPy."""
+    return Staged(function, static)
 
 
 def fetched(tree: Any) -> Any:

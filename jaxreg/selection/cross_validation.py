@@ -24,6 +24,7 @@ from jaxreg.runtime.shown import VIEWS
 from jaxreg.selection.choice import Choice, check_losses, choose
 from jaxreg.selection.metric import check_scores, read_metric
 from jaxreg.selection.search import Reason, search
+from jaxreg.selection.splits import count_of
 from jaxreg.selection.validation import Curves, Validation
 
 if TYPE_CHECKING:
@@ -111,7 +112,7 @@ def cross_validate(
     >>> bool(result.best.score(X, y) > 0.98)
     True
     """
-    problem = prepared(X, y, options, lams=lams)
+    problem = prepared(X, y, options, lams=lams, folds=1 + count_of(cv))
     per_target, refit = flag("per_target", per_target), flag("refit", refit)
     keep_predictions = flag("keep_predictions", keep_predictions)
     own = None if lams is None else np.atleast_1d(as_lams("lams", lams))

@@ -23,6 +23,18 @@ FORMS = (
 )
 
 
+def count_of(cv: Any) -> int:
+    """About how many folds are fitted, without reading them."""
+    count = getattr(cv, "n_splits", cv)
+    return (
+        0
+        if isinstance(cv, str)
+        else max(int(count), 0)
+        if isinstance(count, numbers.Integral)
+        else 5
+    )
+
+
 def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
     if isinstance(cv, Folds):
         return _usable(problem, cv)

@@ -18,6 +18,7 @@ from jaxreg.runtime.sizes import even, slices
 from jaxreg.selection.choice import check_losses, choose
 from jaxreg.selection.leave_one_out import MOST_FITS
 from jaxreg.selection.metric import check_scores, read_metric
+from jaxreg.selection.splits import count_of
 from jaxreg.uncertainty.results import PermutationTest
 from jaxreg.uncertainty.shuffles import Shuffles
 
@@ -58,8 +59,8 @@ def permutation_test(
     >>> jaxreg.permutation_test(X, y, permutations=99).p_value
     0.01
     """
-    problem = prepared(X, y, options, lams=lams)
     count, seed = 1 + whole_number("permutations", permutations, 1), whole_number("seed", seed, 0)
+    problem = prepared(X, y, options, lams=lams, folds=count_of(cv), repeats=count)
     check_result(32 * count * problem.targets, "The scores", "Use fewer permutations or targets.")
     own = None if lams is None else np.unique(as_lams("lams", lams))
     score, metric_name = read_metric(metric, problem, options)

@@ -55,8 +55,8 @@ def bootstrap(
     (True, True)
     """
     refuse_kernel("bootstrap", options.get("kernel"))
-    problem = prepared(X, y, options, lam=lam)
     draws, seed = whole_number("draws", draws, 2), whole_number("seed", seed, 0)
+    problem = prepared(X, y, options, lam=lam, folds=draws)
     units = as_units(groups, problem.weight, problem.hosts)
     numbers = draws * problem.targets * problem.columns * (problem.X.shape[1] + 1)
     check_result(problem.dtype.itemsize * numbers, "The draws", "Use fewer draws or targets.")

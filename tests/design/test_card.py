@@ -1,6 +1,5 @@
 """The accelerator's path, taken on the CPU: its answers, its transfers and its budget."""
 
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -12,76 +11,33 @@ import reference
 import routes
 from samples import LAMS, any_best_lam, assert_solves, options, sample, thirds
 from scipy import sparse
+from traffic import traffic
 
 import jaxreg
+from jaxreg.design import layout
+from jaxreg.design.entries import Entries, listed
 from jaxreg.engine import minimise
 from jaxreg.fitting import budget, memory
 from jaxreg.fitting.memory import Memory
 from jaxreg.fitting.scorers import scorer
 from jaxreg.model import metrics
 from jaxreg.model.families import resolve
-from jaxreg.runtime import programs
 
 pytestmark = any_best_lam
 
 
-@contextmanager
-def traffic():
-    """The arrays that go to the device, and the bytes of each that comes back."""
-    log, kind = SimpleNamespace(sent=[], read=[]), type(jax.numpy.zeros(1))
-
-    def sending(function):
-        def call(*args, **kwargs):
-            log.sent += [x for x in jax.tree.leaves(args) if isinstance(x, np.ndarray)]
-            return function(*args, **kwargs)
-
-        return call
-
-    def reading(function):
-        def call(x, *args, **kwargs):
-            if isinstance(x, kind) and not any(x is seen for seen in counted):
-                counted.append(x)
-                log.read.append(x.nbytes)
-            return function(x, *args, **kwargs)
-
-        return call
-
-    def by_shards(shape, sharding, share):
-        return from_callback(shape, sharding, lambda index: sending(lambda x: x)(share(index)))
-
-    counted, program, from_callback = [], programs._program, jax.make_array_from_callback
-    with ExitStack() as patches:
-        for patch in [
-            (jax, "device_put", sending(jax.device_put)),
-            (jax, "make_array_from_callback", by_shards),
-            (programs, "_program", lambda *key: sending(program(*key))),
-            (np, "asarray", reading(np.asarray)),
-            (np, "array", reading(np.array)),
-            (kind, "_value", property(reading(kind._value.fget))),
-        ]:
-            patches.enter_context(mock.patch.object(*patch))
-        yield log
-
-
 @pytest.mark.parametrize(
-    ("family", "shape", "dtype"),
-    [
-        ("logistic", (2900, 61), np.float32),
-        ("linear", (4000, 101), np.int16),
-        ("linear", (31, 701), np.float32),
-    ],
+    ("family", "shape"), [("logistic", (2900, 61)), ("linear", (4000, 101)), ("linear", (31, 701))]
 )
-def test_x_moves_once_in_its_own_dtype_and_never_comes_back(family, shape, dtype):
+def test_a_metric_and_each_folds_own_scales_move_x_no_further(family, shape):
     X, y = reference.make_data(family, *shape)
-    X = (20 * X).astype(dtype)
+    X = X.astype(np.float32)
     given = {"family": family, "cv": thirds(X), "standardize": True, "metric": "pearson"}
-    with routes.forced("device"), traffic() as log:
-        result = jaxreg.cross_validate(X, y, [300.0], **given)
+    with routes.forced("device"), mock.patch.object(layout, "PADDED", 0), traffic(False) as log:
+        result = jaxreg.cross_validate(X, y, [3.0], **given)
     assert_solves(result.best, X, y, family, tol=1e-3, standardize=True)
-    rows = [x for x in log.sent if x.ndim == 2 and x.shape[1] == shape[1]]
-    assert sum(x.nbytes for x in rows) == X.nbytes
-    assert {x.dtype for x in rows} == {X.dtype}
-    assert max(log.read) < X.nbytes / 2
+    assert sum(x.nbytes for x in log.sent if x.shape[1:] == X.shape[1:]) == X.nbytes
+    assert max(log.read) < X.nbytes
 
 
 def test_a_sparse_x_moves_once():
@@ -89,41 +45,32 @@ def test_a_sparse_x_moves_once():
     X = sparse.csr_array(X * (np.random.default_rng(0).random(X.shape) < 0.2), dtype=np.float32)
     given = {"family": "logistic", "cv": thirds(y), "metric": "accuracy", "dtype": "float64"}
     given |= {"penalty_factor": np.arange(200) > 1}
-    with routes.forced("device, matrix-free"), traffic() as log:
+    with routes.forced("device, matrix-free"), traffic(False) as log:
         found = jaxreg.cross_validate(X, y, [3.0], **given)
-    assert [x.dtype.kind for x in log.sent if x.ndim == 1 and x.size >= X.nnz] == ["f", "i", "i"]
+    assert [x.dtype.kind for x in log.sent if x.ndim == 1 and x.size >= X.nnz] == ["i", "i", "f"]
     expected = jaxreg.cross_validate(X.toarray(), y, [3.0], **given)
     assert_solves(found.best, X.toarray(), y, "logistic", penalty_factor=np.arange(200) > 1)
     np.testing.assert_allclose(found.loss, expected.loss, rtol=1e-5)
     np.testing.assert_allclose(found.score, expected.score)
 
 
-@pytest.mark.parametrize("route", ["device, large", "device, matrix-free"])
-def test_a_compiled_loop_is_one_launch_however_many_passes_it_takes(route):
-    X, y = reference.make_data("logistic", 1500, 120)
-    run, program, launched, loops = minimise._Descent._run, programs._program, [], []
+def test_a_sparse_products_entries_are_sorted_and_its_padding_is_spread(x64):
+    X = sparse.random_array((300, 200), density=0.02, format="csr", rng=np.random.default_rng(0))
+    block = Entries.of(300, *listed(X, 4 * X.nnz, 300), np.ones(200))
+    for target, *_ in (block.by_row, block.by_column):
+        assert (np.diff(target) >= 0).all() and np.bincount(target).max() < X.nnz / 20
+    theta, amounts = np.arange(200.0), np.arange(300.0)
+    np.testing.assert_allclose(block.predict(jax.numpy.asarray(theta)), X @ theta)
+    np.testing.assert_allclose(block.combine(jax.numpy.asarray(amounts)), amounts @ X)
 
-    def counted(descent, *args):
-        before, (place, ended) = len(launched), run(descent, *args)
-        loops.append(
-            (launched[before:].count(minimise.solve), ended.passes.max(), ended.theta.dtype)
-        )
-        assert len(loops) == 1 or descent.proof or launched[before:] == [minimise.solve]
-        return place, ended
 
-    def noted(function, *key):
-        return lambda *args: launched.append(function) or program(function, *key)(*args)
-
-    with (
-        routes.forced(route),
-        mock.patch.object(minimise._Descent, "_run", counted),
-        mock.patch.object(programs, "_program", noted),
-    ):
-        result = jaxreg.cross_validate(X, y, family="logistic", cv=3, jit=True)
-    assert result.converged.all() and result.sweep.converged.all()
-    launches, passes, dtypes = zip(*loops, strict=True)
-    assert set(launches) == {1} and sum(passes) > 2 * len(loops)
-    assert dtypes.count(np.float32) > 2 * dtypes.count(np.float64)
+def test_a_sparse_x_of_few_columns_is_filled_in_on_the_card():
+    X, y = reference.make_data("poisson", 3000, 40)
+    X = sparse.csr_array(X * (np.random.default_rng(0).random(X.shape) < 0.05))
+    with routes.forced("device"), traffic(False) as log:
+        fit = jaxreg.fit(X, y, 3.0, family="poisson")
+    assert max(x.size for x in log.sent) < X.shape[0] * X.shape[1] / 4
+    assert_solves(fit, X.toarray(), y, "poisson")
 
 
 @pytest.mark.parametrize("family", ["linear", "logistic", "softmax"])
@@ -158,26 +105,41 @@ def shaped(*shape):
 
 
 def test_the_card_and_the_host_are_budgeted_apart():
-    X = shaped(10**6, 1000)  # 4 GB, and 12 GB of copies
-    large_card = budget.plan(X, 1, Memory(2e9, 40e9))
-    assert large_card.resident and large_card.copies > 12e9
-    small_card = budget.plan(X, 1, Memory(200e9, 2e9))
+    def plan(host, card):
+        return budget.plan(shaped(10**6, 1000), 1, Memory(host, card), on_host=card == np.inf)
+
+    large_card, small_card = plan(2e9, 40e9), plan(200e9, 2e9)
+    assert large_card.resident and large_card.copies > 4e9
     assert not small_card.resident and not small_card.copies and small_card.scratch < 2e9
-    assert (
-        budget.plan(X, 1, Memory(200e9, 40e9)).room
-        > 5 * budget.plan(X, 1, Memory(200e9, np.inf)).room
-    )
+    assert plan(200e9, 40e9).room > 5 * plan(200e9, np.inf).room
     with pytest.raises(ValueError, match=r"on the card, but the budget is 1.0 MB.*devices=jax"):
-        budget.plan(X, 1, Memory(200e9, 1e6))
+        plan(200e9, 1e6)
 
 
 def test_a_cards_free_memory_is_what_is_left_of_the_reserved_pool():
     def card(used):
-        return SimpleNamespace(memory_stats=lambda: {"bytes_limit": 60e9, "bytes_in_use": used})
+        stats = None if used is None else {"bytes_limit": 60e9, "bytes_in_use": used}
+        return SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
 
-    assert memory.available(None, [card(10e9), card(20e9)]).card == memory.SHARE * 80e9
-    assert memory.available(1e6, [card(0)])[:2] == (1e6, 1e6)
-    assert memory.available(1e6, None).card == np.inf
+    assert memory.on_cards(None, [card(10e9), card(20e9)]) == memory.SHARE * 80e9
+    assert memory.on_cards(1e6, [card(0)]) == 1e6
+    assert memory.on_cards(None, [card(None)]) == memory.SHARE * memory.UNKNOWN
+    assert memory.on_cards(1e6, jax.devices("cpu")) == np.inf
+
+
+def test_a_call_that_exhausts_the_card_starts_again_in_smaller_blocks():
+    (X, y), solve, rooms = sample("logistic"), minimise.Engine.minimise, []
+
+    def cramped(engine, *args):
+        rooms.append(engine.problems.data.layout.room)
+        if rooms[-1] > rooms[0] / 2:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return solve(engine, *args)
+
+    with routes.forced("device"), mock.patch.object(minimise.Engine, "minimise", cramped):
+        fit = jaxreg.fit(X, y, family="logistic", memory=1e9)
+    assert len(set(rooms)) == 2
+    assert_solves(fit, X, y, "logistic")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from jaxreg.fitting.results import Fit, holds, plain
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.choice import check_losses, choose
 from jaxreg.selection.search import search as search_grid
+from jaxreg.selection.splits import count_of
 from jaxreg.selection.tuning.groups import Bands, read_groups
 from jaxreg.selection.tuning.linear import Refit
 from jaxreg.selection.tuning.pooling import UNCOUNTED, effective_rows
@@ -30,6 +31,8 @@ from jaxreg.selection.validation import Validation
 
 # With fewer held-out rows than this for each λ, the search fits their noise.
 ROWS_PER_GROUP = 10
+# Tuning takes about as long as so many searches for one λ.
+SEARCHES = 4
 
 
 @fitting_function
@@ -70,7 +73,7 @@ def tune_penalties(
             "X is a list of matrices. Join them with np.hstack, and give each one's columns in "
             "feature_groups, as in {'motion': slice(0, 100), 'meaning': slice(100, 400)}."
         )
-    problem = prepared(X, y, options)
+    problem = prepared(X, y, options, folds=1 + count_of(cv), searches=SEARCHES)
     labels, membership = read_groups(feature_groups, problem.remembered)
     validation = Validation(problem, cv, groups, seed)
     bands = Bands(problem, membership)

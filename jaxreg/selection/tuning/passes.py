@@ -118,7 +118,7 @@ class Fits:
         λ acts through θ, and through H⁻¹ in the rows' leverages: d(H⁻¹) = −H⁻¹·dH·H⁻¹.
         """
         problems, data, piece = self.problems, self.problems.data, hessian_piece(theta.size)
-        hessian = problems.sum(hessian_sums, self.lanes, theta, piece=piece)
+        hessian = problems.sum(hessian_sums, self.lanes, theta, piece=piece, beside=theta.size)
         root = joint_inverse(hessian, problems.factor).whitening[0]
         term, inverse = staged(_left_out_rows, problems.loss), root.T @ root
         parts = data.map(term, F64, problems.split(), theta, root, piece=piece)

@@ -192,7 +192,7 @@ class Together:
         """A few targets at a time. On a device, repeats round their number up."""
         layout = self.problem.design.layout
         for some in batches(len(y), len(rows.order) / (len(self.kernels.bands) + 3) + 1):
-            own = y[some][cycled(len(y[some]))] if layout.mesh else y[some]
+            own = y[some] if layout.on_host else y[some][cycled(len(y[some]))]
             yield some, layout.put(own.astype(dtype, copy=False))
 
     def _weighted(self, rows: _Rows, targets: Host) -> Host:
@@ -277,8 +277,7 @@ class Together:
         bands, hosts = self.kernels.bands, self.problem.hosts
         amounts = np.zeros((len(found.loss), hosts.rows))
         amounts[:, rows.order] = found.residuals * rows.root
-        some = cycled(len(amounts)) if self.problem.design.layout.mesh else slice(None)
-        theta = self.kernels.data.combine(amounts[some, hosts.own])[: len(amounts)]
+        (theta,) = self.problem.design.column_sums(amounts[:, hosts.own], data=self.kernels.data)
         theta = theta / bands.ridge(np.where(bands.apart, np.inf, stack.factor), point)
         theta[:, bands.apart] = found.direct
         return theta[:, None]

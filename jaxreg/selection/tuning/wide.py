@@ -5,18 +5,19 @@ and the loss's derivative in the log of column j's penalty is −(Aᵀα)ⱼ·(A
 any that would swamp the kernel, stay apart from it with coefficients of their own.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from jaxreg.design.dense import DenseBlock
+from jaxreg.design.factor import cholesky_solver
 from jaxreg.design.folds import Folds
-from jaxreg.design.frame import Frame
+from jaxreg.design.frame import Explicit
 from jaxreg.design.kernel import kernel_matrix
 from jaxreg.design.passes import Data
 from jaxreg.fitting.problem import Problem
-from jaxreg.runtime.arrays import F64, Host, as_slice
+from jaxreg.runtime.arrays import Host, Tensor, as_slice, assigned, matmul, namespace, on_host
 from jaxreg.runtime.sizes import batches, slices
 from jaxreg.selection.tuning.groups import Bands
 
@@ -68,14 +69,15 @@ class Kernels:
         """(groups,), from pairs α and γ (pairs, rows), and Σ θⱼ·vⱼ for the columns apart."""
         total, own = np.zeros(len(kernel.inverse)), self.problem.hosts.own
         for some in batches(len(left), self.problem.room_for(8 * len(total), 1 / 8)):
-            combined = self.data.combine(np.concatenate([left[some], right[some]])[:, own])
+            amounts = np.concatenate([left[some], right[some]])[:, own]
+            (combined,) = self.problem.design.column_sums(amounts, data=self.data)
             total += np.einsum("pj,pj->j", *np.split(combined, 2))
         total *= kernel.inverse
         total[self.bands.apart] = kernel.ridge * direct
         return -self.bands.total(total)
 
 
-class Root(Frame):
+class Root(Explicit):
     """The columns apart, then L with L·Lᵀ = K: the same model as tall data with a plain ridge."""
 
     def __init__(self, kernels: Kernels, kernel: Kernel) -> None:
@@ -92,9 +94,8 @@ class Root(Frame):
         self.shape, self.layout = self.matrix.shape, design.layout.in_memory()
         self.intercept, self.units = design.intercept, np.ones((2, self.shape[1]))
 
-    def load(self, rows: Host, dtype: np.dtype = F64) -> DenseBlock:
-        own = self.matrix[self.layout.hosts.own][as_slice(rows)]
-        return DenseBlock(self.layout.put(own.astype(dtype, copy=False), 0))
+    def take(self, index: Host) -> Host:
+        return self.matrix[self.layout.hosts.own][as_slice(index)]
 
     def export(self, theta: Host) -> Host:
         """θ apart, then what the rest adds to each row's η, which means the same at any λ."""
@@ -141,34 +142,45 @@ class KernelRidge:
             pairs = [problem.weight * self.folds.pair(k) for k in range(batch.start, batch.stop)]
             kernel = self.kernels.at(lams[0], batch.start, pairs[0][0])
             pairs = [problem.hosts.gather(pair, axis=1) for pair in pairs]
-            try:
-                found = [self._fold(kernel, train, test) for train, test in pairs]
-            except linalg.LinAlgError:
-                return np.full(1, np.nan), grad
+            layout, apart = problem.design.layout, self.kernels.apart
+            matrix = layout.put(kernel.matrix) if layout.factorises else kernel.matrix
+            fold = partial(
+                layout.offloaded(_fold), matrix, apart, kernel.ridge + self.kernels.floor
+            )
+            found = [fold(self.y, train, test) for train, test in pairs]
             losses, left, right, direct = map(np.stack, zip(*found, strict=True))
+            if np.isnan(losses).any():
+                return np.full(1, np.nan), grad
             loss, total = loss + losses.sum(), total + sum(test.sum() for _, test in pairs)
             grad += self.kernels.gradient(kernel, left, right, direct.sum(axis=0))
             problem.tick()
         return np.array([loss / total]), grad / total
 
-    def _fold(self, kernel: Kernel, train: Host, test: Host) -> tuple[Host, ...]:
-        """The summed loss, α, γ, and θⱼ·vⱼ for the columns apart."""
-        rows, apart = np.flatnonzero(train), self.kernels.apart
-        square = kernel.matrix[rows][:, rows]
-        square.flat[:: len(rows) + 1] += 1 / train[rows]
-        lower = linalg.cho_factor(square.T, lower=True, overwrite_a=True, check_finite=False)
-        through = linalg.cho_solve(lower, apart[rows], check_finite=False)
-        schur = apart[rows].T @ through + np.diag(kernel.ridge + self.kernels.floor)
 
-        def solve(wanted: Host, balance: Any) -> tuple[Host, Host]:
-            """α and β with (K + W⁻¹)·α + apart·β = wanted, and apartᵀ·α − R·β = balance."""
-            beta, amounts = np.linalg.solve(schur, wanted[rows] @ through - balance), 0 * train
-            rest = wanted[rows] - apart[rows] @ beta
-            amounts[rows] = linalg.cho_solve(lower, rest, check_finite=False)
-            return amounts, beta
+def _fold(
+    kernel: Tensor, apart: Tensor, ridge: Tensor, y: Tensor, train: Tensor, test: Tensor
+) -> tuple[Tensor, ...]:
+    """The summed loss, α, γ, and θⱼ·vⱼ for the columns apart, which have this `ridge`.
 
-        alpha, beta = solve(self.y, 0)
-        error = kernel.matrix @ alpha + apart @ beta - self.y
-        slope = 2 * test * error
-        absorbed, adjoint = solve(kernel.matrix @ slope, slope @ apart)
-        return test @ error**2, alpha, slope - absorbed, -beta * adjoint
+    The host takes the training rows alone. A device takes all, so that every fold has one shape.
+    """
+    xp, rows = namespace(kernel), np.flatnonzero(train) if on_host(kernel) else slice(None)
+    root, square = xp.sqrt(train[rows])[:, None], kernel[rows][:, rows]
+    square *= root
+    square *= root.T
+    diagonal = (np.arange(len(square)),) * 2
+    inverse = cholesky_solver(assigned(square, diagonal, square[diagonal] + 1))
+    through = root * inverse(root * apart[rows])
+    schur = cholesky_solver(matmul(apart[rows].T, through) + xp.diag(ridge)) if len(ridge) else abs
+
+    def solve(wanted: Tensor, balance: Any) -> tuple[Tensor, Tensor]:
+        """α and β with (K + W⁻¹)·α + apart·β = wanted, and apartᵀ·α − R·β = balance."""
+        beta = schur(matmul(wanted[rows], through) - balance)
+        rest = wanted[rows] - matmul(apart[rows], beta)
+        return assigned(0 * train, rows, root[:, 0] * inverse(root[:, 0] * rest)), beta
+
+    alpha, beta = solve(y, 0)
+    error = matmul(kernel, alpha) + matmul(apart, beta) - y
+    slope = 2 * test * error
+    absorbed, adjoint = solve(matmul(kernel, slope), matmul(slope, apart))
+    return matmul(test, error**2), alpha, slope - absorbed, -beta * adjoint
