@@ -53,13 +53,13 @@ def are_empty(data: Data, weight: Host, axes: Host) -> bool:
     return bool((squares <= EMPTY**2 + axes**2 @ design.widen(rounding**2)).all())
 
 
-def _gram(_: None, block: Any, weight: Tensor) -> Tensor:
+def gram_of(_: None, block: Any, weight: Tensor) -> Tensor:
     return block.gram(weight)
 
 
 def pencil(blocks: Any, factor: Tensor) -> tuple[Tensor, ...]:
     """The Gram matrix for the blocks' weights, a middling λ, and what `diagonalise` gives there."""
-    gram = blocks.sum(_gram, None, beside=len(factor))
+    gram = blocks.sum(gram_of, None, beside=len(factor))
     anchor = middle(gram, factor)
     return gram, anchor, *diagonalise(gram, factor, anchor)
 

@@ -7,16 +7,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.runtime.arrays import Host, Tensor, as_slice, matmul, on_host, turned
+from jaxreg.runtime.arrays import Host, Tensor, as_slice, matmul, namespace, on_host, turned
 from jaxreg.runtime.sizes import CACHED, batches, in_cache, slices
 
 
 class Scaling(NamedTuple):
     """Turns rows of X into rows of A = [1, (X − centre) · inverse]."""
 
-    centre: Host
-    inverse: Host
+    centre: Tensor
+    inverse: Tensor
     intercept: bool
+
+    @staticmethod
+    def of(mean: Tensor, size: Tensor, intercept: bool) -> "Scaling":
+        """For columns of this size about this mean. A constant has a size of 0, and becomes 0.
+
+        The scales are powers of two and the centres have few digits, so that most data is
+        transformed without rounding.
+        """
+        xp = namespace(mean, size)
+        power = xp.round(xp.log2(xp.where(size > 0, size, 1))).astype(int)
+        scale = xp.ldexp(xp.ones_like(size), power)
+        centre = xp.where(size > 0, xp.round(mean / scale * 1024) * (scale / 1024), mean)
+        return Scaling(centre, 1 / scale, intercept)
 
     @property
     def multipliers(self) -> Host:

@@ -39,8 +39,7 @@ class Design(Frame):
     """X, read by blocks and never changed.
 
     Centring keeps a large mean from cancelling digits, and scaling keeps float32 in range. Neither
-    changes the model: the penalty is rescaled to match. The scales are powers of two and the
-    centres have few digits, so that most data is transformed without rounding.
+    changes the model: the penalty is rescaled to match.
     """
 
     kept: Host | None = None  # which columns of a wider design these are
@@ -65,9 +64,8 @@ class Design(Frame):
         self.blank = spread == 0  # These columns of A are zero.
         centred = source.centred(mean, spread) & intercept
         size = np.where(centred, spread, np.hypot(np.sqrt(self.variance), mean))
-        self.scale = np.exp2(np.round(np.log2(np.where(self.blank, 1, size))))
-        grid = self.scale / 1024
-        self.centre = np.where(self.blank, mean, np.round(mean / grid) * grid) * centred
+        self.centre, inverse, _ = Scaling.of(mean * centred, size * ~self.blank, intercept)
+        self.scale = 1 / inverse
         self.scaling = Scaling(self.centre, ~self.blank / self.scale, intercept)
         self.rotation, self.origin = rotation, self.centre  # the centre, in the caller's columns
         if rotation:

@@ -1,6 +1,7 @@
 """The axes of wide data, from the rows × rows kernel A·F⁻¹·Aᵀ of its penalised columns."""
 
 from functools import cached_property, reduce
+from typing import Any
 
 import jax
 import numpy as np

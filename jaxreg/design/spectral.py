@@ -27,6 +27,7 @@ from jaxreg.runtime.arrays import (
     namespace,
     on_host,
 )
+from jaxreg.runtime.programs import for_each_matrix
 from jaxreg.runtime.sizes import at_a_time, batches
 
 # A Gram matrix or kernel is rounded in its sums, and again in its factorisation.
@@ -193,7 +194,9 @@ def diagonalise(gram: Tensor, factor: Tensor, anchor: Any) -> tuple[Tensor, ...]
     inverse = Inverse.of(gram, anchor * factor)
     xp, root = namespace(gram), inverse.whitening
     square = outer(root * xp.sqrt(factor))
-    penalty, vectors = xp.linalg.eigh(xp.where(xp.isfinite(square).all(), square, 0))
+    penalty, vectors = for_each_matrix(
+        xp.linalg.eigh, xp.where(xp.isfinite(square).all(), square, 0)
+    )
     penalty = xp.maximum(penalty, 0)
     return matmul(root.T, vectors), xp.maximum(1 - anchor * penalty, 0), penalty, 1 / inverse.scale
 

@@ -18,7 +18,7 @@ from jaxreg.engine.lanes import Objective, Sums
 from jaxreg.engine.preconditioner import Curvature, Preconditioner, Recipe
 from jaxreg.engine.step import STALL, Descent, Point, advance, begin, rounding
 from jaxreg.model.penalty import penalty_grad
-from jaxreg.runtime.arrays import Tensor, chosen, dot, each, namespace
+from jaxreg.runtime.arrays import Tensor, chosen, dot, each, namespace, on_host
 from jaxreg.runtime.programs import repeat
 
 HISTORY = 3  # the steps that L-BFGS remembers
@@ -133,13 +133,18 @@ class Solver(NamedTuple):
     method: Method
     objective: Objective
     target: Target
-    preconditioner: Preconditioner | None
+    preconditioner: Preconditioner | Recipe | None  # A recipe makes a new one for each step.
+    pause: int  # after so many of Newton's steps
 
     def inverse(self, theta: Tensor, sums: Sums, wanted: Tensor) -> Callable[[Tensor], Tensor]:
         """This method's stand-in for H⁻¹ at θ, for the lanes that are `wanted`."""
         objective, preconditioner = self.objective, self.preconditioner
         if preconditioner is None:
             return partial(joint_step, joint_inverse(sums.hessian, objective.ridge[:, 0]))
+        if isinstance(recipe := preconditioner, Recipe):
+            curvature = recipe.measure(objective.loss, recipe.last(theta))
+            preconditioner = recipe.factorise(curvature, theta.dtype)
+        assert isinstance(preconditioner, Preconditioner)
         if self.method == Method.LBFGS:
             return preconditioner.solve
         product = partial(objective.hessian_times, theta)
@@ -184,6 +189,16 @@ class Solver(NamedTuple):
         )
         return self._judged(state, self.objective.norms(theta), going, going)
 
+    def unseen(self, theta: Tensor) -> State:
+        """Before any pass. Newton's first step is then like any other, and is compiled once."""
+        xp, still = namespace(theta), namespace(theta).zeros_like(theta)
+        zeros, none = xp.zeros(len(theta)), xp.zeros(len(theta), int)
+        descent = begin(Point(theta, zeros + np.inf, still, still), 0)
+        guide = self.target.loss and Guide(still, zeros, zeros, zeros)
+        outcome = xp.where(self.target.passes > 0, Outcome.GOING, none + Outcome.IDLE)
+        never, far = zeros - np.inf, zeros + np.inf
+        return State(descent, zeros, zeros, guide, zeros, never, far, none, none, outcome)
+
     def step(self, state: State) -> State:
         """One pass, at each lane's trial point."""
         target, theta, going = self.target, state.descent.trial, state.outcome == Outcome.GOING
@@ -194,6 +209,10 @@ class Solver(NamedTuple):
         # Each η is rounded too, which moves its loss by its slope. That rules in a close fit.
         negative = target.negative + sums.slopes**0.5 * sizes[:, -1]
         slack = xp.where(going, rounding(sums.value, negative, theta.dtype), np.nan)
+        if not on_host(theta):
+            wild = going & (state.passes == 0) & ~_is_tame(sums.value, target)
+            state = state._replace(outcome=xp.where(wild, Outcome.WILD, state.outcome))
+            going &= ~wild
         rise = sums.value - state.descent.best.value
         accept = (descent := advance(state.descent, trial, slack)).accepted
         if guide is not None:
@@ -251,7 +270,7 @@ class Solver(NamedTuple):
         stalled |= xp.isnan(distance) | (descent.length < 1e-30)
         slow = state.passes >= target.passes
         if self.method != Method.LBFGS:
-            slow |= accept & (state.passes >= NEWTON_PASSES)
+            slow |= accept & (state.passes >= self.pause)
         outcome = xp.where(slow, Outcome.SLOW, Outcome.GOING)
         outcome = xp.where(done, Outcome.DONE, xp.where(stalled, Outcome.STALLED, outcome))
         stale &= accept & (done | (state.passes >= LEAST_PASSES))
@@ -262,6 +281,31 @@ class Solver(NamedTuple):
         return state._replace(distance=distance, idle=idle, outcome=outcome)
 
 
+def _is_tame(first: Tensor, target: Target) -> Tensor:
+    return (first <= target.ceiling) & namespace(first).isfinite(first)
+
+
+def _started(
+    solver: Solver,
+    recipe: Recipe | None,
+    curvature: Curvature | None,
+    guess: Tensor,
+    anchor: Anchor | None,
+) -> tuple[Solver, State]:
+    """With one preconditioner for all its steps, and after the first pass."""
+    (method, objective, target, *_), xp = solver, namespace(guess)
+    wanted, guided = target.passes > 0, target.loss is not None
+    sums = objective.evaluate(guess, wanted, held_out_grad=guided, hessian=method == Method.EXACT)
+    outcome = xp.where(_is_tame(sums.value, target), Outcome.GOING, Outcome.WILD)
+    outcome, stale_at = xp.where(wanted, outcome, Outcome.IDLE), xp.full(len(guess), -np.inf)
+    if recipe is not None:
+        curvature = curvature or recipe.measure(objective.loss, recipe.last(guess))
+        solver = solver._replace(preconditioner=recipe.factorise(curvature, guess.dtype))
+        if not objective.loss.likelihood.quadratic:
+            stale_at = sums.value - (curvature.level.sum(axis=1)[:, None] * recipe.total).ravel()
+    return solver, solver.init(guess, sums, outcome, stale_at, anchor)
+
+
 def solve(
     method: Method,
     objective: Objective,
@@ -270,26 +314,18 @@ def solve(
     target: Target,
     guess: Tensor,
     anchor: Anchor | None,
+    pause: int = NEWTON_PASSES,
 ) -> Ended:
     """Step every lane from its guess until it has an outcome.
 
-    The `curvature` is measured at the guesses, unless it is given. The exact method needs no
-    `recipe`.
+    The `curvature` is measured at the guesses, unless it is given. A program of Newton's steps
+    measures it at each. The exact method needs no `recipe`.
     """
-    xp, wanted, preconditioner = namespace(guess), target.passes > 0, None
-    guided, exact = target.loss is not None, method == Method.EXACT
-    sums = objective.evaluate(guess, wanted, held_out_grad=guided, hessian=exact)
-    tame = (sums.value <= target.ceiling) & xp.isfinite(sums.value)
-    outcome = xp.where(wanted, xp.where(tame, Outcome.GOING, Outcome.WILD), Outcome.IDLE)
-    stale_at = xp.full(len(guess), -np.inf)
-    if recipe is not None:
-        curvature = curvature or recipe.measure(objective.loss, recipe.last(guess))
-        preconditioner = recipe.factorise(curvature, guess.dtype)
-        if not objective.loss.likelihood.quadratic:
-            stale_at = sums.value - (curvature.level.sum(axis=1)[:, None] * recipe.total).ravel()
-
-    solver = Solver(method, objective, target, preconditioner)
-    state = solver.init(guess, sums, outcome, stale_at, anchor)
+    solver = Solver(method, objective, target, recipe, pause)
+    if method == Method.LBFGS or on_host(guess):
+        solver, state = _started(solver, recipe, curvature, guess, anchor)
+    else:
+        state = solver.unseen(guess)
     state = repeat(lambda state: (state.outcome == Outcome.GOING).any(), solver.step, state)
     (theta, value, grad, _), step = state.descent[:2]
     change = 0 * value if state.guide is None else -dot(state.guide.grad, step)

@@ -11,7 +11,7 @@ from jaxreg.design.passes import Data
 from jaxreg.engine.hessians import own_curvature
 from jaxreg.engine.lanes import Lanes, Loss, Rows
 from jaxreg.model.families import Weights
-from jaxreg.runtime.arrays import F64, Host, class_totals, weighted_sum
+from jaxreg.runtime.arrays import F64, Host, Tensor, class_totals, namespace, weighted_sum
 from jaxreg.runtime.programs import staged
 from jaxreg.runtime.sizes import cycled, slices
 from jaxreg.runtime.threads import side_by_side
@@ -33,6 +33,14 @@ class Null(NamedTuple):
     negative: Host  # the size of its negative terms, which cancel
     curvature: Host  # summed over the rows, for a typical class
     slopes: Host
+
+
+def intercept_sums(loss: Loss, eta: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    """(4, problems): the last fields of `Null`, at this η."""
+    xp, (slope, losses, curvature) = namespace(eta), loss.with_curvature(eta, y)
+    curvature = own_curvature(curvature).mean(axis=1)
+    terms = losses, xp.maximum(-losses, 0), curvature, (slope**2).sum(axis=1)
+    return xp.array([weighted_sum(term, weight) for term in terms])
 
 
 def _by_class(y: Host, weight: Host, classes: int) -> tuple[Host, Host]:
@@ -161,10 +169,7 @@ class Problems:
         def sums(intercept: Host, part: slice) -> Host:
             w, eta = weight[:, part], intercept[..., None]
             eta = eta + (np.zeros(w.shape[1]) if offset is None else offset[..., part])
-            slope, loss, curvature = self.loss.with_curvature(eta, y[:, part])
-            curvature = own_curvature(curvature).mean(axis=1)
-            terms = loss, np.maximum(-loss, 0), curvature, (slope**2).sum(axis=1)
-            return weighted_sum(np.array(terms), w)
+            return intercept_sums(self.loss, eta, y[:, part], w)
 
         parts, threads = slices(weight.shape[1], self.loss.tile.rows(count)), self.data.threads
         found = np.array([sum(side_by_side(partial(sums, g), parts, threads)) for g in guesses])

@@ -16,8 +16,9 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxreg.design.dense import DenseBlock
+from jaxreg.design.traced import Columns, Compression, Scaled
 from jaxreg.engine.lanes import Rows, predictors
-from jaxreg.engine.traced import Columns, Hessian, Minimum, Newton
+from jaxreg.engine.traced import Minimum, Traced
 from jaxreg.functional.arguments import (
     as_arrays,
     check_offset,
@@ -28,10 +29,9 @@ from jaxreg.functional.arguments import (
     refuse_labels,
     refuse_negative,
 )
-from jaxreg.functional.coordinates import Compression, Scaling, Turn
+from jaxreg.functional.penalty_axes import PenaltyAxes
 from jaxreg.model.families import AnyFamily, Likelihood, resolve
-from jaxreg.model.objective import Arrays
-from jaxreg.model.penalty import penalty_grad
+from jaxreg.model.objective import Arrays, cost
 from jaxreg.runtime.arrays import centred, matmul
 from jaxreg.runtime.programs import numpy_rules
 
@@ -54,7 +54,7 @@ class Status(NamedTuple):
         return bool(self.converged.all())
 
 
-class _Cost(NamedTuple):
+class _Given(NamedTuple):
     """All that the gradient depends on but θ."""
 
     matrix: Array
@@ -194,21 +194,20 @@ def _solve(
     tol: Array,
 ) -> Array | tuple[Array, Status]:
     (m, n), targets = data.X.shape, data.y.shape[1:]
-    turn = Turn.of(data.factor) if data.factor.ndim == 2 else None
+    turn = PenaltyAxes.of(data.factor) if data.factor.ndim == 2 else None
     if turn:
         matrix, data = (
             turn.turned(data.factor),
             data._replace(X=matmul(data.X, turn.vectors), factor=turn.values),
         )
-    scaling = Scaling.of(*stop_gradient((data.X, data.weight)))
+    scaled = Scaled.of(*stop_gradient((data.X, data.weight)))
+    inverse = scaled.scaling.inverse
     rows, shift = _rows(likelihood, data)
-    axes = scaling.axes(data.X, data.factor)
-    cost = _Cost(axes.matrix, axes.factor, rows, jnp.broadcast_to(lam, len(rows.y)))
+    axes = scaled.columns(data.X, data.factor)
+    given = _Given(axes.matrix, axes.factor, rows, jnp.broadcast_to(lam, len(rows.y)))
 
     if turn:
-        cost = cost._replace(
-            factor=jnp.pad(matrix / scaling.scale / scaling.scale[:, None], (1, 0))
-        )
+        given = given._replace(factor=jnp.pad(matrix * inverse * inverse[:, None], (1, 0)))
     axes, compression = stop_gradient(axes), None
     # A unique minimum has no more free columns than rows, the intercept among them.
     keep = m if may_be_free else 1
@@ -216,17 +215,21 @@ def _solve(
         compression, axes = Compression.of(axes, keep)
     # Error estimates are first-order, and cannot be trusted with a looser tolerance.
     tol = jnp.minimum(stop_gradient(tol), 1e-3)
-    theta, error, steps = _minimum(likelihood, classes, cost, _Fixed(axes, compression, tol))
+    theta, error, steps = _minimum(likelihood, classes, given, _Fixed(axes, compression, tol))
 
     valid = (data.weight >= 0).all() & (data.factor >= 0).all()
     valid &= (is_label(likelihood, classes, rows.y) | (rows.weight == 0)).all(axis=1)
-    valid &= cost.lams > 0 if n >= m else cost.lams >= 0
+    valid &= given.lams > 0 if n >= m else given.lams >= 0
     if turn:
-        pulls = data.weight.sum() * scaling.scale**2 * (likelihood.max_curvature or 1)
-        error += turn.error(cost.lams, pulls)
+        pulls = (
+            data.weight.sum()
+            * jnp.where(scaled.spread > 0, scaled.spread, 1) ** 2
+            * (likelihood.max_curvature or 1)
+        )
+        error += turn.error(given.lams, pulls)
     error = stop_gradient(jnp.where(valid, error, jnp.nan))
     converged = error <= tol
-    theta = scaling.in_user_units(theta).at[..., 0].add(shift)
+    theta = scaled.in_user_units(theta).at[..., 0].add(shift)
     if turn:
         theta = theta.at[..., 1:].set(matmul(theta[..., 1:], turn.vectors.T))
     if not return_status:
@@ -249,29 +252,30 @@ def _rows(likelihood: Likelihood, data: Arrays) -> tuple[Rows, Any]:
     return Rows(y - stop_gradient(mean), weight, weight, None), stop_gradient(mean)
 
 
-def _newton(likelihood: Likelihood, classes: int, cost: _Cost, fixed: _Fixed) -> Newton:
-    rows, lams, fixed = stop_gradient((cost.rows, cost.lams, fixed))
-    return Newton(likelihood, classes, fixed.axes, rows, lams, fixed.tol)
+def _traced(likelihood: Likelihood, classes: int, given: _Given, fixed: _Fixed) -> Traced:
+    return Traced(likelihood, classes, *stop_gradient((fixed.axes, given.rows, given.lams)))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _minimum(likelihood: Likelihood, classes: int, cost: _Cost, fixed: _Fixed) -> Minimum:
-    found = _newton(likelihood, classes, cost, fixed).minimise()
+def _minimum(likelihood: Likelihood, classes: int, given: _Given, fixed: _Fixed) -> Minimum:
+    found = _traced(likelihood, classes, given, fixed).minimise(fixed.tol)
     if fixed.compression is None:
         return found
     return found._replace(theta=fixed.compression.lift(found.theta))
 
 
-def _gradient(likelihood: Likelihood, theta: Array, cost: _Cost) -> Array:
+def _gradient(likelihood: Likelihood, theta: Array, given: _Given) -> Array:
     """m·∇J. For softmax, a term that pins the classes' sum at 0 makes its Jacobian invertible."""
-    block, (y, weight, *_) = DenseBlock(cost.matrix), cost.rows
-    eta = predictors(block, cost.rows, centred(theta)).swapaxes(0, 1)
+    block, (y, weight, *_), inner = DenseBlock(given.matrix), given.rows, centred(theta)
+    eta = predictors(block, given.rows, stop_gradient(inner))
     # A row without weight stays in, unless it overflows: θ has a derivative in its weight too.
-    tame = jnp.abs(stop_gradient(likelihood.loss(eta, y))) < float(jnp.finfo(eta.dtype).max) ** 0.5
-    counts = tame | (weight > 0)
-    slope = weight * jax.grad(lambda eta: likelihood.masked_loss(eta, y, counts).sum())(eta)
-    grad = block.combine(slope.swapaxes(0, 1)) + penalty_grad(
-        cost.lams.reshape(-1, 1, *[1] * cost.factor.ndim) * cost.factor, theta
+    losses = stop_gradient(likelihood.loss(eta.swapaxes(0, 1), y))
+    counts = (jnp.abs(losses) < float(jnp.finfo(eta.dtype).max) ** 0.5) | (weight > 0)
+    offset = jnp.zeros_like(eta) + (0 if given.rows.offset is None else given.rows.offset)
+    ridge = given.lams.reshape(-1, 1, *[1] * given.factor.ndim) * given.factor
+    lane = jax.grad(partial(cost, likelihood, block.predict), has_aux=True)
+    grad, _ = jax.vmap(lane, (0, 0, 0, None, 0, None, 0))(
+        inner, offset, y, weight[0], ridge, None, counts
     )
     return centred(grad) + (theta - centred(theta))
 
@@ -281,26 +285,26 @@ def _gradient(likelihood: Likelihood, theta: Array, cost: _Cost) -> Array:
 def _minimum_jvp(
     likelihood: Likelihood, classes: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[Minimum, Minimum]:
-    cost, fixed = primals
+    given, fixed = primals
     # Through the rule again, which makes it right at every order.
-    found = _minimum(likelihood, classes, cost, fixed)
-    theta, newton = found.theta, _newton(likelihood, classes, cost, fixed)
-    compression, at = stop_gradient((fixed.compression, theta))
-    hessian = Hessian(newton, at if compression is None else compression.coordinates(at))
+    found = _minimum(likelihood, classes, given, fixed)
+    theta, traced = found.theta, _traced(likelihood, classes, given, fixed)
+    compression, at, lams, tol = stop_gradient((fixed.compression, theta, given.lams, fixed.tol))
+    in_axes = traced.inverse_at(at if compression is None else compression.coordinates(at))[1]
 
     def times(vector: Array) -> Array:
-        return jax.jvp(lambda theta: _gradient(likelihood, theta, cost), (theta,), (vector,))[1]
+        return jax.jvp(lambda theta: _gradient(likelihood, theta, given), (theta,), (vector,))[1]
 
     def inverse(_: Any, rhs: Array) -> Array:
         inner = centred(rhs)
-        step, solved = hessian.solve(
-            inner if compression is None else compression.lower(inner), newton.tol / 100
+        step, solved = in_axes(
+            inner if compression is None else compression.lower(inner), tol / 100
         )
         if compression is not None:
-            outside = compression.outside(inner) / newton.lams[..., None, None]
+            outside = compression.outside(inner) / lams[..., None, None]
             step = compression.lift(step) + outside
         return jnp.where(solved[..., None, None], step + (rhs - inner), jnp.nan)
 
-    push = jax.jvp(partial(_gradient, likelihood, theta), (cost,), (tangents[0],))[1]
+    push = jax.jvp(partial(_gradient, likelihood, theta), (given,), (tangents[0],))[1]
     change = jax.lax.custom_linear_solve(times, -push, inverse, symmetric=True)
     return found, Minimum(change, jnp.zeros_like(found.error), jnp.zeros_like(found.steps))

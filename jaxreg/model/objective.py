@@ -22,13 +22,15 @@ def cost(
     weight: Array,
     ridge: Array,
     basis: Array | None = None,
+    counts: Array | None = None,
 ) -> tuple[Array, Array]:
     """m·J of one lane, and each row's loss.
 
     θ is (classes, width), and `predict` multiplies it by the rows. `ridge` is λ times each column's
-    penalty factor, with the mask that spares θ₀: its entry is 0.
+    penalty factor, with the mask that spares θ₀: its entry is 0. Only the rows that `counts` marks
+    have derivatives, and by default those are the ones with weight.
     """
-    counts = weight > 0
+    counts = weight > 0 if counts is None else counts
     losses = likelihood.masked_loss(predict(theta) + offset, y, counts)
     fit = (weight * jnp.where(counts, losses, 0)).sum()
     return fit + penalty(ridge[None], theta[None], basis)[0], losses

@@ -102,17 +102,19 @@ def fetched(tree: Any) -> Any:
     return unflattened(np.asarray(staged(flattened)(tree)), tree)
 
 
-def for_each_matrix(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
-    """A factorisation of (..., size, size), which a CPU's program takes one matrix at a time.
+def for_each_matrix(function: Callable[[Tensor], Any], matrices: Tensor) -> Any:
+    """A factorisation of (..., rows, columns), which a CPU's program takes one matrix at a time.
 
     There jaxlib hands a batch to XLA's threads, and waits on one of them. With as many such calls
-    as threads, from several devices or from one program, none is left to do the work.
+    as threads, from several devices or from one program, none is left to do the work. A caller's
+    `vmap` makes a batch too, so the loop is its rule as well. That rule has no reverse mode.
     """
-    if on_host(matrices) or matrices.ndim == 2 or not matrices.size:
+    if on_host(matrices) or not matrices.size:
         return function(matrices)
-    flat = matrices.reshape(-1, *matrices.shape[-2:])
-    found = jax.lax.platform_dependent(flat, cpu=partial(jax.lax.map, function), default=function)
-    return found.reshape(matrices.shape)
+    in_turn = jax.custom_batching.sequential_vmap(lambda matrix: function(matrix))
+    for _ in matrices.shape[2:]:
+        in_turn = jax.vmap(in_turn)
+    return jax.lax.platform_dependent(matrices, cpu=in_turn, default=lambda x: function(x))
 
 
 def repeat(going: Callable[[Any], Tensor], step: Callable[[Any], Any], state: Any) -> Any:

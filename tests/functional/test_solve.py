@@ -83,6 +83,44 @@ def test_wide_data_is_exact_at_a_tiny_lambda_and_refused_at_zero(x64):
     assert np.isnan(jaxreg.solve(X, y, 0)).all()
 
 
+@pytest.mark.parametrize("family", ["linear", "logistic"])
+def test_wide_data_keeps_its_digits_in_float32_at_a_tiny_lambda(family):
+    X, y = reference.make_data(family, 30, 400)
+    X = (X + 30 * np.outer(X[:, 0], X[0])).astype(np.float32)
+    theta = jaxreg.solve(X, y, 3e-4, family=family)
+    assert theta.dtype == np.float32
+    X = X.astype(np.float64)
+    assert_close(theta, expected(X, y, 3e-4, family), 1e-3, X)
+
+
+@pytest.mark.parametrize(("family", "classes"), [("linear", None), ("softmax", 40)])
+def test_a_callers_vmap_makes_no_batch_for_lapack_whose_threads_could_all_wait(family, classes):
+    def loss(scale, episodes):
+        def one(X):
+            y = np.arange(50) % (classes or 5)
+            return jaxreg.solve(X * scale, y, 0.1, family=family, n_classes=classes)
+
+        return (jax.vmap(one)(episodes) ** 2).sum()
+
+    text = jax.jit(jax.grad(loss)).lower(np.ones(90), np.ones((7, 50, 90))).as_text()
+    calls = [line for line in text.splitlines() if "@lapack_" in line]
+    assert calls and not any("tensor<7x" in line for line in calls)
+
+
+def test_columns_in_tiny_units_keep_their_digits_where_the_classes_nearly_separate():
+    X, y = reference.make_data("softmax", 60, 300, classes=8)
+    X = (X * np.geomspace(1e-3, 1e3, 300)).astype(np.float32)
+    for lam in (2e-5, 1e-4, 1e-3):
+        theta = jaxreg.solve(X, y, lam, family="softmax")
+        fit = jaxreg.fit(X.astype(np.float64), y, lam, family="softmax")
+        assert fit.converged and reference.relative_error(np.asarray(theta)[1:], fit.coef) < 1e-4
+
+
+def test_a_slope_of_zero_converges_although_it_has_no_digits():
+    theta = jaxreg.solve([[0.1], [0.2], [0.3]], [0.7, 0.1, 0.7], 0.01)
+    np.testing.assert_allclose(theta, [0.5, 0], atol=1e-5)
+
+
 def test_what_has_no_unique_minimum_is_nan_and_so_is_its_derivative():
     def slope(lam, **options):
         return jaxreg.solve(B[0], np.arange(8) > 3, lam, family="logistic", **options)

@@ -1,78 +1,87 @@
-"""Coordinates in which a traced X is safe to solve: centred, scaled and, if wide, compressed.
+"""The design of a traced X: centred and scaled as any other and, if wide, compressed.
 
 Any fixed invertible change of coordinates leaves the minimiser and all its derivatives as they
 are. So these are found from constants, and nothing here is differentiated.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.engine.traced import Columns
-from jaxreg.model.penalty import resolution
+from jaxreg.design.axes import Turn, gram_of
+from jaxreg.design.dense import Scaling, scaled_rows
+from jaxreg.design.scan import Placed, Scan
+from jaxreg.design.spectral import diagonalise, middle
 from jaxreg.runtime.arrays import matmul
+from jaxreg.runtime.programs import for_each_matrix
+from jaxreg.runtime.sizes import PRODUCT_ROWS
 
 
 def _in_range(spread: Array) -> Array:
     """A scale whose square, and that square's inverse, can still be multiplied by a λ."""
     least = float(jnp.finfo(spread.dtype).tiny) ** (1 / 3)
-    return jnp.where(spread > 0, jnp.clip(spread, least, 1 / least), 1)
+    return jnp.where(spread > 0, jnp.clip(spread, least, 1 / least), 0)
 
 
-class Turn(NamedTuple):
-    """The eigenvectors of a penalty matrix, along which it is diagonal."""
+class Columns(NamedTuple):
+    """The columns that the solver sees. The first is the intercept's."""
 
-    vectors: Array
-    values: Array  # negative only if the matrix is indefinite beyond rounding
+    matrix: Array  # (rows, width)
+    factor: Array  # (width,): the penalty on each
+    units: Array  # (norms, width): the weights of the norms in which `tol` is measured
+    rounding: Array  # (width,): each column's rounding error, in multiples of the machine's
 
-    @staticmethod
-    def of(matrix: Array) -> "Turn":
-        values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix))
-        return Turn(
-            vectors, jnp.where(jnp.abs(values) > resolution(values, values.dtype), values, 0)
+    def scan(self, rows: Any, beside: int) -> Scan:
+        """Its blocks are small, since a caller's `vmap` multiplies their temporaries."""
+        count, width = self.matrix.shape
+        room = min(count, 2 * PRODUCT_ROWS) * (width + beside)
+        return Scan(Placed(self.matrix), None, rows, self.matrix.dtype, None, room)
+
+    def principal(self, weight: Array) -> tuple["Columns", Turn]:
+        """In their principal axes, as near as a preconditioner needs them."""
+        gram = self.scan(weight / weight.sum(), 0).sum(gram_of, None, beside=len(self.factor))
+        # A ridge that covers the sums' rounding keeps the matrix positive definite.
+        gram += jnp.diag(32 * jnp.finfo(gram.dtype).eps * jnp.abs(gram).sum(axis=0))
+        ridge = (anchor := middle(gram, self.factor)) * self.factor
+        basis = diagonalise(gram, self.factor, anchor)[0]
+        turned = self._replace(
+            matrix=matmul(self.matrix, basis), factor=matmul(self.factor, basis**2)
         )
-
-    def turned(self, matrix: Array) -> Array:
-        """Diagonal in value, with the derivatives of the whole."""
-        change = matrix - jax.lax.stop_gradient(matrix)
-        return jnp.diag(self.values) + matmul(self.vectors.T, matmul(change, self.vectors))
-
-    def error(self, lams: Array, pulls: Array) -> Array:
-        """(targets,): about what the eigenvalues' rounding does, against the data's curvature."""
-        ridge, eps = lams[:, None] * jnp.abs(self.values), jnp.finfo(lams.dtype).eps
-        return eps * ridge.max(axis=1) / (pulls + ridge).min(axis=1)
+        return turned, Turn(basis, matmul(gram, basis) + ridge[:, None] * basis)
 
 
-class Scaling(NamedTuple):
-    """A = [1, (X − centre) / scale], as in `Design`."""
+class Scaled(NamedTuple):
+    """The `Scaling` of a traced X."""
 
-    centre: Array
-    scale: Array
-    blank: Array  # the columns that are constant wherever a row has weight
+    scaling: Scaling
+    spread: Array
 
     @staticmethod
-    def of(X: Array, weight: Array) -> "Scaling":
+    def of(X: Array, weight: Array) -> "Scaled":
         share = weight / weight.sum()
         # Starting from one row's values makes a constant column exactly zero.
         first = X[weight.argmax()]
-        centre = first + matmul(share, X - first)
-        spread = jnp.sqrt(matmul(share, jnp.where(weight[:, None] > 0, X - centre, 0) ** 2))
-        return Scaling(centre, _in_range(spread), spread == 0)
+        mean = first + matmul(share, X - first)
+        spread = _in_range(matmul(share, jnp.where(weight[:, None] > 0, X - mean, 0) ** 2) ** 0.5)
+        # A rounder centre would leave wide data an axis that float32 cannot tell from the ones.
+        return Scaled(Scaling.of(mean, spread, True)._replace(centre=mean), spread)
 
-    def axes(self, X: Array, factor: Array) -> Columns:
-        matrix = jnp.pad((X - self.centre) / self.scale, ((0, 0), (1, 0)), constant_values=1)
-        ones, varies = jnp.ones(matrix.shape[1], X.dtype), (~self.blank).astype(X.dtype)
-        norms = [jnp.pad(norm, (1, 0)) for norm in (varies / self.scale, varies)]
+    def columns(self, X: Array, factor: Array) -> Columns:
+        centre, inverse, _ = self.scaling
+        matrix = scaled_rows(True, X.dtype, X, centre, inverse)
+        ones = jnp.ones(matrix.shape[1], X.dtype)
+        norms = [jnp.pad(norm * inverse, (1, 0)) for norm in (self.spread > 0, self.spread)]
         return Columns(
-            matrix, jnp.pad(factor / self.scale**2, (1, 0)), jnp.stack([*norms, ones]), ones
+            matrix, jnp.pad(factor * inverse**2, (1, 0)), jnp.stack([*norms, ones]), ones
         )
 
     def in_user_units(self, theta: Array) -> Array:
         """θ (..., 1 + features) for X's own columns."""
-        coef = theta[..., 1:] / self.scale
-        return jnp.concatenate([theta[..., :1] - matmul(coef, self.centre[:, None]), coef], -1)
+        coef = theta[..., 1:] * self.scaling.inverse
+        intercept = theta[..., :1] - matmul(coef, self.scaling.centre[:, None])
+        return jnp.concatenate([intercept, coef], -1)
 
 
 class Compression(NamedTuple):
@@ -94,8 +103,9 @@ class Compression(NamedTuple):
         order = jnp.argsort(axes.factor)
         kept, rest = order[:keep], order[keep:]
         reach = jax.lax.rsqrt(axes.factor[rest])
-        span, triangle = jnp.linalg.qr((axes.matrix[:, rest] * reach).T)
+        span, triangle = for_each_matrix(jnp.linalg.qr, (axes.matrix[:, rest] * reach).T)
         scale = _in_range(jnp.sqrt((triangle**2).mean(axis=1)))
+        scale += scale == 0
         units = jnp.sqrt(matmul((axes.units[:, rest] * reach) ** 2, span**2)) / scale
         below = jnp.sqrt(jax.lax.cumsum(reach**2, reverse=True))[: len(scale)]
         return Compression(order, reach, span, scale), Columns(
