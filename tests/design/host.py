@@ -4,17 +4,21 @@ import os
 import pickle
 import sys
 import warnings
+from contextlib import nullcontext
 from datetime import date
 from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pandas as pd
 import reference
 from scipy import sparse
+from traffic import traffic
 
 import jaxreg
+from jaxreg.engine.runners import Runner
 
 LAMS = [1.0, 30.0]
 
@@ -45,6 +49,39 @@ def jobs():
     yield X[:24], {"y": y[:24]}, {"lams": LAMS, "cv": 3}, 7
 
 
+def compiled_jobs():
+    """The same, for one program that spans the two devices of each process."""
+    X, y = reference.make_data("softmax", 400, 70)
+    yield X, {"y": y}, {"family": "softmax", "cv": 3, "standardize": True, "tol": 1e-7}, 90
+
+    X, y = reference.make_data("poisson", 300, 400)
+    X = sparse.csr_array(X * (np.random.default_rng(0).random(X.shape) < 0.05))
+    given = {"family": "poisson", "lams": LAMS, "memory": 6e6, "metric": "pearson"}
+    yield X, {"y": y, "cv": np.arange(300) % 3}, given, 220
+    yield X[:24].toarray(), {"y": y[:24]}, {"family": "poisson", "lams": LAMS, "cv": 3}, 7
+    yield X[:, :9].toarray(), {"y": y}, {"cv": "loo", "lams": LAMS}, 7
+
+
+def share(job, process, **more):
+    whole, by_row, given, cut = job
+    own = slice(cut, None) if process else slice(cut)
+    own_rows = {name: value[own] for name, value in by_row.items()}
+    return jaxreg.cross_validate(whole[own], **own_rows, **given, **more)
+
+
+def compiled(process):
+    """The results, the devices that each loop's program spans, and the message of a late fault."""
+    results, spans = [], []
+    for job in compiled_jobs():
+        with traffic(False) as log:
+            results.append(share(job, process, devices=jax.devices()))
+        spans.append({x.arguments[0].blocks.mesh.size for x in log.named("node")})
+    failing = mock.patch.object(Runner, "recipe", side_effect=ValueError("no recipe"))
+    with failing if process else nullcontext():
+        X, y = reference.make_data("logistic", 900, 160, seed=process)
+        return results, spans, attempt(X, y, family="logistic", jit=True)
+
+
 def attempt(*args, **kwargs):
     try:
         return jaxreg.fit(*args, **kwargs)
@@ -73,11 +110,11 @@ def main(process, port, scenario, folder):
         jaxreg.fit(X, y)
         return
 
-    results = []
-    for whole, by_row, given, cut in jobs():
-        own = slice(cut, None) if process else slice(cut)
-        own_rows = {name: value[own] for name, value in by_row.items()}
-        results.append(jaxreg.cross_validate(whole[own], **own_rows, **given))
+    if scenario == "compiled":
+        Path(folder, f"{process}.pickle").write_bytes(pickle.dumps(compiled(process)))
+        return
+
+    results = [share(job, process) for job in jobs()]
     spoilt = X.copy()
     spoilt[2, 3] = np.nan if process else 0
     faults = [

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,8 +16,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from samples import LAMS, any_best_lam, assert_solves, sample, thirds
 
 import jaxreg
+from jaxreg.design import placement
 
 pytestmark = any_best_lam
+COMPILE = jax._src.compiler.compile_or_get_cached  # Its third argument is the devices.
 DUMP = os.environ.get("JAXREG_TEST_DUMP")
 in_child = pytest.mark.skipif(not DUMP, reason="runs in the child process that has three devices")
 
@@ -61,7 +64,7 @@ def test_sharded_rows_are_never_gathered_and_give_the_right_answer(family, how):
     X, y = reference.make_data(family, 3000 if placed else 3001, 37)
     before, folds = compiled_programs(), np.arange(len(X)) * 3 // len(X)
     given = sharded(X, jax.devices()[::-1]) if placed else X
-    with routes.forced("device" if how == "whole" else "chosen"):
+    with routes.forced("device" if how == "whole" else "chosen", copies=how != "in blocks"):
         result = jaxreg.cross_validate(
             given, y, LAMS, cv=folds, family=family, devices=None if placed else jax.devices()
         )
@@ -123,3 +126,41 @@ def test_factorisations_on_every_device_at_once_do_not_use_up_the_threads():
         X, y, [1, 3, 10, 30], cv=3, family="poisson", devices=jax.devices()
     )
     assert_solves(result.sweep, X, y, "poisson")
+
+
+@pytest.fixture
+def card():
+    """The last device stands for a card, and is JAX's default as a card would be."""
+    device = jax.devices()[2]
+    with (
+        mock.patch.object(placement, "is_card", lambda x: x == device),
+        jax.default_device(device),
+        mock.patch.object(jax._src.compiler, "compile_or_get_cached", wraps=COMPILE) as compiling,
+    ):
+        jax.clear_caches()
+        yield lambda: any(device in call.args[2] for call in compiling.call_args_list)
+
+
+@in_child
+def test_a_small_job_leaves_the_card_alone(card):
+    X, y = reference.make_data("poisson", 3000, 40)
+    own = jaxreg.Family(lambda eta, y: jax.numpy.exp(eta) - y * eta, mean=jax.numpy.exp)
+    for family in ("poisson", own):
+        result = jaxreg.cross_validate(X, y, family=family, metric="r2", keep_predictions=True)
+        result.best.score(X, y)
+        jaxreg.standard_errors(result.best, X, y)
+    jaxreg.tune_penalties(X, y, np.arange(40) % 2, family="poisson", cv="alo")
+    jaxreg.bootstrap(X, y > 1, 1.0, draws=5, family="logistic").fit.predict_proba(X)
+    assert not card()
+    jaxreg.fit(X, y, jit=True)
+    assert card()
+
+
+@in_child
+def test_a_job_goes_to_the_card_once_it_repays_the_compiling_unless_jit_is_off(card):
+    X, y = sample("linear")
+    with mock.patch.object(placement, "COMPILING_CLOSED_FORM", 0):
+        jaxreg.fit(X, y, jit=False)
+        assert not card()
+        assert_solves(jaxreg.fit(X, y), X, y, tol=1e-10)
+    assert card()

@@ -29,6 +29,7 @@ def launch(scenario, folder):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, [TESTS, TESTS.parent])),
         "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "2" if scenario == "compiled" else "1",
     }
     logs = [folder / f"{process}.log" for process in range(2)]
     children = []
@@ -44,17 +45,33 @@ def launch(scenario, folder):
     return statuses, [path.read_text() for path in logs]
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hosts")
-    statuses, logs = launch("fits", folder)
+def run(scenario, folder):
+    statuses, logs = launch(scenario, folder)
     assert statuses == [0, 0], "\n".join(log[-3000:] for log in logs)
     return [pickle.loads((folder / f"{process}.pickle").read_bytes()) for process in range(2)]
 
 
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return run("fits", tmp_path_factory.mktemp("hosts"))
+
+
 @any_best_lam
 def test_every_process_gets_the_result_of_all_the_rows(outcomes):
-    jobs = runpy.run_path(str(SCRIPT))["jobs"]()
+    assert_results_of_an_array("jobs", outcomes)
+
+
+@any_best_lam
+def test_one_program_spans_the_devices_of_both_processes(tmp_path):
+    outcomes = run("compiled", tmp_path)
+    assert_results_of_an_array("compiled_jobs", outcomes)
+    for _, spans, fault in outcomes:
+        assert spans == [{4}, {2}, {4}, set()]  # A sparse X takes each host's first device.
+        assert fault == "In process 1: no recipe"
+
+
+def assert_results_of_an_array(name, outcomes):
+    jobs = runpy.run_path(str(SCRIPT))[name]()
     for (X, by_row, given, _), first, second in zip(jobs, *(o[0] for o in outcomes), strict=True):
         expected = jaxreg.cross_validate(X, **by_row, **given)
         np.testing.assert_array_equal(first.best.classes, expected.best.classes)
