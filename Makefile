@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/pip install --quiet --no-compile
 
-.PHONY: demo test lint notebooks
+.PHONY: demo test lint notebooks h100
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/choose_lambda.py
@@ -26,6 +26,15 @@ lint: $(VENV)/.test
 notebooks: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" TQDM_MININTERVAL=3600 jupyter execute --inplace notebooks/*.ipynb
 	(sed -n '/^```python/,/^```$$/{/^```/!p}' README.md; echo 'plt.savefig("docs/first_call.png")') | $(BIN)/python
+
+# Compiles the large searches for an H100, which need not be present. CUDA's wheels take 3 GB.
+h100: build/h100/.cuda
+	build/h100/bin/python -m benchmarks.h100
+
+build/h100/.cuda: pyproject.toml
+	$(PYTHON) -m venv build/h100
+	build/h100/bin/pip install --quiet --editable '.[cuda13]'
+	touch $@
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -66,6 +66,7 @@ class Answer(NamedTuple):
     ``read_coef`` gives the coefficients at the probes, ``(3, n[, outputs])``, and is called outside
     the timing. They were fitted on all rows, or on the training rows of ``fold``. ``seconds``
     replaces the caller's clock, for a library that runs in another program and times itself.
+    ``checks`` gives further figures of the answer, also outside the timing.
     """
 
     best_lam: float | np.ndarray
@@ -73,3 +74,4 @@ class Answer(NamedTuple):
     fold: int | None = None
     converged: bool | None = None
     seconds: float | None = None
+    checks: Callable[[], dict[str, float]] = dict

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -28,13 +28,12 @@ class Runner:
         path: Path,
         limits: Limits,
         hardware: dict[str, Any],
-        matmul_rate: Callable[[str], float] = machine.matmul_rate,
     ) -> None:
         self.path, self.limits, self.hardware = path, limits, hardware
         self.started = datetime.now(UTC)
         self.name = f"{self.started:%Y%m%d-%H%M%S}"
         self.statuses: list[tuple[str, str]] = []
-        self.matmul_rate = cache(matmul_rate)
+        self.matmul_rate = cache(machine.matmul_rate)
 
     def run(self, plan: Plan) -> None:
         for workload, libraries in plan:
@@ -60,9 +59,7 @@ class Runner:
             for name, library in libraries.items():
                 entry, coef = supervise(library, file, self.limits.of(name))
                 if coef is not None:
-                    entry["error"] = None
-                    if workload.checked:
-                        entry["error"] = coefficient_error(problem, coef, entry["fold"])
+                    entry["error"] = coefficient_error(problem, coef, entry["fold"])
                     entry["data_bytes"] = file.stat().st_size
                     if name == "jaxreg":
                         rate = entry["matmul_flops"] = self.matmul_rate(problem.X.dtype.name)

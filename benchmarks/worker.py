@@ -60,6 +60,7 @@ def measure(folder: Path) -> dict[str, Any]:
         "best_lam": float(np.median(answer.best_lam)),
         "converged": answer.converged,
         "fold": answer.fold,
+        **{name: float(value) for name, value in answer.checks().items()},
     }
 
 

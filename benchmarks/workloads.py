@@ -22,10 +22,7 @@ SHAPES = {
 
 
 class Workload(NamedTuple):
-    """``target`` is the speed-up sought over the fastest peer. ``base`` is a tenth of this job.
-
-    ``checked`` is False where the reference would take longer than the whole run may.
-    """
+    """``target`` is the speed-up sought over the fastest peer. ``base`` is a tenth of this job."""
 
     name: str
     suite: str
@@ -33,7 +30,6 @@ class Workload(NamedTuple):
     peers: tuple[str, ...] = ()
     target: float | None = None
     base: str | None = None
-    checked: bool = True
 
 
 def synthetic(shape: Shape, *, loo: bool = False, dtype: type = np.float64) -> Problem:
@@ -127,13 +123,6 @@ def _scaling() -> list[Workload]:
     return workloads
 
 
-def _large() -> list[Workload]:
-    """For a GPU. Making the data takes about 20 GB of host memory."""
-    shape = SHAPES["logistic-tall"]._replace(rows=1_000_000, features=1_000)
-    build = partial(synthetic, shape, dtype=np.float32)
-    return [Workload("large-logistic-float32", "large", build, checked=False)]
-
-
 def _quick() -> list[Workload]:
     """The seven shapes, each with a quarter of its rows, features and targets, and one peer."""
     workloads = []
@@ -156,7 +145,7 @@ def _smoke() -> list[Workload]:
 
 WORKLOADS = {
     workload.name: workload
-    for group in (_main, _small, _float32, _unkind, _sparse, _scaling, _large, _quick, _smoke)
+    for group in (_main, _small, _float32, _unkind, _sparse, _scaling, _quick, _smoke)
     for workload in group()
 }
 SUITES = list(dict.fromkeys(workload.suite for workload in WORKLOADS.values()))

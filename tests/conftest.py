@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import jax
-import pandas as pd
 import pytest
 
 # The tests' fits are tiny, and most of their time would go to XLA's optimiser. An empty XLA_FLAGS
@@ -44,7 +43,18 @@ def published(data_dir):
 
 @pytest.fixture(scope="session")
 def read(data_dir):
+    import pandas as pd  # The run on a card does without it.
+
     return lambda name: pd.read_csv(data_dir / name)
+
+
+@pytest.fixture(autouse=bool(os.environ.get("JAXREG_TEST_JIT")))
+def compiled_everywhere():
+    """For the run on a card, where these small fits would otherwise stay on the host."""
+    import routes
+
+    with routes.forced("chosen"):
+        yield
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Makes small data take the routes that its size would never choose."""
 
+import os
+
 from jaxreg.design.route import Route
 
 LBFGS = Route(lbfgs_passes=60)
@@ -23,4 +25,5 @@ ROUTES = {
 
 
 def forced(route, **more):
-    return ROUTES[route]._replace(**more).forced()
+    always = {"jit": True} if os.environ.get("JAXREG_TEST_JIT") else {}
+    return ROUTES[route]._replace(**always | more).forced()

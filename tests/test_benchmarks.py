@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,10 @@ from samples import logistic_penalty
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
+import jaxreg
 from benchmarks import __main__ as command
-from benchmarks import calls, gpu, predict, real, report, tables
-from benchmarks.libraries import LIBRARIES, paths
+from benchmarks import calls, card_jobs, gpu, predict, real, report, tables
+from benchmarks.libraries import LIBRARIES, jaxreg_card, paths
 from benchmarks.reference import coefficient_error, reference
 from benchmarks.results import RESULTS_FILE, Results
 from benchmarks.supervisor import Limits, supervise
@@ -169,6 +171,32 @@ def test_the_gpu_command_refuses_a_cpu(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="No GPU"):
         gpu.main(["--output", str(tmp_path / "gpu")])
     assert not (tmp_path / "gpu").exists()
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_cards_check_measures_the_error_of_a_fit(classes):
+    family, X, y, *_ = card_jobs.embeddings(classes, 12, 600)
+    fit = jaxreg.fit(X.astype(float), y, 3.0, family=family, tol=1e-9)
+    assert jaxreg_card.newton_step(X, y, fit) < 1e-8
+    assert jaxreg_card.newton_step(X, y, replace(fit, coef=1.01 * fit.coef)) == pytest.approx(
+        0.01, 0.05
+    )
+
+
+def test_the_gpu_command_writes_each_result_and_fails_on_a_wrong_answer(tmp_path, monkeypatch):
+    seen = []
+
+    def supervise(library, file, limits):
+        seen.append(len((tmp_path / "results.jsonl").read_text().splitlines()))
+        own = {"warm_seconds": 2.0, "loss": 1.0, "converged": True, "best_lam": 1.0}
+        return finished(9.0, error) | own, None
+
+    monkeypatch.setattr(gpu, "supervise", supervise)
+    arguments = ["--output", str(tmp_path), "--rehearse", "--tests", "--jobs", "softmax-small"]
+    for error, status in ((1e-4, 0), (1e-2, 1)):
+        assert gpu.main(arguments) == status
+        assert ("**wrong**" in (tmp_path / "report.md").read_text()) == (error > 1e-3)
+    assert seen == [1, 2, 3] * 2
 
 
 def test_the_real_sets_are_skipped_without_their_folder(tmp_path, monkeypatch, capsys):

@@ -2,7 +2,6 @@
 
 import himalaya
 import numpy as np
-from himalaya.backend import set_backend
 from himalaya.kernel_ridge import KernelRidge, KernelRidgeCV
 from himalaya.ridge import Ridge, RidgeCV
 
@@ -16,8 +15,7 @@ def version() -> str:
     return himalaya.__version__
 
 
-def run(problem: Problem, backend: str = "numpy") -> Answer:
-    to_numpy = set_backend(backend).to_numpy
+def run(problem: Problem) -> Answer:
     X, Y, splits = problem.X, problem.y.reshape(len(problem.y), -1), problem.splits()
     train, test = splits[0]
     batch = max(1, BATCH_BYTES // (len(train) * len(test) * X.itemsize))
@@ -28,10 +26,10 @@ def run(problem: Problem, backend: str = "numpy") -> Answer:
     def coef_at(lam: float) -> np.ndarray:
         if problem.wide:
             refit = KernelRidge(lam, fit_intercept=True, solver="eigenvalues").fit(X, Y)
-            return (X - X.mean(axis=0)).T @ to_numpy(refit.dual_coef_)
-        return to_numpy(Ridge(lam, fit_intercept=True).fit(X, Y).coef_)
+            return (X - X.mean(axis=0)).T @ refit.dual_coef_
+        return Ridge(lam, fit_intercept=True).fit(X, Y).coef_
 
     return Answer(
-        to_numpy(model.best_alphas_),
+        model.best_alphas_,
         lambda: np.stack([coef_at(float(lam)) for lam in problem.lams[problem.probes]]),
     )

@@ -161,7 +161,7 @@ def test_x_is_held_once_beside_its_axes_in_float32():
 def test_blocks_are_sized_for_the_lanes_that_there_are():
     (launch,) = loops(searched("dense")[1].nodes[1])
     blocks = launch.arguments[0].blocks
-    assert blocks.count(LANES) == 1 < blocks.count(LANES * 1000)
+    assert blocks.count(LANES) == 1 < blocks.count(LANES * 10**5)
 
 
 def resampled(X, y):

@@ -1,6 +1,5 @@
 """Rank-deficient and ill-conditioned data, against the pseudo-inverse and 60-digit arithmetic."""
 
-import mpmath
 import numpy as np
 import pytest
 import reference
@@ -15,8 +14,9 @@ def least_norm(X, y):
     return coef, y.mean() - X.mean(axis=0) @ coef
 
 
-@mpmath.workdps(60)
 def exactly(X, y, lam):
+    mpmath = pytest.importorskip("mpmath").mp.clone()
+    mpmath.dps = 60
     A = mpmath.matrix(np.c_[np.ones(len(X)), X].tolist())
     L = mpmath.diag([0] + [lam] * X.shape[1])
     theta = np.array(list(mpmath.lu_solve(A.T * A + L, A.T * mpmath.matrix(y.tolist()))), float)
