@@ -11,8 +11,8 @@ from unittest import mock
 
 import numpy as np
 
+from jaxreg.design.link import ITEMS, Link, pack, unpack
 from jaxreg.fitting import options
-from jaxreg.runtime.link import ITEMS, Link, pack, unpack
 
 BY_ROW = ("sample_weight", "offset", "groups", "cv")
 # Python 3.11 cannot parse the headers of two .npy files at once.

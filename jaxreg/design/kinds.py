@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from scipy.sparse import issparse
 
+from jaxreg.design.hosts import Hosts
 from jaxreg.design.layout import Layout
 from jaxreg.design.placement import is_card
 from jaxreg.design.scattered import Filled, Scattered
 from jaxreg.design.sharded import Sharded
 from jaxreg.design.sources import Source, Stream
 from jaxreg.design.sparse import Compressed, Sparse
-from jaxreg.runtime.hosts import Hosts
 
 
 class Split(NamedTuple):

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxreg.design.hosts import Hosts
 from jaxreg.runtime.arrays import Host, Tensor, as_slice
-from jaxreg.runtime.hosts import Hosts
 from jaxreg.runtime.programs import compiled
 from jaxreg.runtime.sizes import bucket, even, slices
 

@@ -1,6 +1,7 @@
 """Where a job runs: on the host, unless X is on a device or the work repays a card's compiling."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -57,6 +58,11 @@ def repays(work: float, threads: int, closed_form: bool) -> bool:
 
 def is_card(device: Any) -> bool:
     return device.platform != "cpu" or ROUTE.get().card
+
+
+def own_layout() -> AbstractContextManager[Any]:
+    """Free of any mesh that the caller has set."""
+    return nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
 
 
 def shared(name: str, value: Any) -> Any:

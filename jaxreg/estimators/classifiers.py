@@ -10,6 +10,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from jaxreg.design.hosts import ALONE
 from jaxreg.engine.problems import FAR
 from jaxreg.engine.status import Status
 from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
@@ -21,7 +22,6 @@ from jaxreg.fitting.response import class_weights, encode
 from jaxreg.fitting.results import Fit, Setup
 from jaxreg.model.families import resolve
 from jaxreg.runtime.arrays import Host, class_totals
-from jaxreg.runtime.hosts import ALONE
 
 
 class Classifier(ClassifierMixin, Estimator):

@@ -9,6 +9,7 @@ from sklearn.utils import Tags
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.validation import column_or_1d
 
+from jaxreg.design.hosts import Hosts
 from jaxreg.estimators.base import ByHeldOutLoss, OneLambda
 from jaxreg.estimators.classifiers import Classifier
 from jaxreg.fitting import inputs
@@ -19,7 +20,6 @@ from jaxreg.fitting.response import Response, encode
 from jaxreg.fitting.results import Fit, Setup
 from jaxreg.model.families import resolve
 from jaxreg.runtime.arrays import Host
-from jaxreg.runtime.hosts import Hosts
 from jaxreg.selection.splits import shuffled_splits
 
 

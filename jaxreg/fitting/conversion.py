@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from jaxreg.design.hosts import ALONE
 from jaxreg.design.kinds import Split
 from jaxreg.fitting import frames, inputs
 from jaxreg.fitting.budget import PER_ENTRY, is_sparse_enough
@@ -15,7 +16,6 @@ from jaxreg.fitting.tables.columns import Collect
 from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.fitting.tables.learning import encoded
 from jaxreg.runtime.arrays import Host
-from jaxreg.runtime.hosts import ALONE
 from jaxreg.runtime.sizes import at_a_time, batches
 from jaxreg.runtime.threads import side_by_side
 

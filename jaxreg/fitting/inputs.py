@@ -13,6 +13,7 @@ from narwhals.dependencies import is_into_series
 from scipy import sparse
 
 from jaxreg.design.design import describe_non_finite
+from jaxreg.design.hosts import ALONE, Hosts
 from jaxreg.design.kinds import Split
 from jaxreg.design.placement import is_card, shared
 from jaxreg.design.sources import read_rows
@@ -29,7 +30,6 @@ from jaxreg.fitting.frames import (
     values_of,
 )
 from jaxreg.runtime.arrays import Host
-from jaxreg.runtime.hosts import ALONE, Hosts
 
 
 def as_array(name: str, value: Any) -> Host:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxreg.design.placement import shared
+from jaxreg.design.placement import own_layout, shared
 from jaxreg.fitting.frames import warn_reordered
 from jaxreg.fitting.memory import explaining_exhaustion, retried_smaller
 from jaxreg.fitting.processes import BY_ROW, link_for, pooled
@@ -76,7 +76,8 @@ HELP = """
         memory: Bytes for all but your data and the results. By default, 60% of what is free.
         devices: JAX devices over which to spread the rows.
         jit: True runs the solver as compiled programs, and False steps it from Python. By default
-            it is compiled only on an accelerator or on several devices. The answers are the same.
+            it is compiled on several devices, and on a GPU where X is there or the work repays
+            that. The answers are the same.
 """
 
 # What users of other libraries are likely to type.
@@ -97,10 +98,8 @@ def refuse_unknown(caller: str, given: Mapping[str, Any], known: Sequence[str]) 
 
 @contextmanager
 def fitting_scope() -> Iterator[None]:
-    """JAX in float64, and free of the caller's mesh, since a fit lays out its own."""
-    meshed = not jax.sharding.get_abstract_mesh().empty
-    unmeshed = jax.set_mesh(None) if meshed else nullcontext()
-    with watching_interrupts(), float64(), unmeshed, explaining_exhaustion():
+    """JAX in float64, with the fit's own layout."""
+    with watching_interrupts(), float64(), own_layout(), explaining_exhaustion():
         yield
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.design.design import Design, KernelDesign, Rotation
+from jaxreg.design.hosts import Hosts
 from jaxreg.design.kinds import hosts_of, open_source
 from jaxreg.design.layout import Layout
 from jaxreg.design.route import Route
@@ -24,7 +25,6 @@ from jaxreg.fitting.results import Fit, Setup
 from jaxreg.fitting.scorers import Given
 from jaxreg.model.families import Likelihood
 from jaxreg.runtime.arrays import Host, as_slice, class_totals, namespace
-from jaxreg.runtime.hosts import Hosts
 from jaxreg.runtime.sizes import batches
 from jaxreg.runtime.threads import serial_blas
 

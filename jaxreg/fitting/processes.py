@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxreg.design.hosts import Hosts
 from jaxreg.design.kinds import Split, entries, is_array, is_streamed
+from jaxreg.design.link import Link
 from jaxreg.design.placement import devices_for, working_devices
 from jaxreg.fitting import inputs
 from jaxreg.fitting.conversion import converted
 from jaxreg.fitting.memory import Memory, available
 from jaxreg.model.families import WITH_PARAMETERS
-from jaxreg.runtime.hosts import Hosts
-from jaxreg.runtime.link import Link
 from jaxreg.runtime.threads import cpu_threads
 
 BY_ROW = ("y", "sample_weight", "offset", "groups", "cv")

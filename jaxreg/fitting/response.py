@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.design.hosts import ALONE, Hosts
 from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed
 from jaxreg.model.families import Likelihood
 from jaxreg.runtime.arrays import Host, class_totals
-from jaxreg.runtime.hosts import ALONE, Hosts
 from jaxreg.runtime.sizes import at_a_time, batches
 
 

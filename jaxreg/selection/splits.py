@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from jaxreg.design.folds import Folds, partition
+from jaxreg.design.hosts import Hosts
 from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed, warn
 from jaxreg.fitting.frames import is_labelled, take
 from jaxreg.fitting.options import whole_number
 from jaxreg.fitting.problem import Problem
 from jaxreg.runtime.arrays import Host
-from jaxreg.runtime.hosts import Hosts
 
 FORMS = (
     "a number of folds, one fold label per row, a splitter such as KFold(5), a list of "

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.hosts import Hosts
 from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.inputs import as_labels
 from jaxreg.runtime.arrays import Host
-from jaxreg.runtime.hosts import Hosts
 
 # With fewer groups than this, their spread is badly underestimated.
 FEW_GROUPS = 10

@@ -15,7 +15,7 @@ import reference
 from samples import any_best_lam, assert_solves
 
 import jaxreg
-from jaxreg.runtime import link
+from jaxreg.design import link
 
 SCRIPT = Path(__file__).with_name("host.py")
 TESTS = SCRIPT.parent.parent

@@ -1,5 +1,8 @@
 """Which jobs go to a card, and arrays that are already on one."""
 
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -32,6 +35,13 @@ SEARCH = Job(folds=6, lams=np.inf)
 def test_only_a_long_job_repays_a_card(shape, stored, outputs, closed_form, job, expected):
     work = host_work(shape, stored, outputs, closed_form, job)
     assert repays(work, 4, closed_form) == expected
+
+
+def test_only_the_design_knows_of_meshes():
+    package = Path(jaxreg.__file__).parent
+    names = re.compile(r"\bMesh\b|\.mesh\b|shard_map|NamedSharding|set_mesh")
+    found = {x.parent.name for x in package.rglob("*.py") if names.search(x.read_text("utf-8"))}
+    assert found == {"design"}
 
 
 class Tensor:

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from jaxreg.runtime.arrays import Tensor, namespace, on_host, weighted_sum
-from jaxreg.runtime.hosts import ALONE, Hosts
 from jaxreg.runtime.programs import Tile, by_tiles, float64
 
 
@@ -46,11 +45,12 @@ class Weights(NamedTuple):
     """Sums up values (problems, rows) over the rows that have weight."""
 
     weight: Tensor  # (problems, rows)
-    hosts: Hosts = ALONE
+    # With further rows elsewhere, it has the `sum` and the `max` that take those in.
+    others: Any = None
 
     def mean(self, values: Tensor) -> Tensor:
         own = weighted_sum(values, self.weight), self.weight.sum(axis=-1)
-        total, weight = self.hosts.sum(own)
+        total, weight = self.others.sum(own) if self.others else own
         return total / weight
 
     def log_mean(self, values: Tensor, exponent: Tensor) -> Tensor:
@@ -60,7 +60,8 @@ class Weights(NamedTuple):
 
     def max(self, values: Tensor) -> Tensor:
         xp = namespace(values, self.weight)
-        return self.hosts.max(xp.where(self.weight > 0, values, -xp.inf).max(axis=-1))
+        own = xp.where(self.weight > 0, values, -xp.inf).max(axis=-1)
+        return self.others.max(own) if self.others else own
 
 
 @dataclass(frozen=True)

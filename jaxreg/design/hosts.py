@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg.design.link import Link
 from jaxreg.runtime.arrays import Host, Tensor, flattened, unflattened
-from jaxreg.runtime.link import Link
 
 
 class Hosts:
