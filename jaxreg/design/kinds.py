@@ -25,6 +25,7 @@ class Split(NamedTuple):
     entries: int | None  # of all the processes, if X is sparse
     streamed: bool  # whether any process streams its rows
     arrays: bool  # whether each has an array, dense or sparse
+    on_devices: bool  # whether each has a JAX array that stays there
     memory: Any  # the least that any process has, like the threads
     threads: int
 
@@ -54,7 +55,7 @@ def is_array(X: Any) -> bool:
 
 
 def is_on_device(X: Any) -> bool:
-    return not isinstance(X, Split) and isinstance(X, jax.Array)
+    return X.on_devices if isinstance(X, Split) else isinstance(X, jax.Array)
 
 
 def is_streamed(X: Any) -> bool:
@@ -67,12 +68,13 @@ def open_source(
     X: Any, layout: Layout, compressed: bool, resident: bool, matrix_free: bool
 ) -> Source:
     """With `compressed`, blocks stay sparse. With `resident`, X moves to the devices whole."""
-    X = X.own if isinstance(X, Split) else X
+    stays, X = is_on_device(X) and not layout.on_host, X.own if isinstance(X, Split) else X
     if compressed:
         scattered = layout.mesh and (layout.joint or is_card(layout.mesh.devices[0]))
         return Scattered(X, layout) if scattered else Compressed(X, layout, not matrix_free)
-    if isinstance(X, jax.Array):
-        return Source(np.asarray(X), layout) if layout.on_host else Sharded(X, layout)
+    if stays:
+        return Sharded(X, layout)
+    X = np.asarray(X) if isinstance(X, jax.Array) else X
     if issparse(X):
         return Filled(X, layout) if resident else Sparse(X, layout)
     if resident:

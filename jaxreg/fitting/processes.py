@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxreg.design.hosts import Hosts
-from jaxreg.design.kinds import Split, entries, is_array, is_streamed
+from jaxreg.design.kinds import Split, entries, is_array, is_on_device, is_streamed
 from jaxreg.design.link import Link
 from jaxreg.design.placement import devices_for, working_devices
 from jaxreg.fitting import inputs
@@ -29,6 +29,7 @@ class Share(NamedTuple):
     entries: int | None
     streamed: bool
     array: bool
+    on_device: bool
     memory: Memory
     threads: int
     common: dict[str, Any]  # what must be the same in every process
@@ -49,7 +50,9 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
     own = available(inputs.as_bytes(arguments.get("memory")))
     X, names, encoding, own, _ = converted(arguments, own, link.collect)
     shares = list(map(Share._make, link.collect(_share(X, names, own, devices, arguments))))
-    rows, stored, streamed, arrays, memory, threads, (first, *others) = zip(*shares, strict=True)
+    rows, stored, streamed, arrays, placed, memory, threads, (first, *others) = zip(
+        *shares, strict=True
+    )
     for process, common in enumerate(others, 1):
         for name in sorted(common.keys() | first.keys()):
             if (ours := first.get(name, ABSENT)) != (theirs := common.get(name, ABSENT)):
@@ -69,6 +72,7 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
         total,
         any(streamed),
         all(arrays),
+        all(placed),
         least,
         min(threads),
     )
@@ -92,7 +96,16 @@ def _share(
             common[name] = kind + "".join(f" in {count} columns" for count in array.shape[1:])
         elif name not in ("X", "memory", "devices"):
             common[name] = _fingerprint(value)
-    return Share(X.shape[0], entries(X), is_streamed(X), is_array(X), memory, cpu_threads(), common)
+    return Share(
+        X.shape[0],
+        entries(X),
+        is_streamed(X),
+        is_array(X),
+        is_on_device(X),
+        memory,
+        cpu_threads(),
+        common,
+    )
 
 
 def _has_rows(name: str, value: Any) -> bool:

@@ -85,7 +85,7 @@ def rotated(problem: Problem, matrix: Any) -> Problem:
     rotation = Rotation(turns, design.centre, std)
     X: Any = _turned(problem, rotation, spread)
     if isinstance(problem.X, Split):
-        X = problem.X._replace(own=X, entries=None, streamed=False, arrays=True)
+        X = problem.X._replace(own=X, entries=None, streamed=False, arrays=True, on_devices=False)
     budget = plan(X, problem.columns, memory, on_host=not problem.devices)
     return replace(
         problem,
