@@ -178,7 +178,7 @@ class Layout:
 
         def call(*args: Any) -> Any:
             assert self.mesh and self.joint
-            link.collect(None)  # A process that has failed would never join the program.
+            link.meet()  # A process that has failed would never join the program.
             return _on_mesh(self.mesh, program(*_on_mesh(self.joint, args)))
 
         return call

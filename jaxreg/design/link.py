@@ -22,7 +22,7 @@ from jaxreg.runtime.programs import compiled
 from jaxreg.runtime.sizes import bucket
 
 # What an exchange is for. That of a sum is its length.
-ITEMS, DONE, FAILED = -1, -2, -3
+ITEMS, DONE, FAILED, MEETING = -1, -2, -3, -4
 NOTHING = np.zeros(0, np.uint8)
 ERRORS = {kind.__name__: kind for kind in (TypeError, ValueError, MemoryError)}
 
@@ -70,6 +70,10 @@ class Link:
 
     def collect(self, item: Any) -> list[Any]:
         return list(map(unpack, self._exchange(ITEMS, pack(item))))
+
+    def meet(self) -> None:
+        """Wait for the others, and raise if one has failed."""
+        self._exchange(MEETING)
 
     def sum(self, vector: Host) -> Host:
         self._exchange(len(vector))
