@@ -43,9 +43,8 @@ def published(data_dir):
 
 @pytest.fixture(scope="session")
 def read(data_dir):
-    import pandas as pd  # The run on a card does without it.
-
-    return lambda name: pd.read_csv(data_dir / name)
+    pandas = pytest.importorskip("pandas")  # The run on a card does without it.
+    return lambda name: pandas.read_csv(data_dir / name)
 
 
 @pytest.fixture(autouse=bool(os.environ.get("JAXREG_TEST_JIT")))
