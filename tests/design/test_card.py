@@ -22,6 +22,7 @@ from jaxreg.fitting.memory import Memory
 from jaxreg.fitting.scorers import scorer
 from jaxreg.model import metrics
 from jaxreg.model.families import resolve
+from jaxreg.selection.tuning import wide
 
 pytestmark = any_best_lam
 
@@ -76,7 +77,7 @@ def test_a_sparse_x_of_few_columns_is_filled_in_on_the_card():
 @pytest.mark.parametrize("family", ["linear", "logistic", "softmax"])
 def test_every_named_metric_is_the_same_on_a_device(x64, family):
     likelihood, rng = resolve(family), np.random.default_rng(0)
-    eta = rng.integers(-3, 4, (3 if likelihood.joint else 1, 2, 1, 40)) / 2  # with ties
+    eta = rng.normal(size=(3 if likelihood.joint else 1, 2, 1, 10)).repeat(4, axis=3)  # with ties
     data = metrics.Scored(
         eta, sample(family)[1][None, :40] * 1.0, rng.integers(3, size=(1, 40)) / 2
     )
@@ -85,6 +86,15 @@ def test_every_named_metric_is_the_same_on_a_device(x64, family):
         found = score(jax.device_put(data))
         assert isinstance(found, jax.Array)
         np.testing.assert_allclose(found, score(data), rtol=1e-12, err_msg=name)
+
+
+def test_a_wide_folds_loss_and_adjoint_are_the_same_on_a_device(x64):
+    (X, y), held_out = reference.make_data("linear", 30, 50), np.arange(30) % 3 == 0
+    weight = np.linspace(1, 2, 30)
+    arrays = X @ X.T, np.c_[np.ones(30), X[:, 0]], np.array([0, 2.0]), y
+    arrays += weight * ~held_out, weight * held_out
+    for found, expected in zip(jax.jit(wide._fold)(*arrays), wide._fold(*arrays), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
 
 
 def test_leave_one_out_and_tuning_on_a_device():

@@ -177,14 +177,18 @@ def with_kernel(X, y):
     return jaxreg.cross_validate(X[:, :9], y, [0.1, 1, 10], kernel="rbf").mean_loss
 
 
-def tuned(X, y, groups=20):
+def tuned(X, y):
+    """Its loss, over that of plain folds at its λ, since rounding picks among its minima."""
     with warnings.catch_warnings(action="ignore"):  # So many groups fit the folds' noise.
-        return jaxreg.tune_penalties(X, y, np.arange(X.shape[1]) % groups).mean_loss
+        found = jaxreg.tune_penalties(X, y, groups := np.arange(X.shape[1]) % 20)
+        factor = [found.lam_of[group] for group in groups]
+        plain = jaxreg.cross_validate(X, y, [1.0], penalty_factor=factor)
+    return found.mean_loss / plain.mean_loss
 
 
 def tuned_together(X, y):
     noise = np.random.default_rng(0).standard_normal((len(y), 48))
-    return tuned(X, y[:, None] + noise, 2)
+    return jaxreg.tune_penalties(X, y[:, None] + noise, np.arange(X.shape[1]) % 2).mean_loss
 
 
 @pytest.mark.parametrize(
@@ -202,7 +206,7 @@ def test_the_other_jobs_factorise_on_the_card_in_few_programs(job, family, shape
     with watched() as log:
         found = job(X, y)
     assert log.named(factorises) and log.programs <= most
-    assert job is with_kernel or bytes_of_x(log, X) <= 1.5 * X.nbytes
+    assert job in (with_kernel, tuned) or bytes_of_x(log, X) <= 1.5 * X.nbytes
     expected = job(X, y)
     assert np.abs(found - expected).max() < 1e-5 * np.abs(expected).max()
 

@@ -19,7 +19,6 @@ import jaxreg
 from jaxreg.design import placement
 
 pytestmark = any_best_lam
-COMPILE = jax._src.compiler.compile_or_get_cached  # Its third argument is the devices.
 DUMP = os.environ.get("JAXREG_TEST_DUMP")
 in_child = pytest.mark.skipif(not DUMP, reason="runs in the child process that has three devices")
 
@@ -132,13 +131,15 @@ def test_factorisations_on_every_device_at_once_do_not_use_up_the_threads():
 def card():
     """The last device stands for a card, and is JAX's default as a card would be."""
     device = jax.devices()[2]
-    with (
-        mock.patch.object(placement, "is_card", lambda x: x == device),
-        jax.default_device(device),
-        mock.patch.object(jax._src.compiler, "compile_or_get_cached", wraps=COMPILE) as compiling,
-    ):
+    before = device.client.live_executables()  # Holding them keeps their ids in use.
+
+    def used():
+        new = [x for x in device.client.live_executables() if id(x) not in set(map(id, before))]
+        return any(device in program.local_devices() for program in new)
+
+    with mock.patch.object(placement, "is_card", lambda x: x == device), jax.default_device(device):
         jax.clear_caches()
-        yield lambda: any(device in call.args[2] for call in compiling.call_args_list)
+        yield used
 
 
 @in_child
