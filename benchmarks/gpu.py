@@ -41,7 +41,7 @@ class Report:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.failed = folder, False
+        self.folder, self.failed, self.incomplete = folder, False, False
         for name in ("report.md", "results.jsonl"):
             (folder / name).write_text("")
 
@@ -120,6 +120,7 @@ def run_job(name: str, job: CardJob, report: Report, on_card: bool, deadline: fl
             raise MissingData("The run's time was up.")
         problem = job.build(job.shape[0]) if job.shape else job.build()
     except MissingData as missing:
+        report.incomplete = True
         return report.write(f"| `{name}` | | | | | | {missing} |")
     with tempfile.TemporaryDirectory() as folder:
         problem.save(file := Path(folder, "problem.npz"))
@@ -139,6 +140,7 @@ def run_job(name: str, job: CardJob, report: Report, on_card: bool, deadline: fl
             report.failed |= "**wrong**" in cells[-1] or (
                 own and entry["status"] not in ("ok", "skipped")
             )
+            report.incomplete |= own and entry["status"] == "skipped"
             record = {"job": name, "library": label, **entry}
             report.write(f"| `{name}` | {label} | {' | '.join(cells)} |", record)
 
@@ -148,6 +150,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--output", type=Path, default=ROOT / "build" / "gpu", help="default: build/gpu")
     add("--tests", nargs="*", default=TESTS, metavar="PATH", help="only these; with no path, none")
+    add("--test-seconds", type=float, default=TEST_SECONDS, help="for the files, side by side")
     add("--jobs", nargs="*", choices=[*JOBS, *REHEARSAL], help="only these; with no name, none")
     add("--rehearse", action="store_true", help="small jobs, on any device; the times are void")
     return parser.parse_args(arguments)
@@ -166,12 +169,16 @@ def main(arguments: list[str] | None = None) -> int:
         )
     report, hardware = Report(options.output), machine.describe() | {"device": kind}
     title = f"{'Rehearsal' if options.rehearse else 'Run'} on {kind}, with JAX {hardware['jax']}."
+    title += " Its times say nothing of a card." * options.rehearse
     report.write(f"{title}\n\n| Tests | Outcome | Passed |\n| --- | --- | ---: |", hardware)
     with ThreadPoolExecutor(len(options.tests) + 1) as pool:
-        runs = [pool.submit(run_tests, x, options.output, TEST_SECONDS) for x in options.tests]
+        runs = [
+            pool.submit(run_tests, x, options.output, options.test_seconds) for x in options.tests
+        ]
         for run in as_completed(runs):
             path, outcome, passed = run.result()
             report.failed |= "failed" in outcome
+            report.incomplete |= outcome == "not finished"
             record = {"tests": path, "outcome": outcome.strip("*"), "passed": passed}
             report.write(f"| `{path}` | {outcome} | {passed} |", record)
     header = "Job", "Library", "First call", "Warm", "λ", "Held-out loss", "Verdict"
@@ -179,7 +186,14 @@ def main(arguments: list[str] | None = None) -> int:
     jobs = REHEARSAL if options.rehearse else JOBS
     for name in jobs if options.jobs is None else options.jobs:
         run_job(name, (JOBS | REHEARSAL)[name], report, platform == "gpu", deadline)
-    return int(report.failed)
+    status = 1 if report.failed else 2 * report.incomplete
+    ending = (
+        "All that was asked for passed.",
+        "Something failed.",
+        "None failed, but some did not finish.",
+    )
+    report.write(f"\n{ending[status]}" + " No tests were asked for." * (not options.tests))
+    return status
 
 
 if __name__ == "__main__":

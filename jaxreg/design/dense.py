@@ -7,7 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.runtime.arrays import Host, Tensor, as_slice, matmul, namespace, on_host, turned
+from jaxreg.runtime.arrays import (
+    F32,
+    F64,
+    Host,
+    Tensor,
+    as_slice,
+    matmul,
+    namespace,
+    on_host,
+    turned,
+)
 from jaxreg.runtime.sizes import CACHED, batches, in_cache, slices
 
 
@@ -125,9 +135,19 @@ def scaled(X: Host, rows: Host, scaling: Scaling, dtype: np.dtype) -> Host:
     return out
 
 
+def widened(raw: Tensor, dtype: Any) -> Tensor:
+    """A cast in a trace that keeps float32's subnormals, which XLA's CPU would take for 0."""
+    if (raw.dtype, dtype) != (F32, F64):
+        return raw.astype(dtype)
+    bits, limits = jax.lax.bitcast_convert_type(raw, jnp.int32), np.finfo(F32)
+    size = bits & (2**31 - 1)
+    tiny = jnp.where(bits < 0, -size, size) * np.float64(limits.smallest_subnormal)
+    return jnp.where(size < 2**limits.nmant, tiny, raw.astype(F64))
+
+
 def scaled_rows(
     intercept: bool, dtype: Any, raw: Tensor, centre: Tensor, inverse: Tensor
 ) -> Tensor:
     """The same in a trace."""
-    features = ((raw.astype(centre.dtype) - centre[None]) * inverse[None]).astype(dtype)
+    features = ((widened(raw, centre.dtype) - centre[None]) * inverse[None]).astype(dtype)
     return jnp.pad(features, ((0, 0), (int(intercept), 0)), constant_values=1)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.design.dense import DenseBlock
+from jaxreg.design.dense import DenseBlock, widened
 from jaxreg.design.layout import along
 from jaxreg.runtime.arrays import Host
 
@@ -64,7 +64,7 @@ class Entries:
     @staticmethod
     def of(count: int, rows: Array, columns: Array, values: Array, inverse: Array) -> "Entries":
         """From `listed`, with each column times its `inverse`."""
-        values = values.astype(inverse.dtype) * inverse[columns]
+        values = widened(values, inverse.dtype) * inverse[columns]
         orders = (rows, columns, values), (columns, rows, values)
         by_row, by_column = (Listed(*jax.lax.sort(x, is_stable=True)) for x in orders)
         return Entries(by_row, by_column, None, (count, len(inverse)))

@@ -67,6 +67,11 @@ def own_layout() -> AbstractContextManager[Any]:
 
 def shared(name: str, value: Any) -> Any:
     """Another library's tensor on a card, as a JAX array of the same memory. Others stay."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced, but this returns NumPy arrays. Use jaxreg.solve.")
+    of_torch = hasattr(type(value), "is_sparse") and "sparse" in str(getattr(value, "layout", ""))
+    if of_torch or hasattr(type(value), "nse"):  # The second is JAX's.
+        raise TypeError(f"{name} is a sparse tensor. Convert it to a SciPy sparse array.")
     foreign = hasattr(type(value), "__dlpack_device__") and not isinstance(
         value, np.ndarray | jax.Array
     )

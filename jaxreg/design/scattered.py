@@ -18,7 +18,9 @@ from jaxreg.runtime.sizes import bucket
 
 
 def _filled(shape: tuple[int, int], rows: Array, columns: Array, values: Array) -> Array:
-    return jnp.zeros(shape, values.dtype).at[rows, columns].add(values)
+    """The entries are added as their bits, which the zeros that fill them up leave alone."""
+    bits = values.view(f"u{values.dtype.itemsize}")
+    return jnp.zeros(shape, bits.dtype).at[rows, columns].add(bits).view(values.dtype)
 
 
 def _chosen(dtype: np.dtype, X: Entries, rows: Array) -> Entries:

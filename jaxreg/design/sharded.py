@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.design.dense import DenseBlock, Scaling, outer
+from jaxreg.design.dense import DenseBlock, Scaling, outer, widened
 from jaxreg.design.layout import Layout, Part, along
 from jaxreg.design.scan import Placed, Scan
 from jaxreg.design.sources import Source, Summary
@@ -36,7 +36,7 @@ def _column_sums(scan: Scan) -> tuple[Array, Array]:
 
 
 def _strip(m: int, X: Array, columns: Array, centre: Array, inverse: Array) -> Array:
-    return (X[:m, columns].astype(F64) - centre[None]) * inverse[None]
+    return (widened(X[:m, columns], F64) - centre[None]) * inverse[None]
 
 
 def _kernel(X: Array, *strips: Array) -> Array:

@@ -53,8 +53,9 @@ def as_array(name: str, value: Any) -> Host:
         row = np.argwhere(value.mask)[0][0]
         raise ValueError(f"{name} has a masked value at row {row}. Impute it, or drop the row.")
     value = shared(name, value)
-    if hasattr(value, "detach"):  # a torch tensor, whose bfloat16 NumPy lacks
-        value = value.detach().float() if "bfloat16" in str(value.dtype) else value.detach()
+    if hasattr(value, "detach"):  # a torch tensor, whose shortest floats NumPy lacks
+        short = "bfloat16" in str(value.dtype) or "float8" in str(value.dtype)
+        value = value.detach().float() if short else value.detach()
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -63,7 +64,13 @@ def as_array(name: str, value: Any) -> Host:
 
 def is_real(dtype: Any) -> bool:
     """Whether the solvers take such numbers as they are."""
-    return np.dtype(dtype).kind in "biuf" and np.dtype(dtype).itemsize <= 8
+    dtype = np.dtype(dtype)
+    return dtype.kind in "biuf" and dtype.itemsize <= 8 and not is_short(dtype)
+
+
+def is_short(dtype: Any) -> bool:
+    """Whether it is one of JAX's small types of number, such as bfloat16, which float32 holds."""
+    return dtype.type.__module__ == "ml_dtypes" and jax.dtypes.issubdtype(dtype, np.number)
 
 
 def as_numbers(name: str, value: Any) -> Host:
@@ -73,7 +80,7 @@ def as_numbers(name: str, value: Any) -> Host:
     array = as_array(name, value)
     if is_real(array.dtype):
         return array
-    if array.dtype.name == "bfloat16":
+    if is_short(array.dtype):
         return array.astype(np.float32)
     if array.dtype.kind not in "fOUS":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}. Convert it first.")
@@ -162,7 +169,7 @@ def _kept_in_place(X: Any) -> Any:
             raise TypeError("X spans several processes. Give each one its own rows instead.")
         if len(X.devices()) == 1 and not is_card(*X.devices()):
             return None
-        return X.astype(np.float32) if X.dtype.name == "bfloat16" else X
+        return X.astype(np.float32) if is_short(X.dtype) else X
     sliced = all(hasattr(X, name) for name in ("shape", "__getitem__"))
     stored = sliced and isinstance(getattr(X, "dtype", None), np.dtype) and len(X.shape) == 2
     return X if stored and (isinstance(X, np.memmap) or not isinstance(X, np.ndarray)) else None

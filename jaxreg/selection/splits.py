@@ -26,13 +26,9 @@ FORMS = (
 def count_of(cv: Any) -> int:
     """About how many folds are fitted, without reading them."""
     count = getattr(cv, "n_splits", cv)
-    return (
-        0
-        if isinstance(cv, str)
-        else max(int(count), 0)
-        if isinstance(count, numbers.Integral)
-        else 5
-    )
+    if isinstance(count, numbers.Integral):
+        return max(int(count), 0)
+    return 0 if isinstance(cv, str) else 5
 
 
 def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:

@@ -41,6 +41,15 @@ def test_a_metric_and_each_folds_own_scales_move_x_no_further(family, shape):
     assert max(log.read) < X.nbytes
 
 
+@pytest.mark.parametrize("hold", [np.asarray, sparse.csr_array])
+def test_subnormal_float32_values_count_as_they_do_on_the_host(hold):
+    X, y = reference.make_data("linear", 101, 3)
+    X = (X * [1, 1e-38, 1e-41]).astype(np.float32)
+    with routes.forced("device"):
+        fit = jaxreg.fit(hold(X), y, standardize=True, dtype="float64")
+    assert_solves(fit, X.astype(float), y, standardize=True)
+
+
 def test_a_sparse_x_moves_once():
     X, y = reference.make_data("logistic", 300, 200)
     X = sparse.csr_array(X * (np.random.default_rng(0).random(X.shape) < 0.2), dtype=np.float32)

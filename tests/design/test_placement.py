@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import reference
 import routes
+from jax.experimental.sparse import BCOO
 from samples import assert_solves
 from traffic import traffic
 
@@ -93,3 +94,18 @@ def test_a_tensor_on_a_device_that_jax_lacks_is_refused_with_the_remedy():
 
     with pytest.raises(TypeError, match=r"X lies on a device where JAX cannot.*\.cpu\(\)"):
         jaxreg.fit(OnMetal(np.eye(3)), [1, 2, 3])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4"])
+def test_jaxs_short_types_are_numbers(dtype):
+    X, y = reference.make_data("linear", 60, 4)
+    short = jax.numpy.asarray(X.round().clip(-7, 7), dtype)
+    assert_solves(jaxreg.fit(short, y), np.asarray(short).astype(float), y, tol=1e-3)
+
+
+def test_jaxs_sparse_and_traced_arrays_are_refused_with_the_remedy():
+    X, y = reference.make_data("linear", 20, 2)
+    with pytest.raises(TypeError, match="X is a sparse tensor.*SciPy"):
+        jaxreg.fit(BCOO.fromdense(X), y)
+    with pytest.raises(TypeError, match="X is traced"):
+        jax.jit(jaxreg.fit(X, y).predict)(X)
