@@ -51,6 +51,8 @@ def newton_step(X: np.ndarray, y: np.ndarray, fit: jaxreg.Fit) -> float:
     level = total(jnp.zeros_like(theta).at[0, 0].set(1))[0, 0]
     near = partial(jnp.matmul, jnp.linalg.inv(level * A.T @ A / len(A) + jnp.diag(ridge[:, 0])))
     residual = total(None) + ridge * theta
+    if coef.shape[1] > 1:  # No step removes rounding that is common to the classes' intercepts.
+        residual = residual.at[0].add(-residual[0].mean())
     step, direction = 0 * theta, near(residual)
     first = energy = jnp.vdot(residual, direction)
     for _ in range(PRODUCTS):
