@@ -133,8 +133,11 @@ def _descend(
         return objective(likelihood, theta, data, lam)
 
     if optimizer is None:
-        rate = _safe_rate(likelihood, data, lam) if rate is None else rate
-        optimizer = optax.sgd(jnp.asarray(rate, theta.dtype))
+        optimizer = (
+            _safe_steps(likelihood, data, lam)
+            if rate is None
+            else optax.sgd(jnp.asarray(rate, theta.dtype))
+        )
     rule = optax.with_extra_args_support(optimizer)
 
     def step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Array]:
@@ -146,15 +149,32 @@ def _descend(
 
     start = (theta, rule.init(theta), *jax.value_and_grad(J)(theta))
     (theta, _, _, grad), costs = jax.lax.scan(step, start, length=steps)
-    return Descent(theta, costs, jnp.sqrt((grad**2).sum()), lam)
+    return Descent(theta, costs, _norm(grad), lam)
 
 
-def _safe_rate(likelihood: Likelihood, data: Arrays, lam: Array) -> Array:
+def _norm(values: Array) -> Array:
+    """In units of the largest, whose square may be out of range."""
+    unit = jax.lax.stop_gradient(abs(values).max())
+    unit = jnp.where((unit > 0) & (unit < jnp.inf), unit, 1)
+    return unit * jnp.sqrt(((values / unit) ** 2).sum())
+
+
+def _safe_steps(likelihood: Likelihood, data: Arrays, lam: Array) -> optax.GradientTransformation:
+    """Steps of ∇J over a bound on the curvature.
+
+    That goes with the square of X's units, and may be out of range where X and the step are not.
+    So it is found in units of X's largest entry, and its root is applied twice.
+    """
     A = jnp.pad(data.X, ((0, 0), (1, 0)), constant_values=1)
+    inverse = jax.lax.stop_gradient(1 / abs(A).max())
+    A *= inverse
     gram = matmul(A.T, A) if len(A) > A.shape[1] else matmul(A, A.T)
     # The Frobenius norm bounds the largest eigenvalue and, unlike `eigh`, is smooth.
-    bound = likelihood.max_curvature * jnp.linalg.norm(gram) + lam * data.factor.max(initial=0)
-    return len(A) / bound
+    bound = likelihood.max_curvature * jnp.linalg.norm(gram)
+    bound += (lam * inverse) * (data.factor.max(initial=0) * inverse)
+    root = inverse * jnp.sqrt(len(A) / bound)
+    # The barrier keeps the compiler from multiplying the roots first.
+    return optax.stateless(lambda grad, _: -root * jax.lax.optimization_barrier(root * grad))
 
 
 @numpy_rules()

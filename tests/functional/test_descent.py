@@ -76,6 +76,29 @@ def test_the_default_step_never_raises_the_cost_on_unscaled_data(x64, family):
     assert np.all(np.diff(costs) <= 1e-14) and np.all(costs[:, -1] < costs[:, 0])
 
 
+@pytest.mark.parametrize("family", ["linear", "logistic", "softmax"])
+@pytest.mark.parametrize("unit", [1e-30, 1e10, 1e20, 1e30])
+def test_the_default_step_in_float32_is_the_textbooks_in_any_units(family, unit):
+    X, y = sample(family)
+    X, m = unit * X, len(X)
+    found = jax.jit(lambda: jaxreg.gradient_descent(X, y, 0.1, family=family, steps=3))()
+
+    A, truth = np.c_[np.ones(m), X], np.eye(3)[y] if family == "softmax" else y
+    curvature = {"linear": 1, "logistic": 1 / 4, "softmax": 1 / 2}[family]
+    rate, theta = m / (curvature * np.linalg.norm(A.T @ A) + 0.1), np.zeros(found.theta.shape)
+
+    def gradient(theta):
+        error = reference.mean(family, A @ theta) - truth
+        return (A.T @ error + 0.1 * np.r_[0 * theta[:1], theta[1:]]) / m
+
+    for _ in range(3):
+        theta = theta - rate * gradient(theta)
+    assert_near(np.asarray(found.theta, float), theta, 1e-5)
+    start = jaxreg.gradient_descent(X, y, 0.1, family=family, steps=0)
+    assert_allclose(start.grad_norm, np.linalg.norm(gradient(0 * theta)), rtol=1e-5)
+    assert found.costs[0] < jaxreg.cost(start.theta, X, y, 0.1, family=family)
+
+
 def test_an_optax_optimizer_takes_the_steps(x64):
     X, y = sample("linear")
     found = jaxreg.gradient_descent(X, y, 3.0, optimizer=optax.sgd(0.02, momentum=0.9), steps=5)
