@@ -10,27 +10,40 @@ from jax import Array
 from jax.typing import ArrayLike
 from scipy.sparse import issparse
 
+from jaxreg.functional.rounding import Origin, is_known, moved_data
 from jaxreg.model.families import Likelihood
 from jaxreg.model.objective import Arrays
 from jaxreg.model.penalty import check_matrix, check_semidefinite, resolution
-from jaxreg.runtime.arrays import namespace
+from jaxreg.runtime.arrays import Tensor, namespace
+
+
+def unrounded(value: Any) -> Tensor:
+    """As an array. One that JAX does not hold yet keeps its precision."""
+    if isinstance(value, Array) or not is_known(value):
+        return jnp.asarray(value)
+    return np.asarray(value)
 
 
 def as_arrays(
+    likelihood: Likelihood,
     X: ArrayLike,
     y: ArrayLike,
     sample_weight: ArrayLike | None = None,
     penalty_factor: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     penalty_matrix: Any = None,
-) -> Arrays:
-    """Convert the arguments and check their shapes, which is all that a trace can see."""
+    move_columns: bool = True,
+) -> tuple[Arrays, Origin]:
+    """Convert the arguments and check their shapes, which is all that a trace can see.
+
+    In float32 they are measured from the origin that is returned.
+    """
     if issparse(X):
         raise TypeError(
             "X is sparse, and the pure JAX functions take dense arrays. Pass X.toarray(), or use "
             "jaxreg.fit, which keeps it sparse."
         )
-    X, y = jnp.asarray(X), jnp.asarray(y)
+    X, y = unrounded(X), unrounded(y)
     if X.ndim != 2 or not len(X):
         raise ValueError(
             f"X must be (rows, features) with at least one row, but has shape {X.shape}. "
@@ -41,16 +54,17 @@ def as_arrays(
     if penalty_factor is not None and penalty_matrix is not None:
         raise ValueError("penalty_factor and penalty_matrix each define the penalty. Give one.")
 
-    def checked(name: str, value: ArrayLike | None, default: float, size: int, axes: int) -> Array:
-        array = jnp.asarray(default if value is None else value, dtype)
+    def checked(name: str, value: ArrayLike | None, default: float, size: int, axes: int) -> Tensor:
+        array = unrounded(default if value is None else value)
         if value is None or (array.ndim == 0 and name in ("sample_weight", "offset")):
-            array = jnp.full(size, array)
+            array = namespace(array).full(size, array)
         if not 1 <= array.ndim <= axes or len(array) != size:
             raise ValueError(f"{name} has shape {array.shape}, but X needs one of length {size}.")
         return array
 
-    return Arrays(
-        X.astype(dtype),
+    origin = Origin(np.zeros(n), np.zeros(1))
+    data = Arrays(
+        X,
         checked("y", y, 0, m, 2),
         checked("sample_weight", sample_weight, 1, m, 1),
         checked("penalty_factor", penalty_factor, 1, n, 1)
@@ -58,6 +72,12 @@ def as_arrays(
         else _as_matrix(penalty_matrix, n, dtype),
         checked("offset", offset, 0, m, 2).reshape(m, -1),
     )
+    if not likelihood.joint:
+        check_offset(data, data.y.size // m)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if dtype == np.float32:
+            data, origin = moved_data(likelihood, data, move_columns)
+        return Arrays(*(jnp.asarray(array, dtype) for array in data)), origin
 
 
 def _as_matrix(matrix: Any, n: int, dtype: Any) -> Array:
@@ -80,11 +100,6 @@ def refuse_explicit_axes(X: Array) -> None:
             "X is sharded along an Explicit mesh axis, the default of jax.make_mesh. Make the mesh "
             "with axis_types=(jax.sharding.AxisType.Auto,), or use jaxreg.fit."
         )
-
-
-def is_known(value: Any) -> bool:
-    """Whether no trace hides it."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def refuse_negative(**arguments: ArrayLike | None) -> None:

@@ -18,12 +18,21 @@ from jaxreg.functional.arguments import (
     as_arrays,
     check_theta,
     count_classes,
-    is_known,
     refuse_explicit_axes,
     refuse_labels,
     refuse_negative,
+    unrounded,
+)
+from jaxreg.functional.rounding import (
+    TOLERANCE,
+    Origin,
+    error_of_cost,
+    error_of_minimum,
+    is_known,
+    or_nan,
 )
 from jaxreg.model.families import AnyFamily, Likelihood, resolve
+from jaxreg.model.families.linear import LINEAR
 from jaxreg.model.objective import Arrays, objective
 from jaxreg.runtime.arrays import matmul
 from jaxreg.runtime.programs import numpy_rules
@@ -81,7 +90,8 @@ def gradient_descent(
     [1.5, 1.0]
     """
     likelihood = resolve(family)
-    data = as_arrays(X, y, penalty_factor=penalty_factor)
+    # Moving X would change the steps, and moving y does not.
+    data, origin = as_arrays(likelihood, X, y, penalty_factor=penalty_factor, move_columns=False)
     refuse_negative(lam=lam, penalty_factor=penalty_factor, learning_rate=learning_rate)
     if operator.index(steps) < 0:
         raise ValueError(f"steps must be at least 0, but is {steps}.")
@@ -93,19 +103,41 @@ def gradient_descent(
             "safe. Give a learning_rate or an optimizer."
         )
     if theta is None:
-        theta = jnp.zeros(_theta_shape(likelihood, data.X, y))
-    theta = jnp.asarray(theta, data.X.dtype)
-    check_theta(likelihood, theta, data)
+        theta = np.zeros(_theta_shape(likelihood, data.X, y))
+    start = unrounded(theta)
+    check_theta(likelihood, start, data)
     if likelihood.classifies:
-        refuse_labels(likelihood, theta.shape[-1], y)
-    lam = jnp.asarray(lam, data.X.dtype)
-    return _descend(likelihood, optimizer, steps, theta, data, lam, learning_rate)
+        refuse_labels(likelihood, start.shape[-1], y)
+    start, moved, level, lam = (
+        jnp.asarray(x, data.X.dtype) for x in (start, origin.moved(start)[0], origin.level, lam)
+    )
+    return _descend(
+        likelihood, optimizer, steps, _Point(start, moved, level), data, lam, learning_rate
+    )
+
+
+class _Point(NamedTuple):
+    """θ for the caller's y, and for the moved one. Their intercepts differ by `level`."""
+
+    theta: Array
+    moved: Array
+    level: Array
+
+    def after(self, update: Any) -> _Point:
+        """The intercept that is nearer to 0 has the finer digits, so the other follows it."""
+        theta, moved = (optax.apply_updates(x, update) for x in (self.theta, self.moved))
+        finer = abs(moved[0]) < abs(theta[0])
+        level = jnp.broadcast_to(self.level, finer.size).reshape(finer.shape)
+        return self._replace(
+            theta=theta.at[0].set(jnp.where(finer, moved[0] - level, theta[0])),
+            moved=moved.at[0].set(jnp.where(finer, moved[0], theta[0] + level)),
+        )
 
 
 def _theta_shape(likelihood: Likelihood, X: Array, y: ArrayLike) -> tuple[int, ...]:
     """The shape of θ. For softmax it depends on the values of `y`, which a trace hides."""
     if not likelihood.joint:
-        return (X.shape[1] + 1, *jnp.shape(jnp.asarray(y))[1:])
+        return (X.shape[1] + 1, *unrounded(y).shape[1:])
     if not is_known(y):
         raise ValueError(
             "The number of softmax classes cannot be read from a traced y. Close over y rather "
@@ -119,13 +151,13 @@ def _descend(
     likelihood: Likelihood,
     optimizer: optax.GradientTransformation | None,
     steps: int,
-    theta: Array,
+    point: _Point,
     data: Arrays,
     lam: Array,
     rate: ArrayLike | None,
 ) -> Descent:
     if lam.ndim:
-        return jax.vmap(lambda lam: _descend(likelihood, optimizer, steps, theta, data, lam, rate))(
+        return jax.vmap(lambda lam: _descend(likelihood, optimizer, steps, point, data, lam, rate))(
             lam
         )
 
@@ -136,20 +168,26 @@ def _descend(
         optimizer = (
             _safe_steps(likelihood, data, lam)
             if rate is None
-            else optax.sgd(jnp.asarray(rate, theta.dtype))
+            else optax.sgd(jnp.asarray(rate, lam.dtype))
         )
     rule = optax.with_extra_args_support(optimizer)
 
     def step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Array]:
-        theta, state, value, grad = carry
-        update, state = rule.update(grad, state, theta, value=value, grad=grad, value_fn=J)
-        theta = optax.apply_updates(theta, update)
-        value, grad = jax.value_and_grad(J)(theta)
-        return (theta, state, value, grad), value
+        point, state, value, grad = carry
 
-    start = (theta, rule.init(theta), *jax.value_and_grad(J)(theta))
-    (theta, _, _, grad), costs = jax.lax.scan(step, start, length=steps)
-    return Descent(theta, costs, _norm(grad), lam)
+        def near(theta: Array) -> Array:
+            return J(point.moved + (theta - point.theta))
+
+        update, state = rule.update(grad, state, point.theta, value=value, grad=grad, value_fn=near)
+        after = point.after(update)
+        value, grad = jax.value_and_grad(J)(after.moved)
+        return (after, state, value, grad), value
+
+    start = (point, rule.init(point.theta), *jax.value_and_grad(J)(point.moved))
+    (point, _, _, grad), costs = jax.lax.scan(step, start, length=steps)
+    sound = error_of_cost(likelihood, point.moved, data, 0.0) <= TOLERANCE
+    theta, costs, norm = (or_nan(x, sound) for x in (point.theta, costs, _norm(grad)))
+    return Descent(theta, costs, norm, lam)
 
 
 def _norm(values: Array) -> Array:
@@ -196,10 +234,12 @@ def normal_equation(
     >>> [round(value, 3) for value in theta.tolist()]
     [1.5, 1.0]
     """
-    data = as_arrays(X, y, penalty_factor=penalty_factor, penalty_matrix=penalty_matrix)
+    data, origin = as_arrays(
+        LINEAR, X, y, penalty_factor=penalty_factor, penalty_matrix=penalty_matrix
+    )
     refuse_explicit_axes(data.X)
     refuse_negative(lam=lam, penalty_factor=penalty_factor)
-    theta, dependent = _normal_equation(data, jnp.asarray(lam, data.X.dtype))
+    theta, dependent = _normal_equation(data, origin, jnp.asarray(lam, data.X.dtype))
     if is_known(dependent) and np.asarray(dependent).any():
         free = np.asarray(data.factor == 0) | (np.min(lam) == 0)
         free = free if free.ndim == 1 else np.ones(len(free), bool)
@@ -227,13 +267,25 @@ def _why_singular(free: np.ndarray, dtype: Any) -> str:
 
 
 @jax.jit
-def _normal_equation(data: Arrays, lam: Array) -> tuple[Array, Array]:
+def _normal_equation(data: Arrays, origin: Origin, lam: Array) -> tuple[Array, Array]:
     """θ, and for each column whether it is free and, to rounding, depends on those before it."""
     if lam.ndim:
-        return jax.vmap(partial(_normal_equation, data))(lam)
+        return jax.vmap(partial(_normal_equation, data, origin))(lam)
+    theta, dependent = _least_squares(data, lam)
+    sound = error_of_minimum(LINEAR, data, lam).reshape(data.y.shape[1:]) <= TOLERANCE
+    return or_nan(origin.restored(theta), sound), dependent
+
+
+def _mean(values: Array) -> Array:
+    """A second pass removes the rounding of a long sum, which a large mean magnifies."""
+    rough = values.mean(axis=0)
+    return rough + (values - rough).mean(axis=0)
+
+
+def _least_squares(data: Arrays, lam: Array) -> tuple[Array, Array]:
     # The first equation gives θ₀ from the means. The others are those of least squares on the
     # centred X stacked on √(λL), which QR solves without squaring the condition number.
-    x_mean, y_mean = data.X.mean(axis=0), data.y.mean(axis=0)
+    x_mean, y_mean = _mean(data.X), _mean(data.y)
     ridge = lam * data.factor
     if ridge.ndim == 2:  # A singular matrix has no root with a derivative.
         centred = data.X - x_mean

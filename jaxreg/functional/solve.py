@@ -23,13 +23,13 @@ from jaxreg.functional.arguments import (
     as_arrays,
     check_offset,
     count_classes,
-    is_known,
     is_label,
     refuse_explicit_axes,
     refuse_labels,
     refuse_negative,
 )
 from jaxreg.functional.penalty_axes import PenaltyAxes
+from jaxreg.functional.rounding import TOLERANCE, Origin, error_of_minimum, is_known, or_nan
 from jaxreg.model.families import AnyFamily, Likelihood, resolve
 from jaxreg.model.objective import Arrays, cost
 from jaxreg.runtime.arrays import centred, matmul
@@ -141,7 +141,9 @@ def solve(
     [1.0, -0.1429]
     """
     likelihood = resolve(family)
-    data = as_arrays(X, y, sample_weight, penalty_factor, offset, penalty_matrix)
+    data, origin = as_arrays(
+        likelihood, X, y, sample_weight, penalty_factor, offset, penalty_matrix
+    )
     refuse_explicit_axes(data.X)
     refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor, tol=tol)
     classes = _classes(likelihood, y, data, n_classes)
@@ -156,12 +158,12 @@ def solve(
     check_offset(data, classes * int(np.prod(targets)))
     if is_known(tol) and tol is not None and not np.all(np.asarray(tol) > 0):
         raise ValueError(f"tol must be positive, but is {tol}.")
-    tol = jnp.asarray((1e-6 if dtype == np.float64 else 1e-3) if tol is None else tol, dtype)
+    tol = jnp.asarray((1e-6 if dtype == np.float64 else TOLERANCE) if tol is None else tol, dtype)
     may_be_free = penalty_factor is not None and not (
         is_known(penalty_factor) and np.all(np.asarray(penalty_factor) > 0)
     )
     may_be_free |= penalty_matrix is not None
-    return _solve(likelihood, classes, may_be_free, bool(return_status), data, lam, tol)
+    return _solve(likelihood, classes, may_be_free, bool(return_status), data, origin, lam, tol)
 
 
 def _classes(likelihood: Likelihood, y: Any, data: Arrays, given: int | None) -> int:
@@ -190,10 +192,12 @@ def _solve(
     may_be_free: bool,
     return_status: bool,
     data: Arrays,
+    origin: Origin,
     lam: Array,
     tol: Array,
 ) -> Array | tuple[Array, Status]:
     (m, n), targets = data.X.shape, data.y.shape[1:]
+    blur = error_of_minimum(likelihood, data, lam)
     turn = PenaltyAxes.of(data.factor) if data.factor.ndim == 2 else None
     if turn:
         matrix, data = (
@@ -227,15 +231,15 @@ def _solve(
             * (likelihood.max_curvature or 1)
         )
         error += turn.error(given.lams, pulls)
-    error = stop_gradient(jnp.where(valid, error, jnp.nan))
+    error = stop_gradient(jnp.where(valid, error + blur, jnp.nan))
     converged = error <= tol
     theta = scaled.in_user_units(theta).at[..., 0].add(shift)
     if turn:
         theta = theta.at[..., 1:].set(matmul(theta[..., 1:], turn.vectors.T))
     if not return_status:
-        # A product, since `where` would give the NaN a derivative of zero.
-        theta *= jnp.where(converged, 1, jnp.nan).astype(theta.dtype)[:, None, None]
+        theta = or_nan(theta, converged[:, None, None])
     theta = theta.reshape(-1, n + 1).T.reshape(n + 1, *((classes,) if classes > 1 else targets))
+    theta = origin.restored(theta)
     status = Status(*(x.reshape(targets) for x in (converged, steps.astype(jnp.int32), error)))
     return (theta, status) if return_status else theta
 
