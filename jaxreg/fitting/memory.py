@@ -1,6 +1,7 @@
 """How much memory the host and the cards have, and what to say when it runs out."""
 
 import gc
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ RECENT = 0.05  # seconds
 UNKNOWN = 16e9
 # A call that exhausts a card starts again with these parts of the card's budget.
 SHRINKAGES, SHRUNK = (1, 4, 16), ContextVar("shrunk", default=1)
+PROCESS, GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 
 T = TypeVar("T")
 
@@ -66,19 +68,35 @@ def free_memory() -> float:
     if psutil.LINUX:
         limit = process.rlimit(psutil.RLIMIT_AS)[0]
         free += [limit - used.vms] if limit != psutil.RLIM_INFINITY else []
-        free += [cap - used.rss for cap in _container_caps()]
+        # The kernel reclaims pages of files, such as a memory map's, before it enforces a cap.
+        if caps := _container_caps():
+            free.append(min(caps) - (used.rss - used.shared + _shared_memory()))
     return max(min(free), 0)
+
+
+def _text(file: Path) -> str:
+    """Empty if the system lacks the file, or hides it."""
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
+
+
+def _shared_memory() -> int:
+    """The resident pages that count as a file's, but have no disk to go back to."""
+    found = re.search(r"RssShmem:\s+(\d+)", _text(PROCESS / "status"))
+    return 1024 * int(found[1]) if found else 0
 
 
 def _container_caps() -> list[int]:
     """The memory limits of this process's control groups and their parents, in either version."""
     caps = []
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in _text(PROCESS / "cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         name = "memory.limit_in_bytes" if controllers else "memory.max"
         for folder in (Path(group), *Path(group).parents):
-            file = Path(f"/sys/fs/cgroup/{controllers}{folder}", name)
-            if file.exists() and (cap := file.read_text().strip()).isdigit():
+            file = Path(f"{GROUPS}/{controllers}{folder}", name)
+            if (cap := _text(file).strip()).isdigit():
                 caps.append(int(cap))
     return caps
 
