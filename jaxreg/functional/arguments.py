@@ -10,11 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 from scipy.sparse import issparse
 
-from jaxreg.functional.rounding import Origin, is_known, moved_data
+from jaxreg.functional.rounding import Origin, is_known, moved_data, or_nan
 from jaxreg.model.families import Likelihood
 from jaxreg.model.objective import Arrays
 from jaxreg.model.penalty import check_matrix, check_semidefinite, resolution
-from jaxreg.runtime.arrays import Tensor, namespace
+from jaxreg.runtime.arrays import Host, Tensor, namespace
 
 
 def unrounded(value: Any) -> Tensor:
@@ -77,7 +77,16 @@ def as_arrays(
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype == np.float32:
             data, origin = moved_data(likelihood, data, move_columns)
-        return Arrays(*(jnp.asarray(array, dtype) for array in data)), origin
+        data = Arrays(*(jnp.asarray(array, dtype) for array in data))
+    return data if sample_weight is None else _without_gaps(data), origin
+
+
+@jax.jit
+def _without_gaps(data: Arrays) -> Arrays:
+    """0 · NaN is NaN, so a gap in X becomes 0. In a row that counts, its weight keeps the NaN."""
+    finite = jnp.isfinite(data.X)
+    weight = or_nan(data.weight, finite.all(axis=1) | (data.weight == 0))
+    return data._replace(X=jnp.where(finite, data.X, 0), weight=weight)
 
 
 def _as_matrix(matrix: Any, n: int, dtype: Any) -> Array:
@@ -122,13 +131,22 @@ def is_label(likelihood: Likelihood, classes: int, y: Any) -> Any:
     return (y > domain.low - slack) & (y < domain.high + slack)
 
 
+def _counted(y: Host, weight: Any) -> Host:
+    """The rows that have weight, or may have."""
+    weight = 1 if weight is None or not is_known(weight) else np.asarray(weight)
+    return np.flatnonzero(np.broadcast_to(weight, len(y)))
+
+
 def refuse_labels(likelihood: Likelihood, classes: int, y: Any, weight: Any = None) -> None:
     """Raise for a y that the family does not take, in a row with weight."""
     if not is_known((y, weight)):
         return
     y = np.asarray(y)
-    wrong = ~is_label(likelihood, classes, y.astype(np.float64)).T
-    for *_, row in np.argwhere(wrong if weight is None else wrong & (np.asarray(weight) > 0))[:1]:
+    rows = _counted(y, weight)
+    if not len(rows):
+        return
+    wrong = ~is_label(likelihood, classes, y[rows].astype(np.float64)).T
+    for row in rows[np.argwhere(wrong)[:1, -1]]:
         wanted = likelihood.domain.words + f" from 0 to {classes - 1}" * likelihood.joint
         raise ValueError(
             f"y must hold {wanted} for the {likelihood.name} family, but has {y[row]} at row {row}."
@@ -136,11 +154,12 @@ def refuse_labels(likelihood: Likelihood, classes: int, y: Any, weight: Any = No
         )
 
 
-def count_classes(y: Any) -> int:
+def count_classes(y: Any, weight: Any = None) -> int:
     """The softmax classes that a known y implies."""
     y = np.nan_to_num(np.asarray(y), posinf=0)
-    count = int(y.max()) + 1
-    if y.min() >= 1:
+    y = y[_counted(y, weight)]
+    count = int(y.max(initial=0)) + 1
+    if len(y) and y.min() >= 1:
         warnings.warn(
             f"Softmax classes count from 0, but y starts at {y.min()}. Of its {count} classes, "
             "class 0 has no rows, so the cost has no minimum. Recode y from 0, or use jaxreg.fit, "

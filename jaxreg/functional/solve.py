@@ -146,7 +146,7 @@ def solve(
     )
     refuse_explicit_axes(data.X)
     refuse_negative(lam=lam, sample_weight=sample_weight, penalty_factor=penalty_factor, tol=tol)
-    classes = _classes(likelihood, y, data, n_classes)
+    classes = _classes(likelihood, y, sample_weight, data, n_classes)
     refuse_labels(likelihood, classes, y, sample_weight)
     dtype, targets = data.X.dtype, data.y.shape[1:]
     lam = jnp.asarray(lam, dtype)
@@ -166,7 +166,7 @@ def solve(
     return _solve(likelihood, classes, may_be_free, bool(return_status), data, origin, lam, tol)
 
 
-def _classes(likelihood: Likelihood, y: Any, data: Arrays, given: int | None) -> int:
+def _classes(likelihood: Likelihood, y: Any, weight: Any, data: Arrays, given: int | None) -> int:
     if not likelihood.joint:
         if given is not None:
             raise ValueError(f"n_classes is for the softmax family, not for {likelihood.name}.")
@@ -179,7 +179,7 @@ def _classes(likelihood: Likelihood, y: Any, data: Arrays, given: int | None) ->
             "as a Python integer."
         )
     if given is None:
-        given = count_classes(y)
+        given = count_classes(y, weight)
     if operator.index(given) < 2:
         raise ValueError(f"softmax needs at least two classes, but y or n_classes gives {given}.")
     return operator.index(given)

@@ -58,5 +58,5 @@ def objective(likelihood: Likelihood, theta: Array, data: Arrays, lam: Array) ->
     lane = partial(cost, likelihood, lambda theta: theta[:, :1] + matmul(theta[:, 1:], X.T))
     costs, _ = jax.vmap(lane, (0, 0, 0, None, 0))(theta, offset, y, weight, lam * spare_intercept)
     if likelihood.joint:
-        costs = jnp.where(((y >= 0) & (y < theta.shape[1])).all(), costs, jnp.nan)
+        costs = jnp.where(((y >= 0) & (y < theta.shape[1]) | (weight == 0)).all(), costs, jnp.nan)
     return costs.sum() / weight.sum()
