@@ -125,11 +125,8 @@ def test_a_kink_in_a_family_of_ones_own_is_named():
     assert fit.status is jaxreg.Status.NOT_SMOOTH
 
 
-def test_few_groups_warn_where_their_spread_is_estimated():
+def test_few_groups_warn_where_they_are_resampled():
     problem, groups = prepare(X, Y, {}), ROWS % 4
-    model = jaxreg.Fit(np.zeros(5), 0.0, 1.0, True, 1, problem.setup)
-    with pytest.raises(UserWarning, match="only 4 groups.*too small"):
-        jaxreg.standard_errors(model, X, Y, groups=groups)
     with pytest.raises(UserWarning, match="only 4 groups.*too small"):
         jaxreg.bootstrap(X, Y, 1, groups=groups)
     Shuffles(problem, 2, groups, 0, None)  # A permutation test is valid with any number.

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.design.columns import Summary, are_constant
 from jaxreg.design.dense import Scaling, scaled
 from jaxreg.design.frame import Frame, norms
 from jaxreg.design.passes import Data
 from jaxreg.design.sharded import Sharded
-from jaxreg.design.sources import Source, Summary
+from jaxreg.design.sources import Source
 from jaxreg.design.sparse import Compressed
-from jaxreg.runtime.arrays import F64, Host, Tensor, assigned
+from jaxreg.runtime.arrays import EPS, F64, Host, Tensor, assigned
 from jaxreg.runtime.programs import staged
 from jaxreg.runtime.sizes import TEMPORARY, batches
 
@@ -83,7 +84,12 @@ class Design(Frame):
         """Each column's weighted mean and variance. A constant's variance is exactly zero."""
         with np.errstate(all="ignore"):
             own = self.layout.summary(weight / self.hosts.total(weight))
-            return reduce(Summary.merge, map(Summary._make, self.hosts.collect(own)))[1:]
+            found = reduce(Summary.merge, map(Summary._make, self.hosts.collect(own)))
+        faint = found.faint()
+        for some in batches(len(faint), self.layout.room / self.hosts.most) if len(faint) else ():
+            values = self.layout.strip(faint[some])[weight > 0]
+            found.variance[faint[some][are_constant(values, self.hosts.collect)]] = 0
+        return found.mean, found.variance
 
     def _check(self, mean: Host, spread: Host, names: Sequence[Any] | None) -> None:
         extreme = (spread > 1e100) | ((spread < 1e-100) & (spread > 0))
@@ -188,9 +194,12 @@ class Design(Frame):
     def sizes(self, coords: Host) -> Host:
         return norms(coords, self.units)
 
-    def in_user_units(self, theta: Host) -> tuple[Host, Host]:
-        """The coefficients (..., n) and intercepts (...) for the caller's columns."""
-        coef = theta[..., self.first :] * (~self.blank / self.scale)
+    def in_user_units(self, theta: Host, blank: bool = False) -> tuple[Host, Host]:
+        """The coefficients (..., n) and intercepts (...) for the caller's columns.
+
+        A blank column's is 0, unless `blank` keeps it.
+        """
+        coef = theta[..., self.first :] * ((~self.blank | blank) / self.scale)
         if self.rotation:
             coef = self.rotation.turn(coef, back=True) / self.rotation.std
         return coef, theta[..., : self.first].sum(axis=-1) - coef @ self.origin
@@ -203,15 +212,18 @@ class Design(Frame):
 
 
 class KernelDesign(Design):
-    """X is a kernel of precision `eps`, as it is, and θ holds an amount of each row."""
+    """X is a kernel, as it is, and θ holds an amount of each row.
 
-    def __init__(self, source: Source, intercept: bool, eps: float) -> None:
-        self.layout, self.hosts, self.intercept, self.eps = source, source.hosts, intercept, eps
+    Rounding may have made an eigenvalue negative by the share `slack` of the largest.
+    """
+
+    def __init__(self, source: Source, intercept: bool, slack: float) -> None:
+        self.layout, self.hosts, self.intercept, self.slack = source, source.hosts, intercept, slack
         self.first, m = int(intercept), len(source.X)
         self.shape, self.rotation, self.blank = (m, m + self.first), None, np.zeros(m, bool)
         # As if the rows' spread in the kernel's space were shared equally by the columns.
         spread = np.diagonal(source.X).mean() - intercept * source.X.mean()
-        self.variance = np.full(m, max(spread, eps * np.abs(source.X[0, 0]), 1e-100) / m)
+        self.variance = np.full(m, max(spread, EPS * np.abs(source.X[0, 0]), 1e-100) / m)
         self.spread, self.scale = np.sqrt(self.variance), np.ones(m)
         self.centre = self.origin = np.zeros(m)
         self.scaling, self.units = (

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import get_lapack_funcs, lapack
 
 from jaxreg.design.dense import outer
-from jaxreg.runtime.arrays import ROUNDING, Tensor, matmul, namespace, on_host
+from jaxreg.runtime.arrays import ROUNDING, Host, Tensor, matmul, namespace, on_host
 from jaxreg.runtime.programs import for_each_matrix
 
 # The smallest halves that repay their products.
@@ -139,3 +139,11 @@ def _to_square(root: Tensor) -> None:
 
 def _column_squares(root: Tensor) -> Tensor:
     return np.einsum("...ij,...ij->...j", root, root) if on_host(root) else (root**2).sum(axis=-2)
+
+
+def square_root(matrix: Host) -> Host:
+    """L with LᵀL = `matrix`, for semi-definite ones along the last two axes, of any scales."""
+    scale = np.sqrt(np.diagonal(matrix, axis1=-2, axis2=-1))[..., None, :]
+    unit = np.where(scale > 0, scale, 1)
+    values, vectors = np.linalg.eigh(np.nan_to_num(matrix / unit / unit.mT))
+    return np.sqrt(np.maximum(values, 0))[..., None] * vectors.mT * scale

@@ -33,8 +33,6 @@ from jaxreg.runtime.threads import shares, side_by_side
 
 # Past this ratio between the columns' weights in a norm, the penalty's norm says too little of it.
 UNEVEN = 1e3
-# A caller's kernel may have lost a quarter of its digits, and this factor more, as distances do.
-INDEFINITE = 10
 
 
 def kernel_matrix(design: Design, inverse: Host) -> Host:
@@ -144,7 +142,7 @@ class Kernel:
             return None
         if isinstance(design := self.design, KernelDesign):
             least = min(values[0], np.diagonal(design.layout.X).min())
-            _refuse_indefinite(least, largest, design.eps)
+            _refuse_indefinite(least, largest, design.slack)
         width = len(index) - count
         values = np.maximum(values[:width], EPS * largest)
         free = solve_triangular(r, free[:, : len(index)], check_finite=False)
@@ -152,8 +150,8 @@ class Kernel:
         return kind(self, matrix, index, amounts, free, weight.sum(), values, largest)
 
 
-def _refuse_indefinite(least: float, largest: float, eps: float) -> None:
-    if least < -INDEFINITE * eps**0.75 * largest:
+def _refuse_indefinite(least: float, largest: float, slack: float) -> None:
+    if least < -slack * largest:
         raise ValueError(
             f"The kernel is indefinite: it has an eigenvalue of about {least:.3g}, beside a "
             f"largest of up to {largest:.3g}, so the cost has no minimum. Use another kernel, such "

@@ -28,6 +28,7 @@ class Split(NamedTuple):
     on_devices: bool  # whether each has a JAX array that stays there
     memory: Any  # the least that any process has, like the threads
     threads: int
+    in_time: bool  # whether each one's rows are in the order of time
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreg.design.columns import Summary
 from jaxreg.design.dense import DenseBlock, Scaling, outer, widened
 from jaxreg.design.layout import Layout, Part, along
 from jaxreg.design.scan import Placed, Scan
-from jaxreg.design.sources import Source, Summary
+from jaxreg.design.sources import Source
 from jaxreg.runtime.arrays import F64, Host, Tensor
 from jaxreg.runtime.programs import compiled
 from jaxreg.runtime.sizes import bucket, even, slices

@@ -4,50 +4,18 @@ import math
 import mmap
 import threading
 from functools import cache, partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 
+from jaxreg.design.columns import Summary, summarise
 from jaxreg.design.dense import DenseBlock, Scaling, scaled, scaled_rows
 from jaxreg.design.layout import Layout, Part
 from jaxreg.runtime.arrays import F64, Host, Tensor, as_slice
 from jaxreg.runtime.programs import compiled
-from jaxreg.runtime.sizes import in_cache, slices
+from jaxreg.runtime.sizes import slices
 from jaxreg.runtime.threads import ahead, shares, side_by_side
-
-
-class Summary(NamedTuple):
-    """Each column's weighted mean and variance over some rows. A constant's variance is 0."""
-
-    weight: float
-    mean: Host
-    variance: Host
-
-    @staticmethod
-    def about(shift: Host, weight: float, total: Host, squares: Host) -> "Summary":
-        """From the weighted sums of X − shift and its square, where `shift` is one of the rows."""
-        moved = total / (weight or 1)
-        # A spread too small to square is not a constant: keep it, for `Design` to refuse.
-        least = (total != 0) * 1e-300
-        return Summary(weight, shift + moved, np.maximum(squares / (weight or 1) - moved**2, least))
-
-    def merge(self, other: "Summary") -> "Summary":
-        heavy, light = (self, other) if self.weight >= other.weight else (other, self)
-        weight, gap = self.weight + other.weight, light.mean - heavy.mean
-        share = light.weight / (weight or 1)
-        variance = (1 - share) * (heavy.variance + share * gap * gap) + share * light.variance
-        return Summary(weight, heavy.mean + share * gap, variance)
-
-
-def summarise(X: Host, weight: Host) -> Summary:
-    shift = np.asarray(X[weight.argmax()], np.float64)
-    total, squares = np.zeros((2, X.shape[1]))
-    for rows in slices(len(X), in_cache(X.shape[1])):
-        moved = X[rows] - shift
-        total += weight[rows] @ moved
-        squares += weight[rows] @ np.square(moved, out=moved)
-    return Summary.about(shift, weight.sum(), total, squares)
 
 
 class Source(Layout):

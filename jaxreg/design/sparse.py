@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from jaxreg.design.columns import Summary
 from jaxreg.design.dense import DenseBlock, Scaling, grams
 from jaxreg.design.layout import Layout
-from jaxreg.design.sources import Source, Summary
+from jaxreg.design.sources import Source
 from jaxreg.runtime.arrays import Host, as_slice
 from jaxreg.runtime.sizes import CACHED, TEMPORARY, batches, even, in_cache, slices
 

@@ -15,9 +15,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from jaxreg.design.placement import shared
 from jaxreg.fitting import inputs
 from jaxreg.fitting.api import fit
+from jaxreg.fitting.frames import received
 from jaxreg.fitting.inputs import refuse_file
 from jaxreg.fitting.options import DEFAULTS, refuse_unknown
 from jaxreg.fitting.results import Fit, Setup
@@ -60,7 +60,9 @@ class Estimator(BaseEstimator, ABC):
         Frames, tensors and arrays on disk go on as they are: a conversion would lose the names of
         their columns, or load them whole. jaxreg checks those, and the values of all.
         """
-        refuse_file(X := shared("X", X))
+        refuse_file(X := received("X", X))
+        if isinstance(X, np.ndarray) and inputs.is_short(X.dtype):
+            X = X.astype(np.float32)
         if type(X) is not np.ndarray and len(getattr(X, "shape", ())) == 2:
             return X
         return check_array(
@@ -73,7 +75,7 @@ class Estimator(BaseEstimator, ABC):
         )
 
     def _arguments(self, X: Any, y: Any, least_rows: int, **given: Any) -> dict[str, Any]:
-        X, y = self._checked(X, least_rows), shared("y", y)
+        X, y = self._checked(X, least_rows), received("y", y)
         validate_data(self, X, y, skip_check_array=True)
         y, family = self._response(y, X.shape[0])
         return {**self.get_params(deep=False), "X": X, "y": y, "family": family, **given}
@@ -111,7 +113,7 @@ class Estimator(BaseEstimator, ABC):
         return setup._replace(family=self._family, many=coef.ndim > 1), coef
 
     def _rows(self, X: Any) -> Any:
-        names = getattr(self, "feature_names_in_", None)
+        X, names = received("X", X), getattr(self, "feature_names_in_", None)
         if names is not None and inputs.column_names(X) == names.tolist():
             return X  # scikit-learn's check would take as long as the prediction.
         return validate_data(self, self._checked(X), reset=False, skip_check_array=True)

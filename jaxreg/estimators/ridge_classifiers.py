@@ -13,14 +13,14 @@ from jaxreg.design.hosts import Hosts
 from jaxreg.estimators.base import ByHeldOutLoss, OneLambda
 from jaxreg.estimators.classifiers import Classifier
 from jaxreg.fitting import inputs
-from jaxreg.fitting.frames import warn_reordered
+from jaxreg.fitting.frames import is_in_time, warn_reordered
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import whole_number
 from jaxreg.fitting.response import Response, encode
 from jaxreg.fitting.results import Fit, Setup
 from jaxreg.model.families import resolve
 from jaxreg.runtime.arrays import Host
-from jaxreg.selection.splits import shuffled_splits
+from jaxreg.selection.splits import k_splits
 
 
 class _ByLabels(NamedTuple):
@@ -139,7 +139,8 @@ class RidgeClassifierCV(BySquares, ByHeldOutLoss):
         cv, groups = "loo" if self.cv is None else self.cv, arguments["groups"]
         if isinstance(cv, numbers.Real):
             hosts, seed = Hosts([len(arguments["y"])]), whole_number("seed", self.seed, 0)
-            cv, groups = shuffled_splits(cv, hosts, codes, groups, seed), None
+            in_time = is_in_time(arguments["X"]) or is_in_time(y)
+            cv, groups = k_splits(cv, hosts, codes, groups, seed, in_time), None
         elif hasattr(cv, "split") and not isinstance(cv, str):
             cv = _ByLabels(cv, y)
         return {"cv": cv, "groups": groups, "per_target": False}

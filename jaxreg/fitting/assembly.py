@@ -47,7 +47,7 @@ class SweepBuilder:
         count, targets = piece.status.shape
         for some in batches(targets, most):
             chosen = slice(piece.targets.start + some.start, piece.targets.start + some.stop)
-            unit = problem.unit[chosen, None]
+            unit = problem.coef_unit[chosen, None]
             for part in batches(count, most / (some.stop - some.start)):
                 found, intercept = problem.design.in_user_units(
                     path.frame.lift(path.at(part, some))
@@ -79,7 +79,7 @@ class SweepBuilder:
         """Whether it could be added: every target must be in the same axes."""
         problem, path = self.problem, piece.path
         assert isinstance(path, RidgePath)
-        axes, unit = path.frame, problem.unit[piece.targets]
+        axes, unit = path.frame, problem.coef_unit[piece.targets]
         if self.coef is None:
             basis, self.intercepts = problem.design.in_user_units(axes.lift(np.eye(axes.shape[1])))
             coords, self.factored = np.zeros((len(basis), problem.targets)), path

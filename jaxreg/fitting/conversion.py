@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from jaxreg.design.columns import Collect
 from jaxreg.design.hosts import ALONE
 from jaxreg.design.kinds import Split
 from jaxreg.fitting import frames, inputs
 from jaxreg.fitting.budget import PER_ENTRY, is_sparse_enough
 from jaxreg.fitting.frames import FrameRows, Names, is_frame
 from jaxreg.fitting.memory import Memory
-from jaxreg.fitting.tables.columns import Collect
 from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.fitting.tables.learning import encoded
 from jaxreg.runtime.arrays import Host
@@ -44,8 +44,9 @@ def converted(
     for name in ("y", "offset"):
         size = _dense_size(name, arguments.get(name))
         memory = memory.less(size, f"Converting {name}", "or pass a NumPy array")
-    terms, missing = arguments.get("terms"), arguments.get("missing", "error")
-    if table := encoded(X, terms, missing, memory, collect):
+    if is_frame(X):
+        frames.refuse_saved_index(X)
+    if table := encoded(arguments, memory, collect):
         return Converted(table[0], table[1].names(), *table[1:])
     if frames.is_sparse_frame(X) or sparse.issparse(X):
         kept, peak = _sparse_sizes(X)

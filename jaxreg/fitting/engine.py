@@ -42,7 +42,15 @@ def solve_lanes(
             problem.tick(piece.status.size)
 
 
-def warn_deficient() -> None:
+def warn_deficient(only_folds: bool = False) -> None:
+    if only_folds:
+        warn(
+            "The training rows of some fold are rank-deficient in the columns that have no "
+            "penalty, as when they lack a rare feature, though X as a whole is not. That fold's "
+            "loss is that of the coefficients of minimum norm. A positive λ and penalty factor, or "
+            "other folds, avoid this."
+        )
+        return
     warn(
         "X is rank-deficient in the columns that have no penalty, so many coefficients fit equally "
         "well. Those of minimum norm are returned. A positive λ and penalty factor make the "

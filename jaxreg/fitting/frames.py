@@ -1,8 +1,10 @@
 """The data frames of pandas, polars and Arrow: their names, their rows, and their numbers."""
 
 import numbers
+import re
 from collections import Counter
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import narwhals as nw
@@ -17,6 +19,7 @@ from narwhals.dependencies import (
 from scipy import sparse
 
 from jaxreg.design.design import describe_non_finite
+from jaxreg.design.placement import shared
 from jaxreg.fitting.feedback import listed, warn
 from jaxreg.runtime.arrays import F32, F64, Host
 from jaxreg.runtime.sizes import at_a_time, batches
@@ -24,7 +27,25 @@ from jaxreg.runtime.sizes import at_a_time, batches
 Names = list[Any] | None
 # What float32 holds exactly, as NumPy promotes.
 SINGLE = {"Float32", "Boolean", "Int8", "Int16", "UInt8", "UInt16"}
+# What pandas, polars, Arrow and R call the row labels in a file. The others may be meant.
+SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__")
+MAYBE_INDEX = {"", "index", "level_0", "rownames", "...1"}
+TIMES = ("datetime64", "datetime", "date", "period", "timedelta64", "timedelta")
 PLAIN = np.ndarray, list, tuple, float, int, type(None), sparse.sparray, sparse.spmatrix
+
+
+def received(name: str, value: Any) -> Any:
+    """The one way in: any table becomes one that narwhals reads, and a card's tensor JAX's."""
+    if isinstance(value, PLAIN):
+        return value
+    value = nw.to_native(value, pass_through=True)
+    if hasattr(type(value), "__arrow_c_stream__") and not is_labelled(value):
+        if hasattr(type(value), "collect"):
+            return value
+        return nw.from_arrow(
+            value, backend="pyarrow" if find_spec("pyarrow") else "polars"
+        ).to_native()
+    return shared(name, value)
 
 
 def is_frame(value: Any) -> bool:
@@ -108,11 +129,46 @@ def _kinds(frame: Any) -> list[Any]:
     return list(map(type, nw.from_native(frame, eager_only=True).schema.dtypes()))
 
 
-def holds_levels(frame: Any) -> list[bool]:
-    """For each column, whether it is text or categorical."""
+def holds_levels(frame: Any, or_empty: bool = False) -> list[bool]:
+    """For each column, whether it is text or categorical, or perhaps has no type and no value."""
     if is_pandas_dataframe(frame) and all(t.kind in "biuf" for t in set(frame.dtypes.tolist())):
         return [False] * frame.shape[1]
-    return [kind.__name__ in ("String", "Categorical", "Enum") for kind in _kinds(frame)]
+    kinds = (kind.__name__ for kind in _kinds(frame))
+    return [
+        kind in ("String", "Categorical", "Enum")
+        or (or_empty and kind in ("Object", "Unknown", "Null") and _is_empty(frame, name))
+        for name, kind in zip(column_names(frame) or (), kinds, strict=True)
+    ]
+
+
+def _is_empty(frame: Any, column: Any) -> bool:
+    """Its type then says nothing."""
+    return nw.from_native(frame, eager_only=True).get_column(column).null_count() == frame.shape[0]
+
+
+def refuse_saved_index(frame: Any) -> None:
+    """Row numbers predict any y by which the rows happen to be sorted."""
+    for name in column_names(frame) or ():
+        saved = isinstance(name, str) and SAVED_INDEX.fullmatch(name) and not _is_empty(frame, name)
+        if saved or (name in MAYBE_INDEX and _numbers_rows(frame, name)):
+            raise ValueError(
+                f"X's column {name!r} looks like a saved index, which would leak the order of the "
+                "rows. Drop it, as read_csv's index_col=0 does, or rename it if it is meant."
+            )
+
+
+def _numbers_rows(frame: Any, name: str) -> bool:
+    column = nw.from_native(frame, eager_only=True).get_column(name)
+    return column.dtype.is_integer() and column.n_unique() == len(column) >= 10
+
+
+def is_in_time(value: Any) -> bool:
+    """Whether its index, or the first level of that, holds times in order."""
+    if not (is_pandas_dataframe(value) or is_pandas_series(value)) or not len(value):
+        return False
+    index = value.index.get_level_values(0)
+    timed = index.dtype.kind in "mM" or index.inferred_type in TIMES
+    return timed and index.is_monotonic_increasing != index.is_monotonic_decreasing
 
 
 def warn_reordered(**by_row: Any) -> None:
@@ -168,19 +224,12 @@ class FrameRows:
             kind for name, kind in distinct.items() if not (kind.is_numeric() or name in numeric)
         }
         for column, kind in zip(self.names or (), kinds, strict=True) if wrong else ():
-            if kind in wrong and not self._is_empty(column):
+            if kind in wrong and not _is_empty(self.frame, column):
                 raise TypeError(
                     f"{self.name}'s column {column!r} holds {kind.__name__} values, not numbers. "
                     "Encode it as numbers, such as a date's year, or drop it."
                 )
         return F32 if "Float32" in distinct and distinct.keys() <= SINGLE else F64
-
-    def _is_empty(self, column: Any) -> bool:
-        """Its type then says nothing."""
-        return (
-            nw.from_native(self.frame, eager_only=True).get_column(column).null_count()
-            == self.shape[0]
-        )
 
     def __getitem__(self, rows: slice) -> Host:
         try:

@@ -1,15 +1,18 @@
 """Effective degrees of freedom: how many parameters a penalised fit really spends."""
 
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.frames import warn_reordered
+from jaxreg.fitting.frames import received, warn_reordered
 from jaxreg.fitting.hessian import AXES_ERROR, Hessians
+from jaxreg.fitting.inputs import row_weights
 from jaxreg.fitting.options import fitting_scope
 from jaxreg.fitting.preparation import prepare, with_kernel
 from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.results import Fit, Sweep
+from jaxreg.fitting.results import Fit, Sweep, holder_hint, model_of
 from jaxreg.fitting.rotation import rotated
 from jaxreg.fitting.spectra import Spectra
 from jaxreg.runtime.arrays import Host
@@ -21,20 +24,21 @@ def problem_of(
     """The problem that `model` solved, given its data again."""
     if not isinstance(model, Fit | Sweep):
         raise TypeError(
-            f"Expected a Fit or a Sweep, not {type(model).__name__}. A CrossValidation has them "
-            "as .best and .sweep."
+            f"Expected a Fit or a Sweep, not {type(model).__name__}.{holder_hint(model)}"
         )
     setup = model._setup
     warn_reordered(X=X, y=y, sample_weight=sample_weight, offset=offset)
+    X = received("X", X)
+    counted = None if sample_weight is None else row_weights(sample_weight, np.shape(X)[0]) > 0
     problem = prepare(
-        setup.features(X),
+        setup.features(X, counted),
         y,
         {
             "family": setup.family,
             "sample_weight": sample_weight,
             "class_weight": setup.class_weight,
             "offset": offset,
-            "penalty_factor": setup.penalty_factor,
+            "penalty_factor": setup.penalty_factor if np.ndim(setup.penalty_factor) == 1 else None,
             "standardize": setup.standardize and not setup.kernel,
             "fit_intercept": setup.fit_intercept,
             "memory": memory,
@@ -55,42 +59,58 @@ def problem_of(
     return problem
 
 
+def by_penalty(problem: Problem, model: Fit | Sweep) -> Iterator[tuple[Host, Problem]]:
+    """Targets that share their penalty factors, as tuned ones do not, and a problem with those."""
+    if np.ndim(model._setup.penalty_factor) == 1:
+        yield np.arange(problem.targets), problem
+        return
+    factors, which = np.unique(model._setup.penalty_factor, axis=1, return_inverse=True)
+    _ = problem.design  # They share it.
+    for k, factor in enumerate(factors.T):
+        own = copy.copy(problem)
+        own.setup = own.setup._replace(penalty_factor=factor * problem.setup.penalty_factor)
+        yield np.flatnonzero(which == k), own
+
+
 def degrees_of_freedom(
-    model: Fit | Sweep, X: Any, y: Any, *, sample_weight: Any = None, offset: Any = None
+    model: Any, X: Any, y: Any, *, sample_weight: Any = None, offset: Any = None
 ) -> Any:
     """tr(H⁻¹·H₀), where H is J's Hessian at the fit and H₀ is that of the loss alone.
 
     It counts the intercept, and falls from the number of parameters at λ = 0 to the number of
     unpenalised ones. The shape is that of `model.converged`.
 
-    Pass the data that was fitted, with the same `sample_weight` and `offset`. A model does not
-    remember its weights, so leaving them out gives another number, without a warning.
+    `model` is a `Fit`, a `Sweep` or a `Tuning`. Pass the data that was fitted, with the same
+    `sample_weight` and `offset`.
 
     >>> import jaxreg
     >>> X, y = [[0], [1], [2], [3]], [1, 3, 2, 6]
     >>> jaxreg.degrees_of_freedom(jaxreg.sweep(X, y, [0, 5, 1e9]), X, y).round(6)
     array([2. , 1.5, 1. ])
     """
+    model, X = model_of(model), received("X", X)
     with fitting_scope():
-        problem = problem_of(model, X, y, sample_weight, offset)
-        lams = model.lams[:, None] if isinstance(model, Sweep) else np.reshape(model.lam, (1, -1))
-        if problem.likelihood.quadratic:
-            axes = Spectra(problem).trusted(problem.weight, lams, AXES_ERROR)
-            counts = np.array([(axes.fit / axes.curvature(row)).sum(axis=1) for row in lams])
-        else:
-            fits = model if isinstance(model, Sweep) else [model]
-            counts = _by_hessians(
-                problem, lams, (fit.decision_function(X, offset=offset) for fit in fits)
+        whole = problem_of(model, X, y, sample_weight, offset)
+        fitted, given = model._setup.weight_sums, whole.setup.weight_sums
+        if fitted is not None and not np.allclose(fitted, np.asarray(given), rtol=1e-5, atol=0):
+            raise ValueError(
+                "The model was fitted to other rows or weights. Pass the X, y and sample_weight "
+                "that were fitted."
             )
-    counts = np.broadcast_to(counts, (len(lams), problem.targets))
-    return counts.reshape(np.shape(model.converged)).copy()[()]
-
-
-def _by_hessians(problem: Problem, lams: Host, predictors: Any) -> Host:
-    hessians = Hessians(problem)
-    counts = np.zeros((len(lams), problem.targets))
-    for i, eta in enumerate(predictors):
-        eta = eta.reshape(problem.rows, problem.targets, -1)[..., problem.present]
-        for t, lam in enumerate(np.broadcast_to(lams[i], problem.targets)):
-            counts[i, t] = hessians.degrees_of_freedom(eta[:, t].T, t, lam)
-    return counts
+        lams = model.lams[:, None] if isinstance(model, Sweep) else np.reshape(model.lam, (1, -1))
+        counts = np.zeros((len(lams), whole.targets))
+        for targets, problem in by_penalty(whole, model):
+            own = lams if lams.shape[1] == 1 else lams[:, targets]
+            if problem.likelihood.quadratic:
+                axes = Spectra(problem).trusted(problem.weight, own, AXES_ERROR)
+                counts[:, targets] = [(axes.fit / axes.curvature(row)).sum(axis=1) for row in own]
+                continue
+            hessians, features = Hessians(problem), model._setup.features(X, problem.weight > 0)
+            for i, fit in enumerate(model if isinstance(model, Sweep) else [model]):
+                eta = fit._predictor(features, offset).reshape(problem.rows, problem.targets, -1)
+                eta = problem.likelihood.from_unit(
+                    eta[..., problem.present], 1 / problem.unit[:, None]
+                )
+                for t, lam in zip(targets, np.broadcast_to(own[i], len(targets)), strict=True):
+                    counts[i, t] = hessians.degrees_of_freedom(eta[:, t].T, t, lam)
+    return counts.reshape(np.shape(model.converged))[()]

@@ -50,4 +50,5 @@ def typical_curvature(problem: Problem) -> float:
         return problem.likelihood.max_curvature
     # Unlike a matrix product, einsum converts y without copying all of it.
     means = np.einsum("i,it->t", problem.weight / problem.total, problem.response.values)
-    return float(np.median(problem.likelihood.curvature_at(problem.hosts.sum(means)))) or 1.0
+    each = problem.likelihood.curvature_at(problem.hosts.sum(means))
+    return float(np.median(each * problem.unit if problem.likelihood.units else each)) or 1.0

@@ -53,7 +53,7 @@ class Hessians:
         """Targets share their axes unless their weights differ."""
         problem = self.problem
         weight = problem.weights(np.ones(problem.rows), [target])[0]
-        lams = np.array([lam / self._typical])
+        lams = np.array([lam / self._typical * problem.unit[target] / problem.coef_unit[target]])
         if problem.hosts.differ(weight, self.weight) or self.axes.inexact(lams) > self._allowed:
             self.weight, self.axes = weight, self.spectra.trusted(weight, lams, AXES_ERROR)
             self._allowed = AXES_ERROR if self.axes.inexact(lams) <= AXES_ERROR else np.inf
@@ -92,10 +92,19 @@ class Hessians:
         hessian, root = self.at(eta, target, lam)
         return float(((root @ hessian) * root).sum())
 
+    def reach(self, root: Host) -> Host:
+        """aᵀ·H⁻¹·a for each row a, from the R that `at` gave last."""
+        return self.data.join(self.data.map(staged(_leverages), F64, None, root))
+
+    @np.errstate(all="ignore")
+    def leverages(self, eta: Host, target: int, lam: float) -> Host:
+        """(rows,), for a family with one η for each."""
+        reach = self.reach(self.at(eta, target, lam)[1])
+        return reach * weighted(self.curvature(eta, target, False)[0, 0], self.weight)
+
     def left_out(self, eta: Host, target: int, lam: float) -> Host:
         """Each row's η after one Newton step on the data without that row."""
-        root, y = self.at(eta, target, lam)[1], self.problem.y([target])
-        reach = self.data.join(self.data.map(staged(_leverages), F64, None, root))
+        reach, y = self.reach(self.at(eta, target, lam)[1]), self.problem.y([target])
         with np.errstate(all="ignore"):
             derivatives = (
                 self.loss.slope_and_loss(eta[None], y)[0],

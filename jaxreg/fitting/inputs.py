@@ -15,7 +15,7 @@ from scipy import sparse
 from jaxreg.design.design import describe_non_finite
 from jaxreg.design.hosts import ALONE, Hosts
 from jaxreg.design.kinds import Split
-from jaxreg.design.placement import is_card, shared
+from jaxreg.design.placement import is_card
 from jaxreg.design.sources import read_rows
 from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.frames import (
@@ -27,6 +27,7 @@ from jaxreg.fitting.frames import (
     is_frame,
     is_number,
     is_sparse_frame,
+    received,
     values_of,
 )
 from jaxreg.runtime.arrays import Host
@@ -38,7 +39,7 @@ def as_array(name: str, value: Any) -> Host:
         raise TypeError(f"{name} is None. Pass an array, a list or a data frame.")
     if type(value) is np.ndarray:
         return value
-    if sparse.issparse(value):
+    if sparse.issparse(value := received(name, value)):
         return value.toarray()
     if is_into_series(value):
         return values_of(name, nw.from_native(value, series_only=True))
@@ -52,7 +53,6 @@ def as_array(name: str, value: Any) -> Host:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         row = np.argwhere(value.mask)[0][0]
         raise ValueError(f"{name} has a masked value at row {row}. Impute it, or drop the row.")
-    value = shared(name, value)
     if hasattr(value, "detach"):  # a torch tensor, whose shortest floats NumPy lacks
         short = "bfloat16" in str(value.dtype) or "float8" in str(value.dtype)
         value = value.detach().float() if short else value.detach()
@@ -75,7 +75,7 @@ def is_short(dtype: Any) -> bool:
 
 def as_numbers(name: str, value: Any) -> Host:
     """Real numbers, in the type that they came in where that is numeric."""
-    if is_frame(value):
+    if is_frame(value := received(name, value)):
         return FrameRows(name, value).whole()
     array = as_array(name, value)
     if is_real(array.dtype):
@@ -104,6 +104,7 @@ def finite(
     name: str, value: Any, unit: str = "row", signed: bool = True, names: Names = None
 ) -> Host:
     """Numbers that are all finite, and not negative unless `signed`."""
+    value = received(name, value)
     array, names = as_numbers(name, value), names or column_names(value, name)
     low, high = (array.min(), array.max()) if array.size else (0, 0)
     if not np.isfinite([low, high]).all():
@@ -190,11 +191,20 @@ def refuse_file(X: Any) -> None:
         )
 
 
+def refuse_series(X: Any) -> None:
+    if is_into_series(X):
+        raise ValueError(
+            "X must be (rows, features), but is a Series. For one row of a frame use X.iloc[[i]], "
+            "and for one column X[[name]]."
+        )
+
+
 def as_matrix(X: Any) -> tuple[Any, Names]:
     """X and its column names. Its values are checked when they are first read."""
     if isinstance(X, Split):
         return X, X.names
-    refuse_file(X := shared("X", X))
+    refuse_file(X := received("X", X))
+    refuse_series(X)
     matrix = _kept_in_place(X)
     if matrix is None:
         matrix = as_numbers("X", X)
@@ -224,11 +234,15 @@ def finite_rows(X: Any, rows: slice, names: Names) -> Any:
     return block
 
 
+def row_weights(sample_weight: Any, m: int) -> Host:
+    weight = finite("sample_weight", sample_weight, signed=False)
+    return check_rows("sample_weight", np.full(m, weight) if weight.ndim == 0 else weight, m)
+
+
 def as_weights(sample_weight: Any, m: int, hosts: Hosts = ALONE) -> Host:
     if sample_weight is None:
         return np.ones(m)
-    weight = finite("sample_weight", sample_weight, signed=False)
-    weight = check_rows("sample_weight", np.full(m, weight) if weight.ndim == 0 else weight, m)
+    weight = row_weights(sample_weight, m)
     if not hosts.any(weight.any()):
         raise ValueError("sample_weight is zero for every row. At least one must be positive.")
     return weight.astype(np.float64)

@@ -5,11 +5,16 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from scipy.sparse import issparse
+import numpy as np
+from scipy.sparse import csr_array, issparse
 
 from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed
-from jaxreg.runtime.arrays import F64, Host
+from jaxreg.runtime.arrays import F32, F64, Host
+from jaxreg.runtime.sizes import at_a_time, batches
+
+# Text with fewer significant digits than the first, or more than the second, is taken as exact.
+DIGITS = range(3, 14)
 
 
 class Pairwise(NamedTuple):
@@ -18,13 +23,18 @@ class Pairwise(NamedTuple):
     name: str
     options: dict[str, Any]
     rows: Any  # dense or CSR, as `scaled` gives them. None if it is precomputed.
-    names: inputs.Names  # of their features
+    names: inputs.Names  # of their features, or of a precomputed kernel's columns
     centre: Host | None  # with `standardize`, or for "rbf"
     std: Host | None
 
     def scaled(self, block: Any) -> Any:
         if self.std is None:
             return block.astype(F64)
+        if issparse(block) and (self.name == "rbf" if self.rows is None else issparse(self.rows)):
+            shift = csr_array(np.ones((block.shape[0], 1))) @ csr_array(
+                np.atleast_2d(np.asarray(self.centre))
+            )
+            return csr_array((block - shift).multiply(1 / self.std))
         return ((block.toarray() if issparse(block) else block) - self.centre) / self.std
 
     def between(self, block: Any) -> Host:
@@ -78,3 +88,41 @@ def checked_options(name: Any, options: Any) -> dict[str, Any]:
         if key == "coef0" and not number:
             raise ValueError(f"kernel_options: coef0 must be a number, not {value!r}.")
     return dict(options or {})
+
+
+def slack_of(dtype: Any) -> float:
+    """How negative rounding may make a kernel's eigenvalue, as a share of the largest.
+
+    It may have lost a quarter of its digits and one more, as squared distances do.
+    """
+    return 10 * float(np.finfo(dtype).eps) ** 0.75
+
+
+def precomputed(matrix: Host) -> tuple[Host, float]:
+    """In float64, and its slack: it may have been cast from float32, or read from text."""
+    made, matrix = matrix.dtype if matrix.dtype.kind == "f" else F64, matrix.astype(F64, copy=False)
+    with np.errstate(over="ignore"):
+        if made == F64 and all(np.array_equal(row, row.astype(F32)) for row in matrix):
+            made = F32
+    m, top = len(matrix), max(matrix.max(), -matrix.min())
+    step, largest = _last_digit(matrix, top), 0.0
+    allowed = np.sqrt(np.finfo(made).eps) * top + 2 * step
+    for some in batches(m, at_a_time(m)):
+        largest = max(largest, np.abs(matrix[some]).sum(axis=1).max())
+        for i, j in np.argwhere(np.abs(matrix[some] - matrix[:, some].T) > allowed)[:1]:
+            raise ValueError(
+                f"A precomputed kernel must be symmetric, but X differs from its transpose at row "
+                f"{some.start + i}, column {j}."
+            )
+    # Entries that are each off by half a step move an eigenvalue by at most m times that.
+    return matrix, max(slack_of(made), m * step / 2 / (largest or 1))
+
+
+def _last_digit(matrix: Host, top: float) -> float:
+    """The unit of the last digit to which the largest entries have been written, or 0."""
+    sample = matrix[:: len(matrix) // 16 + 1, :: len(matrix) // 64 + 1].ravel()
+    sample = np.r_[sample, np.diagonal(matrix)[:16]].tolist()
+    for digits in range(1, DIGITS.stop) if any(x % 1 for x in sample) else ():
+        if all(float(f"{x:.{digits}g}") == x for x in sample):
+            return 10.0 ** (math.ceil(math.log10(top)) - digits) * (digits in DIGITS)
+    return 0.0

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxreg.design.placement import own_layout, shared
-from jaxreg.fitting.frames import warn_reordered
+from jaxreg.design.placement import own_layout
+from jaxreg.fitting.frames import received, warn_reordered
 from jaxreg.fitting.memory import explaining_exhaustion, retried_smaller
 from jaxreg.fitting.processes import BY_ROW, link_for, pooled
 from jaxreg.model.families import AnyFamily
@@ -80,6 +80,7 @@ HELP = """
             that. The answers are the same.
 """
 
+TABLES = ("X", *BY_ROW, "penalty_matrix")
 # What users of other libraries are likely to type.
 FOREIGN = {"alpha": "lam", "alphas": "lams", "C": "lam", "Cs": "lams", "lambda_": "lam"}
 FOREIGN |= {"weights": "sample_weight", "scoring": "metric", "random_state": "seed", "nfolds": "cv"}
@@ -88,7 +89,7 @@ FOREIGN |= dict.fromkeys(["gamma", "degree", "coef0", "kernel_params"], "kernel_
 
 def refuse_unknown(caller: str, given: Mapping[str, Any], known: Sequence[str]) -> None:
     for name in given.keys() - known:
-        close = difflib.get_close_matches(FOREIGN.get(name, name), known, n=1)
+        close = difflib.get_close_matches(FOREIGN.get(name, name), known, 1, 0.75)
         hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
         hint += " λ is 1/C." * (name in ("C", "Cs"))
         if name in ("alpha", "alphas"):
@@ -132,7 +133,7 @@ def fitting_function(function: Callable[P, R]) -> Callable[P, R]:
         link = link_for(kwargs.get("devices"))
         with fitting_scope(), link.shared_fate() if link else nullcontext():
             given = bind(*args, **kwargs)
-            given |= {name: shared(name, given[name]) for name in ("X", *BY_ROW) if name in given}
+            given |= {name: received(name, given[name]) for name in TABLES if name in given}
             warn_reordered(**{name: given.get(name) for name in ("X", *BY_ROW)})
             given = pooled(link, given) if link else given
             once: Callable[..., R] = functools.partial(function, **given)

@@ -1,6 +1,8 @@
-"""The negative binomial's α, by maximum likelihood."""
+"""The negative binomial's α for each target: how it is fitted, and how it is estimated."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -8,11 +10,12 @@ from jaxreg.design.folds import all_rows
 from jaxreg.fitting.engine import solve_lanes
 from jaxreg.fitting.feedback import ConvergenceWarning, warn
 from jaxreg.fitting.grid import typical_curvature
+from jaxreg.fitting.hessian import Hessians
 from jaxreg.fitting.problem import Problem
 from jaxreg.fitting.scoring import predictions
-from jaxreg.model.families import resolve
-from jaxreg.model.families.negative_binomial import as_binomial, score
-from jaxreg.runtime.arrays import Host
+from jaxreg.model.families import NegativeBinomial
+from jaxreg.model.families.negative_binomial import score
+from jaxreg.runtime.arrays import F64, Host
 from jaxreg.runtime.sizes import row_blocks
 
 # α·μ, the extra variance's share, is at least this for the mean count. α is at most the second.
@@ -21,6 +24,10 @@ LEAST, MOST = 1e-6, 1e6
 SETTLED, MOST_ROUNDS = 1e-6, 50
 # A fit that spends more degrees of freedom than this share of the rows would hide the noise.
 SPENT = 1 / 5
+# With more rows and features than this, the leverages come from a probe, and not from the Hessian.
+FACTORISED = 500
+# The probe moves η by so much. It needs the fits to a small share of that.
+NUDGE = 1e-2
 
 
 def _loose(problem: Problem, lams: Host) -> Host:
@@ -39,61 +46,78 @@ def pilot(problem: Problem, lams: Host) -> float:
     return np.sort(lams)[min(int(_loose(problem, lams).sum()), len(lams) - 1)]
 
 
+def estimate(problem: Problem, lams: Host) -> Host:
+    """(targets,): each one's α, jointly with its θ at its λ."""
+    problem = replace(problem, tol=min(problem.tol, SETTLED / 100), dtype=F64)
+    _ = problem.design  # The targets share it.
+    pairs = enumerate(np.broadcast_to(lams, problem.targets))
+    alpha, settled, absorbed = np.transpose([_alpha(problem.only([t]), lam) for t, lam in pairs])
+    if not settled.all():
+        warn(
+            "NegativeBinomial's alpha did not settle. Give one, or use a larger λ."
+            + " The offset must be on the log scale." * (problem.offset is not None),
+            ConvergenceWarning,
+        )
+    if absorbed.any():
+        warn(
+            "NegativeBinomial's alpha came out as nearly 0, which is Poisson. At this λ the fit "
+            "may have absorbed the noise: give alpha, or use a larger λ."
+        )
+    return alpha
+
+
 @np.errstate(invalid="ignore")
-def estimate(problem: Problem, lams: Host) -> float:
-    """One α for all the targets, jointly with their θ at one λ each."""
+def _alpha(problem: Problem, lam: float) -> tuple[float, bool, bool]:
+    """That of a single target, whether it settled, and whether the fit may have hidden it.
+
+    It maximises Cox and Reid's adjusted likelihood, l(α) − ½·log det H(α). The second term allows
+    for the noise that θ has fitted, as n − p does in a variance.
+    """
     from scipy.optimize import brentq
 
-    hosts, y, kept = problem.hosts, problem.y(slice(None)), problem.weight > 0
-    level = hosts.sum(np.sum(y @ problem.weight)) / problem.total / len(y)
+    hosts, kept = problem.hosts, problem.weight > 0
+    y, weight = problem.y([0])[0][kept], problem.weight[kept]
+    level = hosts.sum(y @ weight) / problem.total
     ends, alpha = np.log([LEAST / max(level, 1), MOST]), 1.0
+    leverages = _leverages(problem)
     for _ in range(MOST_ROUNDS):
-        means = [
-            _means(problem, t, lam, alpha) for t, lam in enumerate(np.broadcast_to(lams, len(y)))
-        ]
+        # In its own unit of y, a new α is no new program.
+        twin = problem.of_family(NegativeBinomial((alpha,)))
+        eta = _predictor(twin, lam)
+        mean, leverage = twin.likelihood.means(eta[kept]) / alpha, leverages(twin, eta, lam)[kept]
 
-        def slope(log_alpha: float, means: list[Host] = means) -> float:
-            scores = (
-                score(np.exp(log_alpha), mean[kept], own[kept])
-                for mean, own in zip(means, y, strict=True)
-            )
-            return -hosts.sum(sum(scores) @ problem.weight[kept])
+        def slope(log_alpha: float, mean: Host = mean, leverage: Host = leverage) -> float:
+            own = np.exp(log_alpha)
+            adjustment = own**2 / 2 * leverage @ (mean / (1 + own * mean))
+            return hosts.sum(adjustment - score(own, mean, y) @ weight)
 
         inside = slope(ends[0]) > 0 > slope(ends[1])
         found = np.exp(brentq(slope, *ends) if inside else ends[int(slope(ends[0]) > 0)])
         alpha, before = float(found), alpha
-        if abs(np.log(alpha / before)) < SETTLED:
-            if alpha < 2 * np.exp(ends[0]) and _loose(problem, np.atleast_1d(lams)).any():
-                warn(
-                    "NegativeBinomial's alpha came out as nearly 0, which is Poisson. At this λ "
-                    "the fit may have absorbed the noise: give alpha, or use a larger λ."
-                )
-            return alpha
-    warn(
-        "NegativeBinomial's alpha did not settle. Give one, or use a larger λ."
-        + " The offset must be on the log scale." * (problem.offset is not None),
-        ConvergenceWarning,
-    )
-    return alpha
+        if abs(alpha - before) <= SETTLED * alpha:
+            hidden = not inside and alpha < 1 and _loose(problem, np.array([lam]))[0]
+            return alpha, True, bool(hidden)
+    return alpha, False, False
 
 
-def _means(problem: Problem, target: int, lam: float, alpha: float) -> Host:
-    """Through the binomial family, for which a new α is no new program."""
-    one, design = problem.only(slice(target, target + 1)), problem.design
-    shares, trials, shift = as_binomial(alpha, one.response.values.astype(float))
-    offset = np.zeros((problem.rows, 1)) + (0 if one.offset is None else one.offset)
-    factor = problem.factor(problem.weight)[design.first :] * design.scale**2
-    twin = replace(
-        one,
-        likelihood=resolve("binomial"),
-        setup=one.setup._replace(standardize=False, penalty_factor=factor),
-        response=one.response._replace(values=shares),
-        weight=one.weight * trials[:, 0],
-        offset=offset + shift,
-        tol=min(problem.tol, SETTLED / 100),
-        dtype=np.dtype(float),
-    )
-    (piece,) = solve_lanes(twin, all_rows(twin.rows), np.full((1, 1), lam))
-    blocks = row_blocks(np.arange(twin.rows), piece.path.frame.shape[1])
+def _predictor(problem: Problem, lam: float) -> Host:
+    """(rows,): η at the minimum."""
+    (piece,) = solve_lanes(problem, all_rows(problem.rows), np.full((1, 1), lam))
+    blocks = row_blocks(np.arange(problem.rows), piece.path.frame.shape[1])
     eta = np.concatenate([predictions(piece, rows)[0, 0, 0] for rows in blocks])
-    return problem.likelihood.means(eta + offset[:, 0])
+    return eta + np.asarray(problem.offset)[:, 0]
+
+
+def _leverages(problem: Problem) -> Callable[[Problem, Host, float], Host]:
+    if min(problem.design.shape) > FACTORISED or problem.budget.matrix_free:
+        numbers = np.cumsum(problem.hosts.gather(problem.weight > 0))[problem.hosts.own]
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], problem.counted + 1)
+        return partial(_probed, signs[numbers])
+    return lambda twin, eta, lam: np.nan_to_num(Hessians(twin).leverages(eta[None], 0, lam))
+
+
+def _probed(signs: Host, problem: Problem, eta: Host, lam: float) -> Host:
+    """The share of a nudge to each row's offset that the fit undoes. It is right on average."""
+    nudged = problem.only([0])
+    nudged.offset = np.asarray(problem.offset) + NUDGE * signs[:, None]
+    return 1 - signs * (_predictor(nudged, lam) - eta) / NUDGE

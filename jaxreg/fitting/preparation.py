@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from jaxreg.design.kinds import entries, hosts_of
+from jaxreg.design.hosts import Hosts
+from jaxreg.design.kinds import Split, entries, hosts_of
 from jaxreg.design.placement import Job, devices_for, host_work, repays, working_devices
 from jaxreg.design.route import ROUTE, either
 from jaxreg.fitting import inputs, overdispersion
 from jaxreg.fitting.budget import SMALL, SQUARES, plan
 from jaxreg.fitting.conversion import compressed, converted
 from jaxreg.fitting.feedback import listed
-from jaxreg.fitting.frames import is_frame
+from jaxreg.fitting.frames import is_frame, is_in_time
 from jaxreg.fitting.grid import default_grid
-from jaxreg.fitting.kernels import Pairwise, checked_options
+from jaxreg.fitting.kernels import Pairwise, checked_options, precomputed, slack_of
 from jaxreg.fitting.memory import available, on_cards
 from jaxreg.fitting.merging import sparse_patterns
 from jaxreg.fitting.options import DEFAULTS, Options, flag, positive_number, whole_number
@@ -29,8 +30,7 @@ from jaxreg.fitting.rotation import as_penalty_matrix, rotated
 from jaxreg.fitting.scorers import Given, as_given
 from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.model.families import NegativeBinomial, resolve
-from jaxreg.runtime.arrays import F32, F64, Host
-from jaxreg.runtime.sizes import at_a_time, batches
+from jaxreg.runtime.arrays import F64, Host
 
 
 def prepared(
@@ -64,9 +64,7 @@ def prepared(
         n = problem.X.shape[1]
         problem.setup = problem.setup._replace(penalty_factor=np.ones(n))
         problem = rotated(problem, as_penalty_matrix(matrix, n, problem.setup.feature_names))
-    if estimated:
-        _estimate(problem, lam, lams)
-    return problem
+    return _estimated(problem, lam, lams) if estimated else problem
 
 
 def prepare(X: Any, y: Any, options: Options, job: Job | None = None) -> Problem:
@@ -128,6 +126,7 @@ def prepare(X: Any, y: Any, options: Options, job: Job | None = None) -> Problem
         _factors(given["penalty_factor"], n, names, encoding),
         copy.copy(given["class_weight"]),
         encoding=encoding,
+        weight_sums=weight_sums(sample_weight, hosts),
     )
     offset = inputs.as_offset(setup.in_order(given["offset"]), m, outputs)
     if likelihood.quadratic:
@@ -153,13 +152,19 @@ def prepare(X: Any, y: Any, options: Options, job: Job | None = None) -> Problem
         alike,
         either(jit, bool(devices)),
         route,
+        X.in_time if isinstance(X, Split) else is_in_time(passed) or is_in_time(y),
     )
     if problem.labelled and np.count_nonzero(totals := problem.class_totals(weight)) < 2:
         raise ValueError(
             f"Class {listed(np.asarray(response.classes)[totals == 0])} of y is absent from the "
             "rows with a positive weight. A classifier needs two classes with weight."
         )
-    return problem
+    return problem.of_family(given["family"]) if likelihood.units else problem
+
+
+def weight_sums(weight: Host, hosts: Hosts) -> Host:
+    with np.errstate(over="ignore"):
+        return hosts.sum(np.array([weight.sum(), weight @ weight]))
 
 
 def _factors(given: Any, n: int, names: inputs.Names, encoding: Encoding | None) -> Host:
@@ -185,13 +190,12 @@ def _precision(dtype: Any, of_X: np.dtype) -> np.dtype:
     raise ValueError(f"dtype must be float32 or float64, not {dtype!r}.")
 
 
-def _estimate(problem: Problem, lam: Any, lams: Any) -> None:
+def _estimated(problem: Problem, lam: Any, lams: Any) -> Problem:
     if lam is None:
         grid = default_grid(problem) if lams is None else inputs.as_lams("lams", lams)
         lam = overdispersion.pilot(problem, np.atleast_1d(grid))
-    family = NegativeBinomial(overdispersion.estimate(problem, problem.as_lam(lam)))
-    problem.likelihood, problem.setup = family.likelihood(), problem.setup._replace(family=family)
-    problem.outer = problem.outer and problem.outer._replace(family=family)
+    alpha = overdispersion.estimate(problem, problem.as_lam(lam))
+    return problem.of_family(NegativeBinomial(alpha if problem.response.many else float(alpha[0])))
 
 
 def refuse_kernel(caller: str, kernel: Any) -> None:
@@ -219,24 +223,21 @@ def with_kernel(problem: Problem, name: str, options: dict[str, Any]) -> Problem
     memory = problem.budget.memory
     memory.require((SQUARES + 1) * 8 * m**2, what, remedy)
     kernel = Pairwise(name, options, None, setup.feature_names, None, None)
-    if setup.standardize:
-        centre = design.moments(problem.weight)[0] * problem.scaled
-        kernel = kernel._replace(
-            centre=centre, std=np.sqrt(problem.variance_units(design.variance))
-        )
-    elif name == "rbf" and not issparse(problem.X):
-        # It ignores a shift, but its squared distances would cancel beside a large mean.
-        kernel = kernel._replace(centre=design.moments(problem.weight)[0], std=np.ones(n))
+    if setup.standardize or name == "rbf":
+        mean, variance = design.moments(problem.weight)
+        centre = mean * problem.scaled * setup.fit_intercept
+        if name == "rbf":  # It ignores a shift, but its distances would cancel beside a large mean.
+            centre = mean * (mean**2 > variance) if issparse(problem.X) else mean
+        kernel = kernel._replace(centre=centre, std=np.sqrt(problem.variance_units(variance)))
     if name != "precomputed":
         memory.require(8 * m * n * (setup.standardize or not issparse(problem.X)), what, remedy)
     rows = inputs.finite_rows(problem.X, slice(0, m), setup.feature_names)
     if name == "precomputed":
-        matrix, eps = _symmetric(rows.toarray() if issparse(rows) else rows)
-        kernel = kernel._replace(names=None)
+        matrix, slack = precomputed(rows.toarray() if issparse(rows) else rows)
     else:
         kernel = kernel._replace(rows=kernel.scaled(rows))
         with np.errstate(over="ignore", invalid="ignore"):
-            matrix, eps = kernel.between(kernel.rows), float(np.finfo(F64).eps)
+            matrix, slack = kernel.between(kernel.rows), slack_of(F64)
         if not np.isfinite(matrix).all():
             raise ValueError(
                 f"The {name} kernel of X overflows. Pass standardize=True, or a smaller gamma."
@@ -253,25 +254,8 @@ def with_kernel(problem: Problem, name: str, options: dict[str, Any]) -> Problem
         X=matrix,
         setup=inner,
         outer=inner._replace(standardize=setup.standardize, encoding=setup.encoding, kernel=kernel),
-        kernel_rounding=eps,
+        kernel_rounding=slack,
         budget=budget,
         scratch=budget.scratch,
         patterns=None,
     )
-
-
-def _symmetric(matrix: Host) -> tuple[Host, float]:
-    """In float64, and the precision that it was worked out in, though it may have been cast."""
-    made, matrix = matrix.dtype if matrix.dtype.kind == "f" else F64, matrix.astype(F64, copy=False)
-    with np.errstate(over="ignore"):
-        if made == F64 and all(np.array_equal(row, row.astype(F32)) for row in matrix):
-            made = F32
-    eps = float(np.finfo(made).eps)
-    allowed = np.sqrt(eps) * max(matrix.max(), -matrix.min())
-    for some in batches(len(matrix), at_a_time(len(matrix))):
-        for i, j in np.argwhere(np.abs(matrix[some] - matrix[:, some].T) > allowed)[:1]:
-            raise ValueError(
-                f"A precomputed kernel must be symmetric, but X differs from its transpose at row "
-                f"{some.start + i}, column {j}."
-            )
-    return matrix, eps

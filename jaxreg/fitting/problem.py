@@ -23,7 +23,7 @@ from jaxreg.fitting.merging import Merged, patterns
 from jaxreg.fitting.response import Response
 from jaxreg.fitting.results import Fit, Setup
 from jaxreg.fitting.scorers import Given
-from jaxreg.model.families import Likelihood
+from jaxreg.model.families import AnyFamily, Likelihood, resolve
 from jaxreg.runtime.arrays import Host, as_slice, class_totals, namespace
 from jaxreg.runtime.sizes import batches
 from jaxreg.runtime.threads import serial_blas
@@ -40,7 +40,9 @@ class Problem:
     response: Response
     sample_weight: Host  # (rows,)
     weight: Host  # the same, with the class weights of a single target
-    class_weight: Host | None  # (targets, 2), for several logistic targets
+    class_weight: (
+        Host | None
+    )  # (targets, 2): each one's weight on its rows of y = 0, and on the others
     offset: Host | None  # (rows, 1 or outputs)
     dtype: np.dtype
     tol: float
@@ -52,11 +54,12 @@ class Problem:
     patterns: Host | None  # which rows of X are equal, if many are known to be
     jit: bool  # whether to compile the solver
     route: Route
+    in_time: bool  # whether the rows are known to be in the order of time
     # Where X and `setup` are in another basis than the caller's:
     outer: Setup | None = None  # what a result remembers
     rotation: Rotation | None = None  # for a penalty matrix
     strictness: float = 1  # so many times below `tol` a solver must then aim
-    kernel_rounding: float | None = None  # for a kernel, its precision
+    kernel_rounding: float | None = None  # for a kernel, how indefinite rounding may make it
     tick: Callable[..., object] = lambda fits=0: None  # counts finished fits, between passes
 
     @cached_property
@@ -198,13 +201,36 @@ class Problem:
 
     @property
     def unit(self) -> Host:
-        """(targets,): what y and the offsets have been divided by."""
+        """(targets,): what y has been divided by."""
         return np.broadcast_to(self.response.unit, self.targets)
 
+    @property
+    def coef_unit(self) -> Host:
+        """(targets,): what θ has been divided by."""
+        return self.unit if self.likelihood.quadratic else np.ones(self.targets)
+
     def reported(self, loss: Host) -> Host:
-        """A squared error (..., targets) in y's own unit, where it may be infinite or 0."""
+        """A mean loss (..., targets) in y's own unit, where it may be infinite or 0."""
         with np.errstate(over="ignore"):
-            return loss * self.unit * self.unit
+            return loss * self.unit * self.coef_unit
+
+    def of_family(self, family: AnyFamily) -> "Problem":
+        """The same data, which must be in y's own unit, in another family."""
+        twin, likelihood = copy.copy(self), resolve(family)
+        twin.likelihood, twin.setup = likelihood, self.setup._replace(family=family)
+        twin.outer = self.outer and self.outer._replace(family=family)
+        vars(twin).pop("merged", None)
+        if likelihood.units:
+            if len(unit := np.array(likelihood.units)) != self.targets:
+                raise ValueError(
+                    f"family has {len(unit)} values of alpha but y has {self.targets} target(s). "
+                    "Give one, or one per target."
+                )
+            offset = np.zeros((self.rows, 1)) if self.offset is None else self.offset
+            twin.offset = likelihood.from_unit(offset, 1 / unit)
+            twin.response = self.response._replace(values=self.response.values / unit, unit=unit)
+            twin.class_weight = np.column_stack([unit, unit])
+        return twin
 
     def room_for(self, numbers: float, share: float = 1) -> float:
         """How many items of so many float64 numbers fit in this share of the scratch."""
@@ -214,7 +240,7 @@ class Problem:
         """The numbers that a pass of so many lanes holds per row. The host takes few at a time."""
         return 0 if self.design.layout.on_host else int(lanes * self.columns)
 
-    def only(self, targets: slice | Host) -> "Problem":
+    def only(self, targets: Any) -> "Problem":
         """The same problem for some of its targets."""
         part = copy.copy(self)
         part.response = self.response._replace(

@@ -14,6 +14,7 @@ from jaxreg.design.link import Link
 from jaxreg.design.placement import devices_for, working_devices
 from jaxreg.fitting import inputs
 from jaxreg.fitting.conversion import converted
+from jaxreg.fitting.frames import is_in_time
 from jaxreg.fitting.memory import Memory, available
 from jaxreg.model.families import WITH_PARAMETERS
 from jaxreg.runtime.threads import cpu_threads
@@ -32,6 +33,7 @@ class Share(NamedTuple):
     on_device: bool
     memory: Memory
     threads: int
+    in_time: bool
     common: dict[str, Any]  # what must be the same in every process
 
 
@@ -50,7 +52,7 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
     own = available(inputs.as_bytes(arguments.get("memory")))
     X, names, encoding, own, _ = converted(arguments, own, link.collect)
     shares = list(map(Share._make, link.collect(_share(X, names, own, devices, arguments))))
-    rows, stored, streamed, arrays, placed, memory, threads, (first, *others) = zip(
+    rows, stored, streamed, arrays, placed, memory, threads, timed, (first, *others) = zip(
         *shares, strict=True
     )
     for process, common in enumerate(others, 1):
@@ -75,6 +77,7 @@ def pooled(link: Link, arguments: dict[str, Any]) -> dict[str, Any]:
         all(placed),
         least,
         min(threads),
+        all(timed),
     )
     return arguments | {"X": whole}
 
@@ -104,6 +107,7 @@ def _share(
         is_on_device(X),
         memory,
         cpu_threads(),
+        is_in_time(arguments["X"]) or is_in_time(arguments.get("y")),
         common,
     )
 

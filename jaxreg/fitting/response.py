@@ -8,6 +8,8 @@ import numpy as np
 from jaxreg.design.hosts import ALONE, Hosts
 from jaxreg.fitting import inputs
 from jaxreg.fitting.feedback import listed
+from jaxreg.fitting.frames import received
+from jaxreg.fitting.tables.text import warn_alike
 from jaxreg.model.families import Likelihood
 from jaxreg.runtime.arrays import Host, class_totals
 from jaxreg.runtime.sizes import at_a_time, batches
@@ -25,7 +27,12 @@ def encode(
     likelihood: Likelihood, y: Any, m: int, classes: Host | None = None, hosts: Hosts = ALONE
 ) -> Response:
     """Check y. `classes` are those of an existing fit; otherwise they are found in y."""
-    names = inputs.column_names(y, "y")
+    if isinstance(y, str):
+        raise TypeError(
+            f"y must be the values, not a column's name. Pass X[{y!r}] as y, and drop that column "
+            "from X."
+        )
+    names = inputs.column_names(y := received("y", y), "y")
     array = inputs.as_numbers("y", y) if len(names or ()) > 1 else inputs.as_array("y", y)
     if not likelihood.classifies:
         if array.dtype.kind in "USO" and not inputs.is_number(next(array.flat, 0)):
@@ -58,6 +65,7 @@ def encode(
         return Response(
             np.array([position[k] for k in labels.tolist()])[codes, None], False, classes
         )
+    warn_alike("y has classes", labels.tolist())
     if len(labels) < 2:
         raise ValueError(f"y has only one class, {listed(labels)}. A classifier needs two.")
     if len(labels) > 2 and labels.dtype.kind == "f" and np.any(labels % 1):

@@ -16,8 +16,9 @@ from jaxreg.fitting import frames, inputs
 from jaxreg.fitting.feedback import listed, warn
 from jaxreg.fitting.kernels import KernelRows, Pairwise
 from jaxreg.fitting.memory import check_result
+from jaxreg.fitting.multilabel import scorer_for
 from jaxreg.fitting.response import encode
-from jaxreg.fitting.scorers import Given, Origin, as_given, scorer
+from jaxreg.fitting.scorers import Given, Origin, as_given
 from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.model.families import AnyFamily, resolve
 from jaxreg.model.metrics import Scored, explained
@@ -46,23 +47,29 @@ class Setup(NamedTuple):
     encoding: Encoding | None = None  # where the features are not just X's columns
     penalty_matrix: Any = None  # dense or CSR, and then scaled by the factors
     kernel: Pairwise | None = None  # Then there is a coefficient for each training row.
+    weight_sums: Host | None = None  # of `sample_weight` and of its square, to recognise it by
+    consecutive_folds: bool = False  # whether they were cut in the order of time
 
     def in_order(self, offset: Any) -> Any:
         """A frame of offsets by the targets' names or by softmax's classes."""
-        if not frames.is_frame(offset):
+        if not frames.is_frame(offset := frames.received("offset", offset)):
             return offset
         joint = self.classes is not None and not self.many
         return frames.by_labels(offset, self.classes.tolist() if joint else self.target_names)  # type: ignore[union-attr]
 
-    def features(self, X: Any) -> Any:
-        """The matrix for new rows, whose columns are matched by name where both have names."""
-        if (kernel := self.kernel) and kernel.rows is not None:
+    def features(self, X: Any, counted: Host | None = None) -> Any:
+        """The matrix for new rows, whose columns are matched by name where both have names.
+
+        Only in the `counted` rows, which are all by default, is an unseen level worth a warning.
+        """
+        X, kernel = frames.received("X", X), self.kernel
+        if kernel and kernel.rows is not None:
             factor = np.ones(kernel.rows.shape[1])
             plain = self._replace(kernel=None, feature_names=kernel.names, penalty_factor=factor)
-            return KernelRows(kernel, plain.features(X))
+            return KernelRows(kernel, plain.features(X, counted))
         if self.encoding:
-            return self.encoding.matrix(self.encoding.values(X))
-        names, given = self.feature_names, inputs.column_names(X)
+            return self.encoding.matrix(self.encoding.values(X, counted))
+        names, given = kernel.names if kernel else self.feature_names, inputs.column_names(X)
         if names is not None and given is not None and given != names:
             frames.require_columns(given, names)
             X = frames.in_order(X, names)
@@ -184,14 +191,18 @@ class Model(HasStatus):
     ) -> Any:
         """A metric as in `cross_validate`, one value per target. By default accuracy or R².
 
-        With an offset, the default R² is measured against an intercept with that offset.
+        With an offset, the default R² is measured against an intercept with that offset. An average
+        over several labels, such as "f1_micro", is one number.
         """
         likelihood = resolve(self.family)
         if metric is None and offset is not None and not likelihood.classifies:
             return self._explained(X, y, sample_weight, offset, by_loss=False)
         if metric is None:
             metric = "accuracy" if likelihood.classifies else "r2"
-        score = scorer(metric, likelihood, self.classes, sample_weight is not None)
+        targets = np.prod(np.shape(self.intercept)[self._leading :]) if self._setup.many else 1
+        score = scorer_for(
+            metric, likelihood, self.classes, sample_weight is not None, int(targets)
+        )
         data, given = self._scored(X, y, sample_weight, offset)
 
         def model(i: int, t: int) -> tuple[Host, Host]:
@@ -205,7 +216,7 @@ class Model(HasStatus):
         )
         if score.failure:
             warn(f"The metric is undefined here, so the score is NaN.{score.failure}")
-        return self._shaped(scores)
+        return self._shaped(scores, score.labels == 1)
 
     def _explained(self, X: Any, y: Any, sample_weight: Any, offset: Any, by_loss: bool) -> Any:
         data, _ = self._scored(X, y, sample_weight, offset)
@@ -220,6 +231,7 @@ class Model(HasStatus):
 
     def _scored(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> tuple[Scored, Given]:
         likelihood, names = resolve(self.family), self._setup.target_names
+        X, y = frames.received("X", X), frames.received("y", y)
         frames.warn_reordered(X=X, y=y, sample_weight=sample_weight)
         eta = self.decision_function(X, offset=offset)
         m = eta.shape[self._leading]
@@ -235,8 +247,8 @@ class Model(HasStatus):
         given = as_given(X, y, response)
         return Scored(eta, truth, inputs.as_weights(sample_weight, m)[None]), given
 
-    def _shaped(self, scores: Host) -> Any:
-        scores = scores if self._setup.many else scores[:, 0]
+    def _shaped(self, scores: Host, per_target: bool = True) -> Any:
+        scores = scores if self._setup.many and per_target else scores[:, 0]
         return scores if self._leading else scores[0]
 
 
@@ -374,6 +386,22 @@ class HasBest(HasStatus):
             if not name.startswith("_") and name in (*dir(Fit), *Fit.__annotations__):
                 message += f". The fitted model is .best, so use .best.{name}."
             raise AttributeError(message)
+
+
+def model_of(result: Any) -> Any:
+    """A `Tuning` stands for its fit."""
+    return result.best if hasattr(type(result), "lam_of") else result
+
+
+def holder_hint(result: Any) -> str:
+    """Where the fit is, in something that was given in its place."""
+    if isinstance(result, HasBest):
+        return " Pass its .best, or for every λ its .sweep, where a Sweep will do."
+    if isinstance(result, Sweep):
+        return " Pass one of its fits, as sweep[i]."
+    if hasattr(result, "fit") and isinstance(result.fit, Fit):
+        return " Pass its .fit."
+    return " Pass an estimator's result_." * hasattr(result, "get_params")
 
 
 def plain(value: Any) -> Any:

@@ -79,8 +79,14 @@ class Weights(Enum):
     IGNORED = auto()  # but for 0
 
 
+# Takes predictions and their places among the λ, and writes their scores.
+Sink = Callable[[Scored, Origin, Host], None]
+
+
 class Scorer:
     """Maps predictions to (λ, targets), with NaN where the metric is undefined."""
+
+    labels = 1  # how many targets share a score
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -88,6 +94,18 @@ class Scorer:
 
     def __call__(self, data: Scored, origin: Origin) -> Host:
         raise NotImplementedError
+
+    def into(self, scores: Host) -> Sink:
+        """For one fold's `scores` (λ, targets)."""
+
+        def add(data: Scored, origin: Origin, lams: Host) -> None:
+            scores[lams, origin.first : origin.first + len(data.y)] = self(data, origin)
+
+        return add
+
+    def undefined(self, error: Exception) -> float:
+        self.failure = self.failure or f" {self.name} raised: {str(error).rstrip('.')}."
+        return np.nan
 
 
 def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: bool) -> Scorer:
@@ -219,7 +237,7 @@ class _Explained(Scorer):
         self.likelihood = likelihood
 
     def __call__(self, data: Scored, origin: Origin) -> Host:
-        return explained(self.likelihood, jax.device_get(data), origin.offset, by_loss=True)
+        return explained(self.likelihood, jax.device_get(data), origin.offset, True, origin.first)
 
 
 class _Called(Scorer):
@@ -270,8 +288,7 @@ class _Called(Scorer):
         except UNDEFINED as error:
             if self.own and not (self.theirs or lacking):
                 raise
-            self.failure = self.failure or f" {self.name} raised: {str(error).rstrip('.')}."
-            return np.nan
+            return self.undefined(error)
         except TypeError as error:
             if "keyword argument 'sample_weight'" not in str(error):
                 raise

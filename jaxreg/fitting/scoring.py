@@ -12,7 +12,7 @@ from jaxreg.engine.problems import FAR
 from jaxreg.fitting.budget import METRIC_PER_ROW
 from jaxreg.fitting.paths import Piece
 from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.scorers import Origin, Scorer
+from jaxreg.fitting.scorers import Origin, Sink
 from jaxreg.model.families import Likelihood
 from jaxreg.model.metrics import Scored
 from jaxreg.runtime.arrays import Host, Tensor, as_slice, namespace, weighted_sum
@@ -30,7 +30,6 @@ class Tally(NamedTuple):
 
     loss: Host
     squared_loss: Host
-    score: Host
 
 
 class Tiles:
@@ -92,18 +91,19 @@ class Tiles:
             i, t, path = lams.start + i, some.start + t, piece.path
             theta = path.frame.lift(path.at(slice(i, i + 1), slice(t, t + 1)))[0, 0]
             coef, intercept = problem.design.in_user_units(theta)
-            intercept, unit = intercept + path.shift[t], problem.unit[piece.targets][t]
+            intercept, unit = intercept + path.shift[t], problem.coef_unit[piece.targets][t]
             pairs = (coef, 0), (intercept, -FAR)
             return tuple(problem.for_all_classes(x * unit, absent, 0) for x, absent in pairs)  # type: ignore[return-value]
 
         known = model if piece.path.one_model else None
-        offset = problem.offsets(targets, rows)
+        offset = problem.offsets(targets, rows) if problem.setup.has_offset else None
         if offset is not None:
-            offset = hosts.gather(offset, axis=2) * unit
+            offset = problem.likelihood.from_unit(hosts.gather(offset, axis=2), unit)
             offset = problem.for_all_classes(offset, 0, axis=0) if len(offset) > 1 else offset
         features = (problem.outer or problem.setup).features
         origin = Origin(problem.given, hosts.gather(rows), targets.start, known, features, offset)
-        return Scored(eta * unit, np.multiply(y, unit, order="C"), weight[None]), origin
+        eta = problem.likelihood.from_unit(eta, unit)
+        return Scored(eta, np.multiply(y, unit, order="C"), weight[None]), origin
 
 
 @np.errstate(all="ignore")
@@ -118,12 +118,12 @@ def tally(
     problem: Problem,
     piece: Piece,
     multiplicity: Host,
-    scorer: Scorer | None = None,
+    scores: Sink | None = None,
     loss: bool = True,
 ) -> Tally:
-    """Without `loss`, only the score is found."""
-    tiles, shape = Tiles(problem, piece, multiplicity, whole=scorer is not None), piece.status.shape
-    layout, score = tiles.layout, np.zeros(shape)
+    """`scores` gets the predictions for a metric. Without `loss`, nothing else is found."""
+    tiles, shape = Tiles(problem, piece, multiplicity, whole=scores is not None), piece.status.shape
+    layout = tiles.layout
     loss_sums = staged(_loss_sums, problem.likelihood)
 
     def by_rows(share: slice) -> Host:
@@ -134,7 +134,7 @@ def tally(
         return sums
 
     sums = np.zeros((3, *shape))
-    if scorer is None:
+    if scores is None:
         sums += sum(side_by_side(by_rows, shares(len(tiles.parts), layout.threads), layout.threads))
     else:
         fits = np.count_nonzero(multiplicity) <= problem.room_for(piece.path.frame.shape[1], 1 / 2)
@@ -145,10 +145,10 @@ def tally(
                 next(tiles.tiles(p, [group], x)) for p, x in zip(tiles.parts, loaded, strict=True)
             ]
             sums[:, *group] += sum(np.asarray(loss_sums(tile)) for tile in own if loss)
-            score[group] = scorer(*tiles.for_metric(own, *group))
+            scores(*tiles.for_metric(own, *group), piece.lams[group[0]])
     total, squares, weight = problem.hosts.sum(sums)
     with np.errstate(invalid="ignore"):
-        return Tally(total / weight, squares / weight, score)
+        return Tally(total / weight, squares / weight)
 
 
 def worst_row(problem: Problem, piece: Piece, multiplicity: Host, target: int) -> int:

@@ -11,10 +11,19 @@ from jax.typing import ArrayLike
 from scipy.sparse import issparse
 
 from jaxreg.functional.rounding import Origin, is_known, moved_data, or_nan
-from jaxreg.model.families import Likelihood
+from jaxreg.model.families import AnyFamily, Likelihood, resolve
 from jaxreg.model.objective import Arrays
 from jaxreg.model.penalty import check_matrix, check_semidefinite, resolution
 from jaxreg.runtime.arrays import Host, Tensor, namespace
+
+
+def one_likelihood(family: AnyFamily) -> Likelihood:
+    if (likelihood := resolve(family)).units:
+        raise ValueError(
+            "The pure functions take one alpha for all targets. Call them for each target, with "
+            "NegativeBinomial(alpha[j])."
+        )
+    return likelihood
 
 
 def unrounded(value: Any) -> Tensor:

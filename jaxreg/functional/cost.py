@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 from jaxreg.functional.arguments import (
     as_arrays,
     check_theta,
+    one_likelihood,
     refuse_labels,
     refuse_negative,
     unrounded,
 )
 from jaxreg.functional.rounding import TOLERANCE, error_of_cost, or_nan
-from jaxreg.model.families import AnyFamily, Likelihood, resolve
+from jaxreg.model.families import AnyFamily, Likelihood
 from jaxreg.model.objective import Arrays, objective
 from jaxreg.runtime.programs import numpy_rules
 
@@ -46,7 +47,7 @@ def cost(
     >>> float(jaxreg.cost([1.5, 1.0], [[0], [1], [2], [3]], [1, 3, 2, 6], lam=2))
     0.875
     """
-    likelihood = resolve(family)
+    likelihood = one_likelihood(family)
     data, origin = as_arrays(
         likelihood, X, y, sample_weight, penalty_factor, offset, penalty_matrix
     )

@@ -18,6 +18,7 @@ from jaxreg.functional.arguments import (
     as_arrays,
     check_theta,
     count_classes,
+    one_likelihood,
     refuse_explicit_axes,
     refuse_labels,
     refuse_negative,
@@ -31,7 +32,7 @@ from jaxreg.functional.rounding import (
     is_known,
     or_nan,
 )
-from jaxreg.model.families import AnyFamily, Likelihood, resolve
+from jaxreg.model.families import AnyFamily, Likelihood
 from jaxreg.model.families.linear import LINEAR
 from jaxreg.model.objective import Arrays, objective
 from jaxreg.runtime.arrays import matmul
@@ -89,7 +90,7 @@ def gradient_descent(
     >>> [round(value, 3) for value in theta.tolist()]
     [1.5, 1.0]
     """
-    likelihood = resolve(family)
+    likelihood = one_likelihood(family)
     # Moving X would change the steps, and moving y does not.
     data, origin = as_arrays(likelihood, X, y, penalty_factor=penalty_factor, move_columns=False)
     refuse_negative(lam=lam, penalty_factor=penalty_factor, learning_rate=learning_rate)

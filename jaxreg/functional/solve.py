@@ -24,13 +24,14 @@ from jaxreg.functional.arguments import (
     check_offset,
     count_classes,
     is_label,
+    one_likelihood,
     refuse_explicit_axes,
     refuse_labels,
     refuse_negative,
 )
 from jaxreg.functional.penalty_axes import PenaltyAxes
 from jaxreg.functional.rounding import TOLERANCE, Origin, error_of_minimum, is_known, or_nan
-from jaxreg.model.families import AnyFamily, Likelihood, resolve
+from jaxreg.model.families import AnyFamily, Likelihood
 from jaxreg.model.objective import Arrays, cost
 from jaxreg.runtime.arrays import centred, matmul
 from jaxreg.runtime.programs import numpy_rules
@@ -140,7 +141,7 @@ def solve(
     >>> [round(float(x), 4) for x in jax.value_and_grad(slope)(2.0)]
     [1.0, -0.1429]
     """
-    likelihood = resolve(family)
+    likelihood = one_likelihood(family)
     data, origin = as_arrays(
         likelihood, X, y, sample_weight, penalty_factor, offset, penalty_matrix
     )

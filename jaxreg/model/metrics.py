@@ -201,11 +201,17 @@ def _best_intercept(likelihood: Likelihood, data: Scored, guesses: Host) -> Host
     return np.ravel(minimize_scalar(loss, (start[0], start[0] + 1e-2 * (abs(start[0]) or 1))).x)
 
 
-def explained(likelihood: Likelihood, data: Scored, offset: Host | None, by_loss: bool) -> Host:
+def explained(
+    likelihood: Likelihood, data: Scored, offset: Host | None, by_loss: bool, first: int = 0
+) -> Host:
     """The share of the squared error, or of the loss, that an intercept and the offset leave.
 
     `offset` is (classes or 1, targets or 1, rows). Where they leave none, it is 0 unless y is hit.
+    `first` is the number of the first of these targets.
     """
+    if likelihood.units:
+        unit = np.take(likelihood.units, first + np.arange(len(data.y)), mode="wrap")[:, None]
+        data = data._replace(eta=likelihood.from_unit(data.eta, 1 / unit), y=data.y / unit)
     rows, shape = Weights(data.weight), (len(data.eta), *data.y.shape)
     shift = np.broadcast_to(0.0 if offset is None else offset, shape)
 

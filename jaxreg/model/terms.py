@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import dataclass
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, compress
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxreg.runtime.arrays import Host
 
 DEGREE = 3  # of a smooth's B-splines
 MOST_SPLINES = 2000
+SIDES = (-1, (None, 0)), (1, (0, None))  # below and above the knots
 
 
 def _check_whole(name: str, value: Any, least: int, most: float = np.inf) -> None:
@@ -23,6 +24,11 @@ def _check_whole(name: str, value: Any, least: int, most: float = np.inf) -> Non
 
 def _check_columns(term: Any) -> None:
     for column in term.columns or [[]]:
+        if isinstance(column, Smooth | Interaction | Polynomial):
+            raise TypeError(
+                f"Terms do not nest: {type(term).__name__} takes columns' names or numbers, not "
+                f"{column!r}. List each term on its own."
+            )
         if not isinstance(column, tuple) and (np.ndim(column) or column is None):
             raise TypeError(
                 f"{type(term).__name__} takes each column's name or number as an argument of its "
@@ -35,7 +41,8 @@ class Smooth:
     """A smooth curve in place of a column: `size` cubic B-splines on equally spaced knots.
 
     λ weighs the second differences of their coefficients, so a large one leaves a straight line.
-    The curve is straight beyond the data. `standardize` leaves it alone.
+    The curve is straight beyond the data. A few far values do not set the knots, and get a slope of
+    their own. `standardize` leaves it alone.
 
     >>> import jaxreg
     >>> X, y = [[0], [1], [2], [3]], [1, 3, 2, 6]
@@ -100,17 +107,23 @@ def spline_basis(size: int) -> Host:
     return np.column_stack([np.linspace(-1, 1, size), (vectors.T / values)[:, ::-1]])
 
 
-def spline_features(x: Host, low: float, high: float, basis: Host) -> Host:
-    """(rows, size − 1), for data that ran from `low` to `high`."""
+def spline_features(x: Host, low: float, high: float, basis: Host, far: tuple[bool, bool]) -> Host:
+    """(rows, size − 1), for knots from `low` to `high`. The curve goes straight on beyond them.
+
+    At an end that has `far` values, they would tilt that line and with it the curve. So there the
+    curve stays level, and one more feature gives them a slope of their own.
+    """
     from scipy.interpolate import BSpline
 
     spans = len(basis) - DEGREE
     curves = BSpline(np.arange(-DEGREE, len(basis) + 1.0), basis, DEGREE)
     place = (x - low) / (high - low) * spans
     inside = place.clip(0, spans)
+    ramps = [side * (place - inside).clip(*ends) / spans for side, ends in compress(SIDES, far)]
+    place = place.clip(0 if far[0] else -np.inf, spans if far[1] else np.inf)
     features, beyond = curves(inside), np.flatnonzero(place != inside)
     features[beyond] += (place - inside)[beyond, None] * curves(inside[beyond], 1)
-    return features
+    return np.column_stack([features, *ramps]) if ramps else features
 
 
 def monomials(count: int, degree: int) -> list[tuple[int, ...]]:

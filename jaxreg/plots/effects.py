@@ -52,6 +52,7 @@ def effect(fit: Any, X: Any, name: Any, ax: Axes | None = None, *, output: Any =
     levels = [j for j in places if encoding.columns[j].levels is not None]
     numbers = [j for j in places if j not in levels]
     ax = canvas.axes(ax)
+    ax.ticklabel_format(scilimits=(-3, 4))  # Longer numbers would run into each other.
     if not numbers:
         return canvas.finish(_dots(ax, view, levels), what, " and ".join(map(view.title, levels)))
     if len(numbers) == 2:
@@ -64,7 +65,9 @@ def effect(fit: Any, X: Any, name: Any, ax: Axes | None = None, *, output: Any =
 def _coefficients(fit: Fit, output: Any) -> tuple[Host, str]:
     kind, coef = naming.output_kind(fit._setup), fit.coef.reshape(len(fit.coef), -1)
     if output is None and coef.shape[1] == 1:
-        return coef[:, 0], "contribution to η"
+        classes = None if fit._setup.many else fit.classes
+        whose = "" if classes is None else f", for class {canvas.literal(classes[1])}"
+        return coef[:, 0], f"contribution to η{whose}"
     if kind is None:
         raise ValueError("output picks a softmax class or a target, but this fit has neither.")
     labels = naming.outputs(fit._setup, coef.shape[1])
@@ -122,9 +125,10 @@ def _curves(ax: Axes, view: _View, j: int, levels: list[int]) -> None:
     side, none = np.linspace(seen.min(), seen.max(), RESOLUTION), np.zeros(RESOLUTION, bool)
     for k in levels:
         counts = np.bincount(view.values[k][view.values[k] >= 0])
-        for code in np.sort(
-            np.argsort(-counts, kind="stable")[: min(MOST_LINES, np.count_nonzero(counts))]
-        ):
+        seen_levels = np.count_nonzero(counts)
+        if seen_levels > MOST_LINES:
+            ax.plot([], [], " ", label=f"the commonest {MOST_LINES} of {seen_levels:,}")
+        for code in np.sort(np.argsort(-counts, kind="stable")[: min(MOST_LINES, seen_levels)]):
             curve = view.at({j: (side, none), k: np.full(RESOLUTION, code)})
             ax.plot(side, canvas.drawable(curve), label=view.level(k, code))
     if not levels:

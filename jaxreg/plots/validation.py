@@ -1,5 +1,6 @@
 """The validation curve."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,10 @@ def validation_curve(
         """([folds,] λ, targets)."""
         return (values if cv._setup.many else values[..., None])[..., order, :][..., chosen]
 
+    if scored and cv.mean_score.shape != cv.mean_loss.shape:  # It is an average over the labels.
+        by_fold = None if cv.score is None else cv.score[..., None].repeat(count, -1)
+        cv = replace(cv, score=by_fold, mean_score=cv.mean_score[:, None].repeat(count, -1))
+        whose = ""
     lams = cv.lams[order]
     curves = canvas.drawable(picked(cv.mean_score if scored else cv.mean_loss))
     # A metric can be undefined for a target, which is then left out.

@@ -27,6 +27,8 @@ from jaxreg.selection.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 MOST_ITEMS = 4
+VARIES = "how the shrunken estimate varies, not where the truth is"
+PERMUTED = {"rows": "", "shifts": " by circular shifts", "groups": " of whole groups"}
 
 
 class Summary(NamedTuple):
@@ -101,10 +103,20 @@ def _(cv: CrossValidation) -> Summary:
         "mean_loss": f"{naming.loss_name(setup)} {_mean(at_best(cv.mean_loss))}{error} {where}",
     }
     if cv.metric is not None:
-        facts["mean_score"] = f"{short(cv.metric, 40)} {_mean(at_best(cv.mean_score))} {where}"
+        each = cv.mean_score.shape == cv.mean_loss.shape
+        score = (
+            f"{_mean(at_best(cv.mean_score))} {where}"
+            if each
+            else f"{_number(cv.mean_score[best[0]])} at best_lam"
+        )
+        facts["mean_score"] = f"{short(cv.metric, 40)} {score}"
     refitted = [] if cv.sweep is None else [cv.sweep.status.ravel()]
     facts["converged"] = _converged(np.concatenate([cv.status.ravel(), *refitted]))
-    scheme = "leave-one-out" if cv.loss is None else counted(len(cv.loss), "fold")
+    scheme = (
+        "leave-one-out"
+        if cv.loss is None
+        else counted(len(cv.loss), "consecutive " * setup.consecutive_folds + "fold")
+    )
     return Summary([*_model(setup, count), scheme] + ["no refit"] * (cv.best is None), facts)
 
 
@@ -142,7 +154,8 @@ def _(tuning: Tuning) -> Summary:
         "single_loss": _mean(tuning.single_loss),
         "converged": _converged(tuning.status),
     }
-    return Summary([*_model(tuning._setup, targets), counted(len(groups), "group")], facts)
+    heading = [*_model(tuning._setup, targets), counted(len(groups), "group")]
+    return Summary(heading + _folds(tuning._setup), facts)
 
 
 @summary.register
@@ -155,7 +168,7 @@ def _(draws: Bootstrap) -> Summary:
             low, high = replace(draws, coef=draws.coef[:, j]).interval()
         return f"{_number(fit.coef[j])} [{_number(low, 3)}, {_number(high, 3)}]"
 
-    facts = {"fit": f"lam {_span(fit.lam)}", "coef": f"shape {draws.coef.shape}"}
+    facts = {"fit": f"lam {_span(fit.lam)}", "coef": f"shape {draws.coef.shape}: {VARIES}"}
     if fit.coef.ndim == 1:
         facts["interval"] = f"95%, {_by_feature(fit, interval, most=2)}"
     facts["converged"] = _converged(draws.status)
@@ -178,6 +191,11 @@ def _(errors: StandardErrors) -> Summary:
         if fit._setup.fit_intercept:
             facts["intercept"] = f"{_number(fit.intercept)} +/- {_number(errors.intercept, 2)}"
     facts["degrees_of_freedom"] = _span(errors.degrees_of_freedom)
+    facts["interval"] = (
+        "at 95%, holds the truth about that often, averaged over coefficients or rows"
+        if errors.shrinkage
+        else VARIES
+    )
     return Summary([*_fitted(fit), f"{errors.kind} errors"], facts)
 
 
@@ -193,7 +211,12 @@ def _(test: PermutationTest) -> Summary:
         "converged": _converged(status, "cross-validations"),
     }
     heading = _model(test._setup, np.size(test.score))
-    return Summary([*heading, counted(len(test.null_scores), "permutation")], facts)
+    count = counted(len(test.null_scores), "permutation") + PERMUTED[test.permute]
+    return Summary([*heading, count, *_folds(test._setup)], facts)
+
+
+def _folds(setup: Setup) -> list[str]:
+    return ["consecutive folds"] * setup.consecutive_folds
 
 
 def _fitted(fit: Fit) -> list[str]:
@@ -203,7 +226,13 @@ def _fitted(fit: Fit) -> list[str]:
 def _model(setup: Setup, targets: int) -> list[str]:
     name = resolve(setup.family).name
     words = ["custom family" if name == "custom" else name]
-    words = [repr(setup.family)] if type(setup.family) in WITH_PARAMETERS.values() else words
+    if type(setup.family) in WITH_PARAMETERS.values():
+        ((key, value),) = vars(setup.family).items()
+        words = [
+            f"{type(setup.family).__name__}({key}={_span(value)})"
+            if np.ndim(value)
+            else repr(setup.family)
+        ]
     size = counted(len(setup.penalty_factor), "row" if setup.kernel else "feature")
     words.append(f"{setup.kernel.name} kernel of {size}" if setup.kernel else size)
     flags = {

@@ -96,7 +96,9 @@ def _(cv: CrossValidation) -> Columns:
     return {
         "lam": lams,
         **_target_labels(cv._setup, np.arange(shape[1])),
-        **{name: curve.reshape(shape) for name, curve in curves.items() if curve is not None},
+        **{
+            name: curve.reshape(shape[0], -1) for name, curve in curves.items() if curve is not None
+        },
         "converged": converged,
         "is_best_lam": lams == cv.best_lam,
         "is_lam_1se": lams == cv.lam_1se,

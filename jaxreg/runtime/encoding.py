@@ -83,7 +83,7 @@ class Decoder:
             case "jax_array":
                 with jax.enable_x64(True):
                     return jnp.asarray(self.read(body))
-            case "scalar":
+            case "scalar" if body[1] is not None:
                 return np.array(body[1], body[0])[()]
             case "float":
                 return float(body)
@@ -91,4 +91,4 @@ class Decoder:
                 return tuple(body)
             case "dict":
                 return dict(body)
-        raise ValueError(f"it holds a value of the unknown kind {tag!r}")
+        raise ValueError(f"it holds an empty value, or one of the unknown kind {tag!r}")

@@ -26,8 +26,9 @@ def _in_one_unit(validation: Validation, curves: Curves, per_target: bool) -> Cu
     """Without `per_target` the targets' losses are added, so they need one unit."""
     if per_target:
         return curves
-    ratio = validation.problem.unit / validation.problem.unit.max()
-    return curves._replace(loss=curves.loss * ratio**2, squared_loss=curves.squared_loss * ratio**4)
+    units = validation.problem.unit, validation.problem.coef_unit
+    ratio = np.prod([unit / unit.max() for unit in units], axis=0)
+    return curves._replace(loss=curves.loss * ratio, squared_loss=curves.squared_loss * ratio**2)
 
 
 def _by_target(validation: Validation, curves: Curves, scored: bool) -> tuple[Host, Host, Host]:

@@ -94,12 +94,14 @@ def cross_validate(
     Args:
         lams: By default five a decade, from a nearly constant model down to where going lower is
             of no use. Without `lams` or `tol`, folds are solved only as far as their loss needs.
-        cv: A number of folds (shuffled by `seed`, stratified for classes, with whole `groups`),
-            one fold label per row (−1 only trains), a scikit-learn splitter, a list of
-            (train, test) index pairs, "loo" (exact leave-one-out) or "alo" (its approximation).
+        cv: A number of folds (shuffled by `seed`, stratified for classes, with whole `groups`, or
+            consecutive where the index holds times), one fold label per row (−1 only trains), a
+            mask of the rows to hold out, a scikit-learn splitter, a list of (train, test) index
+            pairs, "loo" (exact leave-one-out) or "alo" (its approximation).
         metric: Picks λ in place of the loss, where higher is better: "pearson", any name of a
             scikit-learn scorer such as "roc_auc", a scorer, or a function of (y_true, y_pred).
-        per_target: Whether each of several targets gets its own λ.
+        per_target: Whether each of several targets gets its own λ. An average over labels, such as
+            "f1_micro", chooses one for all.
         refit: Whether to fit on all rows too.
         keep_predictions: Whether to keep the out-of-fold predictions at the best λ.
 
@@ -117,6 +119,7 @@ def cross_validate(
     keep_predictions = flag("keep_predictions", keep_predictions)
     own = None if lams is None else np.atleast_1d(as_lams("lams", lams))
     score, metric_name = read_metric(metric, problem, options)
+    per_target &= (each := score is None or score.labels == 1)
     validation = Validation(problem, cv, groups, seed, score, refit)
 
     exact = own is not None or options.get("tol") is not None  # The caller wants those numbers.
@@ -144,7 +147,7 @@ def cross_validate(
                 builder.add(piece)
 
     if curves.deficient.any() or (builder and builder.deficient):
-        warn_deficient()
+        warn_deficient(only_folds=bool(builder and not builder.deficient))
     status = np.concatenate([curves.status, builder.status[None]]) if builder else curves.status
     sound = curves.converged.all(axis=0)
     passed_over = " Such λ were passed over in choosing the best, and one of them may be better."
@@ -168,8 +171,8 @@ def cross_validate(
     lams = grid if own is None else own
     order, many = np.searchsorted(grid, lams), problem.response.many
 
-    def shaped(values: Host) -> Host:
-        return values[..., order, :] if many else values[..., order, 0]
+    def shaped(values: Host, each: bool = True) -> Host:
+        return values[..., order, :] if many and each else values[..., order, 0]
 
     def chosen(places: Host) -> Any:
         return places if many and per_target else places[0]
@@ -188,8 +191,8 @@ def cross_validate(
         loss=shaped(problem.reported(curves.loss)) if by_fold else None,
         mean_loss=shaped(problem.reported(validation.mean_loss(curves))),
         std_error=shaped(problem.reported(validation.std_error(curves.loss, curves.squared_loss))),
-        score=shaped(curves.score) if score and by_fold else None,
-        mean_score=shaped(validation.pooled(curves.score, scored=True)) if score else None,
+        score=shaped(curves.score, each) if score and by_fold else None,
+        mean_score=shaped(validation.pooled(curves.score, scored=True), each) if score else None,
         metric=metric_name,
         best_lam=plain(grid[chosen(choice.best)]),
         lam_1se=plain(grid[chosen(choice.one_se)]),
@@ -197,7 +200,7 @@ def cross_validate(
         predictions=predictions,
         best=None if sweep is None else sweep._select(first[chosen(choice.best)]),
         sweep=sweep,
-        _setup=problem.remembered,
+        _setup=validation.remembered,
         status=shaped(curves.status if by_fold else curves.status[0]),
         reason=reason.value,
     )

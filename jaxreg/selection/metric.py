@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from jaxreg.fitting.feedback import warn
+from jaxreg.fitting.multilabel import scorer_for
 from jaxreg.fitting.options import Options
 from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.scorers import Scorer, scorer
+from jaxreg.fitting.scorers import Scorer
 from jaxreg.selection.validation import Curves
 
 
@@ -18,7 +19,9 @@ def read_metric(
     if metric is None:
         return None, None
     weighted = options.get("sample_weight") is not None
-    score = scorer(metric, problem.likelihood, problem.response.classes, weighted)
+    score = scorer_for(
+        metric, problem.likelihood, problem.response.classes, weighted, problem.targets
+    )
     name = score.name
     measured = name.removeprefix("make_scorer(").partition(",")[0]
     negated = "neg" in name or "greater_is_better=False" in name

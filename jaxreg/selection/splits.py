@@ -18,8 +18,8 @@ from jaxreg.fitting.problem import Problem
 from jaxreg.runtime.arrays import Host
 
 FORMS = (
-    "a number of folds, one fold label per row, a splitter such as KFold(5), a list of "
-    "(train, test) index pairs, 'loo' or 'alo'"
+    "a number of folds, one fold label per row, a mask of held-out rows, a splitter such as "
+    "KFold(5), a list of (train, test) index pairs, 'loo' or 'alo'"
 )
 
 
@@ -37,7 +37,7 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
     hosts, seed = problem.hosts, whole_number("seed", seed, 0)
     if isinstance(cv, numbers.Real):
         classes = problem.response.values[:, 0] if problem.labelled else None
-        folds = _from_pairs(shuffled_splits(cv, hosts, classes, groups, seed), problem)
+        folds = _from_pairs(k_splits(cv, hosts, classes, groups, seed, problem.in_time), problem)
     elif isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         hint = " Leave it out for 5 folds." * (cv is None)
         raise ValueError(f"cv must be {FORMS}, not {cv!r}.{hint}")
@@ -155,8 +155,13 @@ def _warn_overlap(folds: Folds, problem: Problem) -> None:
             return
 
 
-def shuffled_splits(
-    cv: Any, hosts: Hosts, classes: Host | None, groups: Any, seed: int
+def is_consecutive(in_time: bool, cv: Any, groups: Any) -> bool:
+    """Neighbours in time are alike, so shuffled folds would train on what they hold out."""
+    return in_time and groups is None and isinstance(cv, numbers.Real)
+
+
+def k_splits(
+    cv: Any, hosts: Hosts, classes: Host | None, groups: Any, seed: int, in_time: bool
 ) -> Iterator[tuple[Host, Host]]:
     """For a number of folds. They are stratified by `classes`, if each row's number is given."""
     from sklearn import model_selection as selection
@@ -171,7 +176,7 @@ def shuffled_splits(
     if classes is None:
         kind = selection.KFold if groups is None else selection.GroupKFold
     else:
-        kind = selection.StratifiedKFold if groups is None else selection.StratifiedGroupKFold
+        kind = selection.StratifiedKFold
         sizes = np.bincount(y := hosts.gather(classes).astype(np.intp))
         if sizes.max() < count:
             raise ValueError(
@@ -180,9 +185,13 @@ def shuffled_splits(
                 + " Is y an id, and not a class label?"
                 * int(sizes.max() == 1)
             )
-    splits = kind(count, shuffle=True, random_state=seed).split(
-        np.empty((hosts.rows, 0)), y, groups
-    )
+        if groups is not None:
+            labels = _dealt(count, y, groups, seed)[groups]
+            return (
+                (np.flatnonzero(labels != k), np.flatnonzero(labels == k)) for k in range(count)
+            )
+    order = {} if is_consecutive(in_time, cv, groups) else {"shuffle": True, "random_state": seed}
+    splits = kind(count, **order).split(np.empty((hosts.rows, 0)), y, groups)
     with warnings.catch_warnings():
         # A class with fewer rows than there are folds does no harm.
         warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
@@ -190,8 +199,43 @@ def shuffled_splits(
     return chain([first], splits)
 
 
+def _dealt(count: int, classes: Host, groups: Host, seed: int) -> Host:
+    """Each group's fold: the one that then leaves the classes' shares of the folds most even.
+
+    These are the folds of scikit-learn's StratifiedGroupKFold from version 1.8, which takes over
+    ten times as long. Before that, it did not stratify when it shuffled.
+    """
+    classes = np.unique(classes, return_inverse=True)[1]
+    sizes = np.zeros((groups.max() + 1, classes.max() + 1))
+    np.add.at(sizes, (groups, classes), 1)
+    order = np.random.RandomState(seed).permutation(len(sizes))
+    order = order[np.argsort(-sizes[order].std(axis=1), kind="stable")]  # the most lopsided first
+    held, totals, each = (
+        np.zeros((count, sizes.shape[1])),
+        sizes.sum(axis=0),
+        np.eye(count)[..., None],
+    )
+    rows, folds = [0.0] * count, np.empty(len(order), int)
+    for group in order.tolist():
+        shares = (held + each * sizes[group]) / totals
+        shares -= shares.sum(axis=1, keepdims=True) / count
+        spreads = (
+            np.sqrt((shares * shares).sum(axis=1) / count).sum(axis=1) / len(totals)
+        ).tolist()
+        best = 0
+        for k, spread in enumerate(spreads):
+            tied = spread <= spreads[best] * (1 + 1e-5) + 1e-8
+            best = k if spread < spreads[best] or (tied and rows[k] < rows[best]) else best
+        folds[group] = best
+        held[best] += sizes[group]
+        rows[best] = held[best].sum()
+    return folds
+
+
 def _from_labels(cv: Any, hosts: Hosts) -> Folds:
     names, codes = inputs.as_labels("cv", cv, hosts.count, hosts)
+    if names.dtype == bool:  # A mask is one split.
+        return partition(np.where(names[codes], 0, -1), 1)
     held_out = np.array([name != -1 for name in names.tolist()])
     if not held_out.any():
         raise ValueError("cv holds out no rows: every label is -1.")

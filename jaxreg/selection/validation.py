@@ -14,11 +14,12 @@ from jaxreg.fitting.engine import solver_for
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.paths import Accuracy, Piece, Solver
 from jaxreg.fitting.problem import Problem
+from jaxreg.fitting.results import Setup
 from jaxreg.fitting.scorers import Scorer
 from jaxreg.fitting.scoring import Tiles, tally, worst_row
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection import leave_one_out
-from jaxreg.selection.splits import make_folds, warn_kept
+from jaxreg.selection.splits import is_consecutive, make_folds, warn_kept
 
 Collect = Callable[[Piece], object]
 
@@ -62,6 +63,7 @@ class Validation:
                 f"cv={cv!r} leaves out single rows and cannot honour groups. To leave out one "
                 "group at a time, pass the groups as cv."
             )
+        self.consecutive = is_consecutive(problem.in_time, cv, groups)
         self.scheme = leave_one_out.scheme(problem, cv) if self.by_rows else None
         if self.by_rows:
             every, left = np.ones(problem.rows, bool), leave_one_out.can_leave(problem)
@@ -85,6 +87,11 @@ class Validation:
             size = problem.budget.least + 8 * METRIC_PER_ROW * (len(problem.present) - 1) * rows
             what = f"A metric of {rows:,} held-out rows × {len(problem.present):,} classes"
             problem.budget.memory.require(size, what, "or use more folds, or no metric")
+
+    @property
+    def remembered(self) -> Setup:
+        """The setup for a result."""
+        return self.problem.remembered._replace(consecutive_folds=self.consecutive)
 
     def on(self, problem: Problem) -> "Validation":
         """The same folds for another problem on these rows, with its fit on all of them."""
@@ -125,6 +132,7 @@ class Validation:
     ) -> Curves:
         """`refit` gets the pieces of the fit on all rows."""
         problem, size, found = self.problem, self.folds.size, self.blank(len(lams))
+        sinks = [self.scorer.into(scores) if self.scorer else None for scores in found.score]
         for piece in self.solver(lams).solve(lams[:, None], range(size + bool(refit)), accuracy):
             problem.tick(piece.status.size * (accuracy != Accuracy.AHEAD))
             if refit and piece.fold == size:
@@ -135,8 +143,8 @@ class Validation:
             known = piece.loss is not None and size > 1
             if self.scorer or not known:
                 rows = self._held_out(piece.fold, bool(self.scorer))
-                means = tally(problem, piece, rows, self.scorer, not known)
-                found.loss[where], found.squared_loss[where], found.score[where] = means
+                means = tally(problem, piece, rows, sinks[piece.fold], not known)
+                found.loss[where], found.squared_loss[where] = means
             if known:
                 found.loss[where] = piece.loss
         return found

@@ -8,6 +8,7 @@ for the old one, and files of the new one in tests/saved.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jaxreg.design.factor import square_root
 from jaxreg.fitting.kernels import Pairwise
 from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
 from jaxreg.fitting.tables.columns import Column
@@ -18,7 +19,7 @@ from jaxreg.selection.cross_validation import CrossValidation
 from jaxreg.selection.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
-VERSION = 3
+VERSION = 4
 
 
 class Record(NamedTuple):
@@ -52,13 +53,15 @@ RESULTS = {
     "bootstrap": _record(Bootstrap, "coef intercept converged status fit seed", units="_units"),
     "standard_errors": _record(
         StandardErrors,
-        "coef intercept covariance kind degrees_of_freedom dispersion residual_freedom fit",
-        small_covariance="_covariance",
+        "coef intercept covariance kind degrees_of_freedom dispersion residual_freedom fit "
+        "shrinkage",
+        covariance_root="_root",
+        level_priors="_priors",
     ),
     "permutation_test": _record(
         PermutationTest,
         "p_value score null_scores best_lam null_lams lams metric converged null_converged "
-        "status null_status",
+        "status null_status permute",
         setup="_setup",
     ),
 }
@@ -68,12 +71,13 @@ PARTS = {
     "setup": _record(
         Setup,
         "family classes feature_names target_names has_offset fit_intercept standardize "
-        "penalty_factor class_weight feature_std encoding penalty_matrix kernel",
+        "penalty_factor class_weight feature_std encoding penalty_matrix kernel "
+        "weight_sums consecutive_folds",
         has_target_axis="many",
     ),
     "encoding": _record(Encoding, "columns terms named"),
     "column": _record(Column, "name levels gaps mean"),
-    "term": _record(Term, "kind columns degree span basis"),
+    "term": _record(Term, "kind columns degree span basis far"),
     "kernel": _record(Pairwise, "name options rows names centre std"),
     "factored": _record(Factored, "basis coords fit penalty dtype"),
 }
@@ -96,5 +100,24 @@ def from_version_2(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
     )
 
 
+def from_version_3(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
+    added: dict[str, Any] = {"weight_sums": None, "consecutive_folds": False, "far": (False, False)}
+    added |= {"permute": "rows", "shrinkage": False, "level_priors": None, "covariance_root": None}
+    if tag == "standard_errors":
+        known = [fields[name] for name in ("covariance", "small_covariance")]
+        for covariance in (matrix for matrix in known if matrix is not None):
+            added["covariance_root"] = _root_of(covariance)
+    return added | fields
+
+
+def _root_of(covariance: Any) -> Any:
+    """(1 + features, terms[, outputs]), from any shape of `StandardErrors.covariance`."""
+    if covariance.ndim == 4:
+        size = covariance[0, 0].size
+        root = square_root(covariance.reshape(size, size))
+        return root.reshape(size, *covariance.shape[:2]).swapaxes(0, 1)
+    return square_root(covariance.T).T
+
+
 # Each brings a record of that version up to the next.
-UPGRADES = {1: from_version_1, 2: from_version_2}
+UPGRADES = {1: from_version_1, 2: from_version_2, 3: from_version_3}

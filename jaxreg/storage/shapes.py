@@ -47,6 +47,9 @@ def _axes(setup: Setup, targets: Shape) -> tuple[int, Shape]:
     _require(len(targets) == setup.many, "its axis of targets contradicts its setup")
     _numbers(setup, "penalty_factor", (n,), (n, *targets))
     _numbers(setup, "feature_std?", (n,))
+    _numbers(setup, "weight_sums?", (2,))
+    _numbers(setup, "consecutive_folds", ())
+    _require(len(likelihood.units or ()) in (0, np.prod(targets)), "its family has other targets")
     for names, count in (setup.feature_names, n), (setup.target_names, np.prod(targets)):
         _require(names is None or len(names) == count, "it has too many or too few names")
     _require(
@@ -78,6 +81,7 @@ def _kernel(kernel: Pairwise, n: int) -> int:
 
 
 def _encoding(encoding: Encoding, n: int) -> None:
+    _numbers(encoding, "named", ())
     for column in encoding.columns:
         _numbers(column, "gaps mean?", ())
     for term in encoding.terms:
@@ -90,7 +94,7 @@ def _encoding(encoding: Encoding, n: int) -> None:
         if term.kind == "smooth":
             size = max(len(np.asarray(term.basis)), 4)
             _numbers(term, "basis", (size, size - 1))
-            _numbers(term, "span", (2,))
+            _numbers(term, "span far", (2,))
     _require(encoding.width == n, f"its columns make {encoding.width} features, and not {n}")
 
 
@@ -112,6 +116,8 @@ def _(fit: Fit) -> None:
     _require(isinstance(fit.coef, np.ndarray), "coef is not an array")
     _numbers(fit, "coef", (n, *outputs))
     _numbers(fit, "intercept", outputs)
+    lost = np.isnan(fit.intercept) & fit.converged
+    _require(not lost.any(), "a fit that converged has no intercept")
     _numbers(fit, "converged status n_iter", targets)
     _numbers(fit, "lam", (), targets)
 
@@ -138,8 +144,11 @@ def _(cv: CrossValidation) -> None:
     curve = len(cv.lams), *targets
     by_fold = curve if cv.loss is None else (len(cv.loss), *curve)
     _numbers(cv, "lams", curve[:1])
-    _numbers(cv, "mean_loss std_error mean_score?", curve)
-    _numbers(cv, "loss? score? converged status", by_fold)
+    _numbers(cv, "mean_loss std_error", curve)
+    _numbers(cv, "loss? converged status", by_fold)
+    each = len(targets) == 0 or np.ndim(cv.mean_score) > 1  # An average over labels is one number.
+    _numbers(cv, "mean_score?", curve if each else curve[:1])
+    _numbers(cv, "score?", by_fold if each else by_fold[:-1])
     _numbers(cv, "best_lam lam_1se", (), targets)
     _require(np.isin([cv.best_lam, cv.lam_1se], cv.lams).all(), "a chosen λ is not in lams")
     _require((cv.metric is None) == (cv.mean_score is None), "its metric and scores disagree")
@@ -185,7 +194,11 @@ def _(errors: StandardErrors) -> None:
     theta = len(fit.coef) + 1, *np.shape(fit.intercept)
     _numbers(errors, "coef", fit.coef.shape)
     _numbers(errors, "intercept", theta[1:])
-    _numbers(errors, "covariance? _covariance?", (theta[0], *theta) if targets else theta * 2)
+    _numbers(errors, "covariance?", (theta[0], *theta) if targets else theta * 2)
+    _numbers(errors, "_root?", (theta[0], *np.asarray(errors._root).shape[1:2], *theta[1:]))
+    parts = len(fit._setup.encoding.parts) if fit._setup.encoding else 0
+    _numbers(errors, "_priors?", (int(np.prod(targets)), parts))
+    _numbers(errors, "shrinkage", ())
     _numbers(errors, "degrees_of_freedom dispersion? residual_freedom?", targets)
     _require(errors.kind in ("sandwich", "model"), f"its kind is {errors.kind!r}")
 
@@ -195,5 +208,6 @@ def _(test: PermutationTest) -> None:
     _axes(test._setup, targets := np.shape(test.p_value))
     _numbers(test, "lams", (len(test.lams),))
     _numbers(test, "p_value score best_lam converged status", targets)
+    _require(test.permute in ("rows", "shifts", "groups"), f"its permute is {test.permute!r}")
     null = len(test.null_scores), *targets
     _numbers(test, "null_scores null_lams null_converged null_status", null)

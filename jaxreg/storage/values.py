@@ -33,9 +33,8 @@ class ResultEncoder(Encoder):
             return {"custom_family": self.encode(fingerprint(value), place)}
         for name, kind in WITH_PARAMETERS.items():
             if type(value) is kind:
-                return {
-                    "named_family": self.encode([name, *map(float, vars(value).values())], place)
-                }
+                own = [x if isinstance(x, tuple) else float(x) for x in vars(value).values()]
+                return {"named_family": self.encode([name, *own], place)}
         if isinstance(value, GroupFactors):
             return self.encode(np.asarray(value), place)
         if issparse(value):

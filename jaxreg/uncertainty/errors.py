@@ -1,24 +1,29 @@
 """`standard_errors`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
 from jaxreg.fitting.frames import warn_reordered
-from jaxreg.fitting.freedom import problem_of
+from jaxreg.fitting.freedom import by_penalty, problem_of
 from jaxreg.fitting.hessian import Hessians
 from jaxreg.fitting.memory import check_result
 from jaxreg.fitting.options import fitting_scope, flag
 from jaxreg.fitting.paths import is_deficient
 from jaxreg.fitting.preparation import refuse_kernel
 from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.results import Fit, plain
-from jaxreg.runtime.arrays import Host
+from jaxreg.fitting.results import Fit, holder_hint, model_of, plain
+from jaxreg.runtime.arrays import Host, weighted
 from jaxreg.runtime.sizes import even, slices
-from jaxreg.uncertainty import influence
+from jaxreg.uncertainty import covariance
+from jaxreg.uncertainty.covariance import Terms, Unseen
+from jaxreg.uncertainty.predicted import level_priors
 from jaxreg.uncertainty.results import StandardErrors
+from jaxreg.uncertainty.stationarity import AtFit, evaluate
 from jaxreg.uncertainty.units import as_units
 
 # The dispersion of a caller's loss is not 1 once its estimate is so many standard errors away, as
@@ -29,7 +34,7 @@ KEPT = 1 << 20
 
 
 def standard_errors(
-    fit: Fit,
+    fit: Any,
     X: Any,
     y: Any,
     *,
@@ -38,22 +43,25 @@ def standard_errors(
     sample_weight: Any = None,
     offset: Any = None,
     frequency_weights: bool = False,
+    shrinkage: bool = True,
     keep_covariance: bool = False,
     memory: float | None = None,
 ) -> StandardErrors:
-    """The standard errors of a penalised fit, from H⁻¹·M·H⁻¹. Pass the data that was fitted.
+    """The standard errors of a `Fit` or a `Tuning`. Pass the data that was fitted.
 
-    H is the Hessian of the loss and the penalty, and M the covariance of the loss's gradient. The
-    errors say how the estimate varies at this λ, and not how far the penalty has shrunk it.
+    The covariance is H⁻¹·(M + φλP)·H⁻¹, where H is the Hessian of the loss and the penalty, M the
+    covariance of the loss's gradient, and φ the dispersion. At a well-chosen λ, a 95% interval
+    covers the truth about that often, on average over the coefficients or rows.
 
     Args:
-        kind: "sandwich" takes M from the rows' own gradients, and needs only independent rows.
-            "model" takes it from the family's variance. At λ = 0 they are HC0 and the classical
-            errors.
+        kind: "sandwich" takes M from the rows' own gradients, allowing for their leverage, and
+            needs only independent rows. "model" takes it from the family's variance.
         groups: One label per row, where groups are independent and their rows are not.
         sample_weight, offset: As they were given to the fit.
         frequency_weights: Whether a row of weight 2 is two independent observations. By default
             it is one, as in `bootstrap`.
+        shrinkage: Whether to add φλP, for what the penalty may have shrunk away. Without it, the
+            errors say only how the estimate varies.
         keep_covariance: Whether to keep the whole covariance matrix.
         memory: The bytes allowed for everything but your data and the results.
 
@@ -62,30 +70,27 @@ def standard_errors(
     >>> jaxreg.standard_errors(jaxreg.fit(X, y, 0), X, y, kind="model").coef.round(4)
     array([0.6481])
     """
-    _check(fit, kind, groups, offset)
-    counted = flag("frequency_weights", frequency_weights)
-    whole = flag("keep_covariance", keep_covariance)
+    _check(fit := model_of(fit), kind, groups, offset)
+    counted, shrinkage = flag("frequency_weights", frequency_weights), flag("shrinkage", shrinkage)
+    public = flag("keep_covariance", keep_covariance)
     with fitting_scope():
         problem = problem_of(fit, X, y, sample_weight, offset, memory)
         warn_reordered(X=X, groups=groups)
         units = as_units(groups, problem.weight, problem.hosts)
-        copies = problem.sample_weight if counted else (units >= 0) * 1.0
-        small = ((len(fit.coef) + 1) * problem.columns) ** 2 * problem.targets <= KEPT
-        errors = _Errors(
-            problem, fit, kind, None if groups is None else units, copies, whole or small
-        )
-        for targets, lam in errors.batches():
-            errors.add(targets, lam)
+        copies = (units >= 0) * (problem.sample_weight if counted else 1.0)
+        whole = public or ((len(fit.coef) + 1) * problem.columns) ** 2 * problem.targets <= KEPT
+        errors = _Errors(problem, fit, kind, units, groups is not None, copies, shrinkage, whole)
+        for some, own in by_penalty(problem, fit):
+            hessians = Hessians(own)
+            for targets, lam in errors.batches(some):
+                errors.add(hessians, targets, lam)
     errors.warn()
-    return errors.result(whole)
+    return errors.result(public)
 
 
 def _check(fit: Fit, kind: str, groups: Any, offset: Any) -> None:
     if not isinstance(fit, Fit):
-        raise TypeError(
-            f"fit must be a jaxreg.Fit, not {type(fit).__name__}. A CrossValidation has one as "
-            ".best, and a Sweep as sweep[i]."
-        )
+        raise TypeError(f"fit must be a jaxreg.Fit, not {type(fit).__name__}.{holder_hint(fit)}")
     refuse_kernel("standard_errors", fit._setup.kernel)
     if not isinstance(kind, str) or kind not in ("sandwich", "model"):
         raise ValueError(f"kind must be 'sandwich' or 'model', not {kind!r}.")
@@ -105,82 +110,133 @@ def _check(fit: Fit, kind: str, groups: Any, offset: Any) -> None:
         )
 
 
+@dataclass
 class _Errors:
     """Gathers the errors of one batch of targets after another. What is not found stays NaN."""
 
-    def __init__(
-        self, problem: Problem, fit: Fit, kind: str, groups: Host | None, copies: Host, whole: bool
-    ) -> None:
-        self.problem, self.fit, self.kind = problem, fit, kind
-        self.groups, self.copies, self.whole = groups, copies, whole
-        self.linear = problem.likelihood.quadratic
-        self.lams = np.broadcast_to(fit.lam, problem.targets)
-        width = (len(fit.coef) + 1) * problem.columns
-        if whole:
-            size = 8 * (problem.targets + 1) * width**2
-            check_result(size, "The covariance", "Leave out keep_covariance.")
-        self.hessians = Hessians(problem)
-        self.spread = np.full((problem.targets, *[width] * (1 + whole)), np.nan)
-        self.freedom, self.left, self.dispersion = np.full((3, problem.targets), np.nan)
+    problem: Problem
+    fit: Fit
+    kind: str
+    units: Host  # each row's, as `as_units` gives them
+    grouped: bool
+    copies: Host  # how many observations each row is
+    shrinkage: bool
+    whole: bool  # whether to find a root of the covariance, and not only the variances
+
+    def __post_init__(self) -> None:
+        targets, encoding = self.problem.targets, self.fit._setup.encoding
+        width = (len(self.fit.coef) + 1) * self.problem.columns
+        if self.whole:
+            check_result(
+                8 * (2 * targets + 4) * width**2, "The covariance", "Leave out keep_covariance."
+            )
+        self.spread = np.full((targets, *[width] * (1 + self.whole)), np.nan)
+        self.freedom, self.left, self.dispersion = np.full((3, targets), np.nan)
+        self.priors = (
+            np.full((targets, len(encoding.parts)), np.nan) if encoding and self.shrinkage else None
+        )
         self.deficient = False
 
-    def batches(self) -> Iterator[tuple[Host, float]]:
-        """Targets and their λ. Linear ones with the same λ have the same Hessian."""
-        problem, converged = self.problem, np.ravel(self.fit.converged)
-        numbers = 8 * problem.rows + 8 * problem.design.shape[1] + self.spread[0].size
-        most = problem.room_for(numbers, 1 / 2) if self.linear and self.groups is None else 1
-        for lam in np.unique(self.lams):
-            targets = np.flatnonzero((self.lams == lam) & converged)
+    def batches(self, some: Host) -> Iterator[tuple[Host, float]]:
+        """Of these targets, with their λ. Linear ones with the same λ have the same Hessian."""
+        problem, some = self.problem, some[np.ravel(self.fit.converged)[some]]
+        lams = np.broadcast_to(self.fit.lam, problem.targets)[some]
+        numbers = 8 * (problem.rows + problem.design.shape[1] + self.spread[0].size)
+        shared = problem.likelihood.quadratic and not self.grouped
+        most = problem.room_for(numbers, 1 / 2) if shared else 1
+        for lam in np.unique(lams):
+            targets = some[lams == lam]
             for part in slices(len(targets), even(len(targets), most)):
                 yield targets[part], lam
 
-    def add(self, targets: Host, lam: float) -> None:
-        problem = self.problem
-        eta, slope, curvature, stationary = influence.evaluate(
-            problem, problem.trimmed(self.fit), targets, lam
-        )
-        if not stationary.all():
+    def add(self, hessians: Hessians, targets: Host, lam: float) -> None:
+        problem, first = hessians.problem, targets[0]
+        at = evaluate(problem, problem.trimmed(self.fit), targets, lam)
+        if not at.stationary.all():
             raise ValueError(
-                f"fit is not the minimum for this data{self._name(targets[~stationary])}. Pass "
+                f"fit is not the minimum for this data{self._name(targets[~at.stationary])}. Pass "
                 "the X, y, sample_weight and offset that were fitted."
             )
-        loss, root = self.hessians.at(eta[:, 0], targets[0], lam, self.kind == "model")
-        axes, inverse = self.hessians.axes, root.T @ root
-        if not np.isfinite(inverse).all():
+        loss, root = hessians.at(at.eta[:, 0], first, lam, self.kind == "model")
+        if not np.isfinite(root).all():
             raise ValueError(
                 f"The Hessian at the fit is singular{self._name(targets)}: the loss is flat along "
                 "some unpenalised direction. Use a positive λ and penalty factor, or bootstrap."
             )
+        axes = hessians.axes
         self.deficient |= is_deficient(axes, np.array(lam))
+        self.freedom[targets] = ((root @ loss) * root).sum()
+        expected = loss, root
+        if (
+            self.kind != "model"
+            and problem.likelihood.dispersed
+            and not problem.likelihood.quadratic
+        ):
+            expected = hessians.at(at.eta[:, 0], first, lam, expected=True)
+        dispersion = self._dispersion(hessians, targets, at, *expected)
 
+        if self.kind == "model":
+            terms = covariance.model_terms(root, loss, dispersion)
+        else:
+            terms = self._sandwich(hessians, first, at, root)
+        if self.shrinkage:
+            terms = chain(terms, covariance.penalty_terms(root, lam * axes.penalty, dispersion))
+        unseen = self.shrinkage and Unseen.exists(axes, lam)
+        prior = Unseen(problem, axes, hessians.weight, lam) if unseen else None
+        if self.whole:
+            found = covariance.roots(problem, axes, root, terms, len(targets))
+            if prior:
+                more = np.sqrt(dispersion)[:, None, None] * prior.root()
+                found = np.asarray(np.linalg.qr(np.hstack([found, more]), mode="r"))
+            self.spread[targets] = 0
+            self.spread[targets, : found.shape[1]] = found
+        else:
+            found = covariance.variances(problem, axes, root, terms)
+            self.spread[targets] = found + (np.outer(dispersion, prior.variances()) if prior else 0)
+        if self.priors is not None and (setup := self.fit._setup).encoding:
+            factor = np.asarray(setup.penalty_factor).reshape(len(self.fit.coef), -1)
+            factor = factor[:, first % factor.shape[1]] * lam
+            factor *= 1 if setup.penalty_matrix is None else setup.penalty_matrix.diagonal()
+            factor *= (
+                1 if setup.feature_std is None else problem.variance_units(setup.feature_std**2)
+            )
+            with np.errstate(invalid="ignore"):
+                self.priors[targets] = np.outer(dispersion, level_priors(setup.encoding, factor))
+
+    def _sandwich(self, hessians: Hessians, target: int, at: AtFit, root: Host) -> Terms:
+        problem, axes = hessians.problem, hessians.axes
+        with np.errstate(all="ignore"):
+            curvature = hessians.curvature(at.eta[:, 0], target, expected=False)[0]
+            curvature = weighted(np.maximum(curvature, 0), hessians.weight)
+        if self.grouped or problem.columns > 1:
+            copies = np.ones(problem.rows) if self.grouped else self.copies
+            slope = at.slope[:, 0]
+            return covariance.group_terms(problem, axes, root, slope, curvature, self.units, copies)
+        reach = hessians.reach(root)
+        return covariance.row_terms(
+            problem, axes, root, at.slope[0], curvature[0], reach, self.copies
+        )
+
+    def _dispersion(
+        self, hessians: Hessians, targets: Host, at: AtFit, loss: Host, root: Host
+    ) -> Host:
         # With S the matrix that smooths y, the residuals keep tr (I − S)² degrees of freedom.
         shrunk = np.eye(len(loss)) - root @ loss @ root.T
-        self.freedom[targets] = len(loss) - np.trace(shrunk)
-        if self.linear or (problem.likelihood.dispersed and self.kind == "model"):
-            self.left[targets] = left = self.copies.sum() - len(loss) + (shrunk**2).sum()
-            if left < 1e-9:
-                raise ValueError(
-                    "The fit passes through every row, so its residuals say nothing of the noise. "
-                    "Use a larger λ or fewer features."
-                    + " With frequency_weights, sample_weight must be counts."
-                    * bool(np.any(self.copies % 1))
-                )
-            # Pearson's estimate.
-            variance = self.hessians.curvature(eta[:, 0], targets[0], expected=True)[0, 0]
-            self.dispersion[targets] = slope[0] ** 2 @ _reciprocal(problem.weight * variance) / left
-
-        elif self.kind == "model":
-            left = self.copies.sum() - len(loss) + (shrunk**2).sum()
-            self._own_dispersion(targets, slope, curvature, left)
-        if self.kind == "model":
-            terms = influence.model_terms(loss, self.dispersion[targets])
-        elif self.groups is None:
-            terms = influence.row_terms(problem, axes, slope, self.copies)
-        else:
-            terms = influence.group_terms(problem, axes, slope, self.groups)
-        self.spread[targets] = influence.spread(
-            problem, axes, inverse, terms, len(targets), self.whole
-        )
+        left = self.copies.sum() - len(loss) + (shrunk**2).sum()
+        if not self.problem.likelihood.dispersed:
+            self._own_dispersion(targets, at.slope, at.curvature, left)
+            return self.dispersion[targets]
+        if left < 1e-9:
+            raise ValueError(
+                "The fit passes through every row, so its residuals say nothing of the noise. "
+                "Use a larger λ or fewer features."
+                + " With frequency_weights, sample_weight must be counts."
+                * bool(np.any(self.copies % 1))
+            )
+        variance = hessians.curvature(at.eta[:, 0], targets[0], expected=True)[0, 0]
+        pearson = at.slope[0] ** 2 @ _reciprocal(hessians.weight * variance) / left
+        self.dispersion[targets], self.left[targets] = pearson, left
+        return pearson
 
     def _own_dispersion(self, targets: Host, slope: Host, curvature: Host, left: float) -> None:
         """A likelihood's is 1. A caller's loss need not be one, which the slopes would show."""
@@ -207,53 +263,53 @@ class _Errors:
                 "X is rank-deficient in its unpenalised columns, so the data does not determine "
                 "every coefficient. These are the errors of the solution of minimum norm."
             )
-        if self.problem.likelihood.rate is None and np.isfinite(self.left).any():
+        if (
+            self.kind == "model"
+            and self.problem.likelihood.rate is None
+            and np.isfinite(self.left).any()
+        ):
             warn(
                 "kind='model' takes the loss for a log-likelihood with a dispersion of 1, but the "
                 f"data shows {self.dispersion[np.isfinite(self.left)][0]:.3g}. The errors use the "
                 "estimate, as for a Gamma model. kind='sandwich' assumes neither."
             )
-        rows = self.copies.sum()
-        spent = np.nanmax(self.freedom) / max(self.problem.columns - 1, 1)
-        if self.kind == "sandwich" and spent > rows / 2 * (1 + 1e-9):
-            warn(
-                f"The fit spends {spent:.3g} degrees of freedom on {rows:g} rows, so its residuals "
-                "are much smaller than the noise, and the sandwich errors are too small. Use "
-                "kind='model', or a larger λ."
-            )
 
     def result(self, public: bool) -> StandardErrors:
-        fit, shape = self.fit, (len(self.fit.coef) + 1, *np.shape(self.fit.intercept))
-        for axis in range(1, self.spread.ndim):  # A class without weight has no estimate.
-            before, after = self.spread.shape[:axis], self.spread.shape[axis + 1 :]
-            by_class = self.spread.reshape(*before, -1, self.problem.columns, *after)
-            by_class = self.problem.for_all_classes(by_class, np.nan, axis + 1)
-            self.spread = by_class.reshape(*before, -1, *after)
-        variance = np.diagonal(self.spread, axis1=1, axis2=2) if self.whole else self.spread
-        error = (np.sqrt(variance.T) * self.problem.unit).reshape(shape).astype(fit.coef.dtype)
-        self.spread = self.problem.reported(self.spread.T).T
-        self.dispersion = self.problem.reported(self.dispersion)
-        covariance = None
-        if self.whole and self.problem.response.many:
-            covariance = np.moveaxis(self.spread, 0, -1)
-        elif self.whole:
-            covariance = self.spread.reshape(*shape, *shape)
-        freedom, dispersion, left = (
-            plain(x.reshape(np.shape(fit.converged)))
-            for x in (self.freedom, self.dispersion, self.left)
-        )
-        if self.kind != "model" or not np.isfinite(self.left).any():
-            dispersion = left = None
+        problem, fit, unit = self.problem, self.fit, self.problem.coef_unit
+        shape = len(fit.coef) + 1, *np.shape(fit.intercept)
+        # A class without weight has no estimate.
+        spread = self.spread.reshape(*self.spread.shape[:-1], -1, problem.columns)
+        spread = problem.for_all_classes(spread, np.nan).reshape(*self.spread.shape[:-1], -1)
+        variance = np.einsum("trw,trw->tw", spread, spread) if self.whole else spread
+        error = (np.sqrt(variance.T) * unit).reshape(shape).astype(fit.coef.dtype)
+        root = matrix = None
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self.whole:
+                spread *= unit[:, None, None]
+                root = np.moveaxis(spread, 0, -1).reshape(-1, *shape).swapaxes(0, 1).copy()
+            if public:
+                matrix = np.moveaxis(spread.mT @ spread, 0, -1)
+                matrix = matrix if problem.response.many else matrix.reshape(*shape, *shape)
+            dispersion = self.dispersion * unit * unit
+            priors = None if self.priors is None else self.priors * unit[:, None] * unit[:, None]
+
+        def shaped(values: Host) -> Any:
+            return plain(values.reshape(np.shape(fit.converged)))
+
+        estimated = self.kind == "model" and np.isfinite(self.left).any()
+        left = np.full(problem.targets, float(self.units.max())) if self.grouped else self.left
         return StandardErrors(
             error[1:],
             error[0],
-            covariance if public else None,
+            matrix,
             self.kind,
-            freedom,
-            dispersion,
-            left,
+            shaped(self.freedom),
+            shaped(dispersion) if estimated else None,
+            shaped(left) if estimated or self.grouped else None,
             fit,
-            None if public else covariance,
+            self.shrinkage,
+            root,
+            priors,
         )
 
 

@@ -37,6 +37,7 @@ def permutation_test(
     groups: Any = None,
     seed: int = 0,
     metric: Any = None,
+    permute: str | None = None,
     **options: Unpack[Options],
 ) -> PermutationTest:
     """Test whether X predicts y better than chance, choosing λ again for every permutation.
@@ -47,8 +48,10 @@ def permutation_test(
         lams: By default a grid from the data. It is the same for every permutation.
         permutations: How many. The least p-value is 1 / (permutations + 1).
         cv, metric: As in `cross_validate`.
-        groups: One label per row. Folds keep groups whole, and y is shuffled within each group.
+        groups: One label per row. Folds keep groups whole, and y moves within each group.
             Where y is constant within every group, whole groups exchange it.
+        permute: "rows" shuffles them. "shifts" turns them in a circle, which keeps their
+            autocorrelation. That is the default with `groups`, or where the index holds times.
         seed: For the folds and the permutations.
 
     <options>
@@ -64,7 +67,7 @@ def permutation_test(
     check_result(32 * count * problem.targets, "The scores", "Use fewer permutations or targets.")
     own = None if lams is None else np.unique(as_lams("lams", lams))
     score, metric_name = read_metric(metric, problem, options)
-    shuffles = Shuffles(problem, cv, groups, seed, score)
+    shuffles = Shuffles(problem, cv, groups, seed, score, permute)
     # The grid is never extended: one that suited the observed y would favour it.
     grid = default_grid(problem) if own is None else own
     scores, places, status = _best_scores(shuffles, grid, count)
@@ -86,8 +89,13 @@ def permutation_test(
     p_value = (count - beaten.sum(axis=0)) / count
     scores = scores if score else problem.reported(scores)
 
+    setup = shuffles.observed.remembered
+    if score and score.labels > 1:  # The labels share one score, and so one test.
+        setup = setup._replace(many=False, target_names=None)
+        status, converged = status.max(axis=1)[:, None], converged.all(axis=1)[:, None]
+
     def shaped(values: Host) -> Any:
-        return plain(values if problem.response.many else values[..., 0])
+        return plain(values if setup.many else values[..., 0])
 
     return PermutationTest(
         p_value=shaped(p_value),
@@ -99,9 +107,10 @@ def permutation_test(
         metric=metric_name,
         converged=shaped(converged[0]),
         null_converged=shaped(converged[1:]),
-        _setup=problem.remembered,
+        _setup=setup,
         status=shaped(status[0]),
         null_status=shaped(status[1:]),
+        permute=shuffles.permute,
     )
 
 
@@ -129,6 +138,9 @@ def _best_scores(shuffles: Shuffles, grid: Host, count: int) -> tuple[Host, Host
             if chosen.start == 0:
                 check_scores(validation.scorer, curves)
                 check_losses(validation, grid, curves, problem.targets)
+            if validation.scorer and (labels := validation.scorer.labels) > 1:
+                worst = curves.status.reshape(*curves.status.shape[:2], -1, labels).max(axis=-1)
+                curves = curves._replace(status=worst.repeat(labels, axis=-1))
             choice = choose(validation, curves, per_target=True)
             cost = np.take_along_axis(choice.cost, choice.best[None], axis=0)
             scores[chosen] = np.where(np.isfinite(cost), -cost, np.nan).reshape(-1, problem.targets)

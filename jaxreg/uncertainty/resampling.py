@@ -23,6 +23,9 @@ from jaxreg.runtime.sizes import slices
 from jaxreg.uncertainty.results import Bootstrap
 from jaxreg.uncertainty.units import as_units, resample
 
+# With fewer groups than this, the draws badly underestimate their spread.
+FEW_GROUPS = 10
+
 
 @fitting_function
 def bootstrap(
@@ -58,6 +61,12 @@ def bootstrap(
     draws, seed = whole_number("draws", draws, 2), whole_number("seed", seed, 0)
     problem = prepared(X, y, options, lam=lam, folds=draws)
     units = as_units(groups, problem.weight, problem.hosts)
+    if groups is not None and (count := units.max() + 1) < FEW_GROUPS:
+        warn(
+            f"groups has only {count} groups, too few to show how groups vary, so the intervals "
+            "are likely to be far too small. standard_errors allows for that. Or use finer "
+            "groups, if those are independent too."
+        )
     numbers = draws * problem.targets * problem.columns * (problem.X.shape[1] + 1)
     check_result(problem.dtype.itemsize * numbers, "The draws", "Use fewer draws or targets.")
     fit = fit_problem(problem, lam)
@@ -106,7 +115,7 @@ def _start(problem: Problem, fit: Fit) -> Host:
     coef = fit.coef.reshape(len(fit.coef), *shape).transpose(1, 2, 0)
     theta = problem.design.in_own_units(coef, np.reshape(fit.intercept, shape))
     return np.where(
-        np.reshape(fit.converged, (-1, 1, 1)), theta / problem.unit[:, None, None], np.nan
+        np.reshape(fit.converged, (-1, 1, 1)), theta / problem.coef_unit[:, None, None], np.nan
     )
 
 

@@ -77,7 +77,7 @@ class Bootstrap(HasStatus):
 
 @dataclass(eq=False, repr=False)
 class StandardErrors(Shown):
-    """How much a fit would vary from one sample to the next. Its bias is not included.
+    """How far a fit may be from the truth.
 
     Attributes:
         coef, intercept: The standard errors of the fit's, in their shapes and units.
@@ -87,8 +87,9 @@ class StandardErrors(Shown):
         degrees_of_freedom: The fit's effective number of parameters, per target.
         dispersion: For model-based errors, its estimate per target: for the linear, Gamma and
             Tweedie families, and a `Family` whose data rules out 1. Otherwise None.
-        residual_freedom: The degrees of freedom of `dispersion`, or None.
+        residual_freedom: The degrees of freedom of `dispersion`, or the groups less 1, or None.
         fit: The `Fit` that they describe.
+        shrinkage: Whether they include what the penalty may have shrunk away.
     """
 
     coef: Host
@@ -99,25 +100,28 @@ class StandardErrors(Shown):
     dispersion: Any
     residual_freedom: Any
     fit: Fit
-    _covariance: Host | None = None  # where it is small, and was not asked for
+    shrinkage: bool
+    _root: (
+        Host | None
+    )  # of the covariance, if that is small or kept: (1 + features, terms[, outputs])
+    _priors: Host | None  # (targets, parts of a table): the prior variance of an unseen level
 
     def interval_at(self, X: Any, level: float = 0.95, offset: Any = None) -> tuple[Host, Host]:
         """The low and high bounds of the predicted mean, each (rows[, outputs]).
 
         That is the probability of `classes[1]` for logistic, and of each class for softmax. A new
-        row's own noise is not included.
+        row's own noise is not included, but the unknown effect of an unseen level is.
         """
-        covariance = self._covariance if self.covariance is None else self.covariance
-        if covariance is None:
+        if self._root is None:
             raise ValueError(
                 "This needs the covariance. Pass keep_covariance=True to standard_errors."
             )
-        return mean_interval(self.fit, covariance, X, offset, self._multiple(level))
+        return mean_interval(self.fit, self._root, self._priors, X, offset, self._multiple(level))
 
     def interval(self, level: float = 0.95) -> Host:
         """(2, features[, outputs]): the coefficients, less and plus a multiple of their errors.
 
-        The multiple is the normal distribution's, or Student's where a dispersion was estimated.
+        The multiple is Student's with groups or an estimated dispersion, and otherwise normal.
         """
         return self._around(self.fit.coef, self.coef, level)
 
@@ -147,6 +151,7 @@ class PermutationTest(HasStatus):
         metric: The metric's name, or None for the held-out loss.
         converged, null_converged: Whether every λ and fold converged. Shaped like the scores.
         status, null_status: Like those: a code of `Status` for one that did not.
+        permute: What moved y: "rows" shuffled, "shifts" in a circle, or whole "groups" exchanged.
     """
 
     p_value: Any
@@ -161,6 +166,7 @@ class PermutationTest(HasStatus):
     _setup: Setup
     status: Any = None
     null_status: Any = None
+    permute: str = "rows"
 
     def __post_init__(self) -> None:
         super().__post_init__()

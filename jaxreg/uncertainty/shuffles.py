@@ -7,7 +7,7 @@ chosen by looking at y either keep their values of y or are chosen again.
 
 import numbers
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,13 +39,16 @@ class Shuffles:
         groups: Any,
         seed: int,
         scorer: Scorer | None,
+        permute: str | None = None,
     ) -> None:
+        if not isinstance(permute, str | None) or permute not in (None, "rows", "shifts"):
+            raise ValueError(f"permute must be 'rows' or 'shifts', not {permute!r}.")
         self.problem, self.seed, hosts = problem, seed, problem.hosts
         own = problem.sample_weight
         self.weight, self.y = hosts.gather(own), hosts.gather(problem.response.values)
         self.offset = None if problem.offset is None else hosts.gather(problem.offset)
         self.present = np.flatnonzero(self.weight)
-        codes = as_units(groups, own, hosts, for_spread=False)[self.present]
+        codes = as_units(groups, own, hosts)[self.present]
         splits = isinstance(cv, numbers.Real | str) or hasattr(cv, "split")
         # Folds that the caller lists need no groups, which then serve the shuffling alone.
         self.cv, self.groups = cv, groups if splits else None
@@ -53,13 +56,15 @@ class Shuffles:
 
         grouped = codes.max() + 1 < len(codes)
         self.whole_groups = grouped and self._constant_within(codes)
-        if self.whole_groups and problem.offset is not None:
+        if self.whole_groups and problem.setup.has_offset:
             raise ValueError(
                 "y is constant within groups, so whole groups exchange their y, and an offset "
                 "for each row cannot follow it. Pass one row per group, or drop the offset."
             )
         by_row = grouped and not self.whole_groups
-        self.unit = np.arange(len(codes)) if by_row else codes
+        permute = permute or ("shifts" if by_row or problem.in_time else "rows")
+        self.permute = "groups" if self.whole_groups else permute
+        self.unit = np.arange(len(codes)) if by_row or self.permute == "shifts" else codes
         first = np.unique(self.unit, return_index=True)[1]
         self.first = self.present[first]  # a row of each unit
         self.block = codes if by_row else np.zeros(len(first), int)
@@ -85,6 +90,10 @@ class Shuffles:
         roomy = finer.max() == self.block.max() or len(finer) >= ROOM * (finer.max() + 1)
         # Exchanging groups of unlike sizes changes the share of each class in a fold.
         even = np.ptp(np.bincount(self.unit)) == 0
+        if (
+            self.permute == "shifts"
+        ):  # A circle that skipped other folds' rows would break the order.
+            roomy = finer.max() == self.block.max() or (roomy and stratified and not splits)
         if stratified and splits and not (roomy and even):
             self.split_again = True
         elif roomy or stratified:
@@ -107,14 +116,27 @@ class Shuffles:
             bool(weights_stay) and not self.split_again and (only_y or not problem.likelihood.joint)
         )
 
+    @cached_property
+    def _sizes(self) -> Host:
+        return np.bincount(self.block)
+
+    @cached_property
+    def _places(self) -> Host:
+        """Each unit's place in its block, plus a constant of the block."""
+        return np.argsort(np.argsort(self.block, kind="stable"))
+
     def source(self, number: int) -> Host:
         """The row from which each row takes its y."""
         rows = np.arange(len(self.y))
         if number:
-            order = generator(self.seed, number).permutation(len(self.block))
-            shuffled = order[np.argsort(self.block[order], kind="stable")]
+            random, by_block = generator(self.seed, number), np.argsort(self.block, kind="stable")
+            if self.permute == "shifts":
+                turned = self._places + random.integers(self._sizes)[self.block]
+                order = np.argsort(turned % self._sizes[self.block], kind="stable")
+            else:
+                order = random.permutation(len(self.block))
             donor = np.empty_like(order)
-            donor[np.argsort(self.block, kind="stable")] = shuffled
+            donor[by_block] = order[np.argsort(self.block[order], kind="stable")]
             rows[self.present] = self.first[donor[self.unit]]
         return rows
 
@@ -141,6 +163,8 @@ class Shuffles:
         by_class = class_weights(problem.setup.class_weight, response, weight, problem.hosts)
         if by_class is not None and not response.many:
             weight, by_class = weight * by_class[0, y[:, 0]], None
+        if problem.likelihood.units:
+            by_class = np.tile(np.asarray(problem.class_weight), (len(chosen), 1))
         donors = lru_cache(1)(self.source)
         shuffled = replace(
             problem,

@@ -5,19 +5,12 @@ from typing import Any
 import numpy as np
 
 from jaxreg.design.hosts import Hosts
-from jaxreg.fitting.feedback import warn
 from jaxreg.fitting.inputs import as_labels
 from jaxreg.runtime.arrays import Host
 
-# With fewer groups than this, their spread is badly underestimated.
-FEW_GROUPS = 10
 
-
-def as_units(groups: Any, weight: Host, hosts: Hosts, for_spread: bool = True) -> Host:
-    """The unit of each row of every host, from 0. A row without weight is in none, and has −1.
-
-    `for_spread` says that errors will be estimated from how the units vary.
-    """
+def as_units(groups: Any, weight: Host, hosts: Hosts) -> Host:
+    """The unit of each row of every host, from 0. A row without weight is in none, and has −1."""
     m, present = hosts.rows, hosts.gather(weight > 0)
     labels = np.arange(m)
     if groups is not None:
@@ -29,12 +22,6 @@ def as_units(groups: Any, weight: Host, hosts: Hosts, for_spread: bool = True) -
         raise ValueError(
             f"{name} has only one {unit} with a positive weight, which shows nothing of how "
             f"{unit}s vary. At least two are needed."
-        )
-    if for_spread and groups is not None and (count := units.max() + 1) < FEW_GROUPS:
-        warn(
-            f"groups has only {count} groups, too few to show how groups vary, so the errors and "
-            "intervals are likely to be far too small. Read them as a rough guide, or use finer "
-            "groups if those are independent too."
         )
     return units
 

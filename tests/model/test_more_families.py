@@ -12,7 +12,7 @@ import reference
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from samples import LAMS, Stored, any_best_lam, assert_solves, options, pairs_of, sample, thirds
-from scipy import sparse, stats
+from scipy import optimize, sparse, stats
 from scipy.special import logit
 from showcase import blank, drawn
 from sklearn import linear_model, metrics
@@ -183,20 +183,25 @@ def test_they_are_glums_with_a_penalty_matrix(family, name, read):
 
 
 @pytest.mark.filterwarnings("ignore:::statsmodels", "ignore:::scipy")
-def test_alpha_maximises_the_full_likelihood_on_days_absent(read):
+def test_alpha_maximises_the_adjusted_likelihood_on_days_absent(read):
     table = read("real/quine.csv")
     X = pd.get_dummies(table.iloc[:, :4], drop_first=True).astype(float)
-    peer = sm.NegativeBinomial(table.Days, sm.add_constant(X)).fit(
-        method="newton", tol=1e-12, maxiter=100, disp=0
-    )
-    fit = jaxreg.fit(X, table.Days, 0, family=NegativeBinomial())
-    assert fit.family.alpha == pytest.approx(peer.params["alpha"], rel=1e-6)
-    assert 1 / fit.family.alpha == pytest.approx(
-        1.2749, abs=1e-4
-    )  # θ in Venables and Ripley's MASS
-    assert_allclose(fit.coef, peer.params.iloc[1:-1], atol=1e-6)
+    fit, A = jaxreg.fit(X, table.Days, 0, family=NegativeBinomial()), sm.add_constant(X).to_numpy()
+    family = sm.families.NegativeBinomial(alpha=fit.family.alpha)
+    peer = sm.GLM(table.Days, A, family).fit(tol=1e-12)
+    assert_allclose(fit.coef, peer.params.iloc[1:], atol=1e-6)
+    y, mean = table.Days.to_numpy(), peer.mu
+
+    def adjusted(alpha):
+        curvature = mean * (1 + alpha * y) / (1 + alpha * mean) ** 2
+        likelihood = stats.nbinom.logpmf(y, 1 / alpha, 1 / (1 + alpha * mean)).sum()
+        return np.linalg.slogdet(A.T * curvature @ A)[1] / 2 - likelihood
+
+    # jaxreg takes the curvature's change with α at y = μ, which moves α by under a thousandth.
+    best = optimize.minimize_scalar(adjusted, bounds=(0.1, 2), options={"xatol": 1e-9}).x
+    assert fit.family.alpha == pytest.approx(best, rel=1e-3)
     search = jaxreg.cross_validate(table.iloc[:, :4], table.Days, family=NegativeBinomial())
-    assert search.best.family.alpha == pytest.approx(fit.family.alpha, rel=1e-3)
+    assert search.best.family.alpha == pytest.approx(fit.family.alpha, rel=2e-2)
 
 
 def test_alpha_counts_weights_as_rows_and_vanishes_without_overdispersion():

@@ -10,7 +10,7 @@ import pytest
 import jaxreg
 
 SAVED = Path(__file__).parents[1] / "saved"
-FILES = [path for path in sorted(SAVED.glob("v[13]/*.npz")) if "custom" not in path.name]
+FILES = [path for path in sorted(SAVED.glob("v[14]/*.npz")) if "custom" not in path.name]
 
 
 def members(path):
@@ -55,6 +55,13 @@ def test_a_header_cannot_ask_for_more_than_the_file_holds(tmp_path):
         (b'"logistic"', b'"linear"', "2 classes, for the linear family"),
         (b'["x"]', b'["x", "y"]', "too many or too few names"),
         (b'"has_target_axis": false', b'"has_target_axis": true', "axis of targets"),
+        (
+            b'"intercept": {"scalar": ["<f8", -1.7739654998588597]}',
+            b'"intercept": null',
+            "intercept",
+        ),
+        (b"-1.7739654998588597", b"null", "an empty value"),
+        (b"-1.7739654998588597", b'{"float": "nan"}', "has no intercept"),
         (b'"lam": 1.0', b'"lam": -1.0', "lam is negative"),
     ],
 )

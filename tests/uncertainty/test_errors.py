@@ -8,6 +8,8 @@ import reference
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from reference import make_data
+from scipy import sparse, stats
+from scipy.linalg import block_diag, sqrtm
 
 import jaxreg
 
@@ -17,7 +19,7 @@ WEIGHT = RNG.uniform(0.2, 3, M)
 GROUPS = RNG.integers(12, size=M)
 OFFSET = np.sin(np.arange(M * 3.0)).reshape(M, 3)
 FAMILIES = ["linear", "logistic", "softmax", "poisson"]
-KINDS = {"model": "nonrobust", "sandwich": "HC0"}
+KINDS = ["model", "sandwich"]
 
 
 def errors_of(X, y, lam, kind="sandwich", family="linear", data=None, fit=None, **arguments):
@@ -29,7 +31,7 @@ def stacked(errors):
     return np.concatenate([[errors.intercept], errors.coef])
 
 
-def by_hand(X, y, lam, family, kind, groups=None, **options):
+def by_hand(X, y, lam, family, kind, groups=None, shrinkage=True, **options):
     """The covariance of [intercept, *coef], from hand-derived derivatives in X's own units."""
     coef, intercept = reference.solve(X, y, lam, family, **options)
     m, w = len(X), options.get("sample_weight", np.ones(len(X)))
@@ -38,19 +40,34 @@ def by_hand(X, y, lam, family, kind, groups=None, **options):
         factor = factor * np.cov(X.T, aweights=w, ddof=0).diagonal()
     eta = (X @ coef + intercept).reshape(m, -1) + options.get("offset", 0)
     slope, curvature = reference.derivatives(family, eta, y)
-    A = np.c_[np.full(m, float(options.get("fit_intercept", True))), X]
-    size = A.shape[1] * eta.shape[1]
-    loss = np.einsum("i,ij,iab,ik->jakb", w, A, curvature, A).reshape(size, size)
-    ridge = np.diag(np.repeat(np.r_[0, lam * factor], eta.shape[1]))
-    bread = np.linalg.pinv(loss + ridge, rcond=1e-11, hermitian=True)
-    if kind == "sandwich":
-        scores = np.einsum("i,ij,ia->ija", w, A, slope).reshape(m, -1)
-        scores = scores if groups is None else pd.DataFrame(scores).groupby(groups).sum().to_numpy()
-        return bread @ scores.T @ scores @ bread
+    A, classes = np.c_[np.full(m, float(options.get("fit_intercept", True))), X], eta.shape[1]
+    size, dispersion = A.shape[1] * classes, 1
+
+    def hessian(rows):
+        own = np.einsum("i,ij,iab,ik->jakb", w[rows], A[rows], curvature[rows], A[rows])
+        return own.reshape(size, size)
+
+    middle = hessian(slice(None))
+    ridge = np.kron(np.diag(np.r_[0, lam * factor]), np.eye(classes) - (classes > 1) / classes)
+    bread = np.linalg.pinv(middle + ridge, rcond=1e-11, hermitian=True)
     if family == "linear":
         residual = (np.eye(m) - A @ bread @ A.T * w)[np.ix_(w > 0, w > 0)]
-        loss *= w @ slope[:, 0] ** 2 / np.trace(residual @ residual)
-    return bread @ loss @ bread
+        dispersion = w @ slope[:, 0] ** 2 / np.trace(residual @ residual)
+    middle *= dispersion
+    if kind == "sandwich":
+        scores = np.einsum("i,ij,ia->ija", w, A, slope).reshape(m, -1)
+        labels = np.arange(m) if groups is None else groups
+        own = model = seen = expected = 0
+        for rows in (labels == label for label in np.unique(labels)):
+            score, share = scores[rows].sum(axis=0), hessian(rows) @ bread
+            raised = np.linalg.solve(sqrtm(np.eye(size) - share).real, score)
+            own, model = own + np.outer(raised, raised), model + share @ hessian(rows)
+            seen, expected = (
+                seen + score @ bread @ score,
+                expected + np.trace(share - share @ share),
+            )
+        middle = own + seen / expected * model
+    return bread @ (middle + shrinkage * dispersion * ridge) @ bread
 
 
 def assert_covariance(errors, expected):
@@ -61,39 +78,52 @@ def assert_covariance(errors, expected):
         assert np.all(np.abs(difference) <= 1e-5 * np.outer(scale, scale) + 1e-20)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    "family, peer", [("linear", sm.OLS), ("logistic", sm.Logit), ("poisson", sm.Poisson)]
-)
-def test_without_a_penalty_they_are_statsmodels(family, peer, kind):
+PEERS = [("linear", sm.OLS), ("logistic", sm.Logit), ("poisson", sm.Poisson)]
+
+
+@pytest.mark.parametrize("family, peer", PEERS)
+def test_without_a_penalty_the_models_are_statsmodels(family, peer):
     X, y = make_data(family, M, N)
-    expected = peer(y, sm.add_constant(X)).fit(cov_type=KINDS[kind], disp=0)
-    errors = errors_of(X, y, 0, kind, family, keep_covariance=True)
+    expected = peer(y, sm.add_constant(X)).fit(disp=0)
+    errors = errors_of(X, y, 0, "model", family, keep_covariance=True)
     assert_covariance(errors, expected.cov_params())
     ends = np.c_[errors.intercept_interval(0.9), errors.interval(0.9)]
     assert_allclose(ends.T, expected.conf_int(0.1), atol=1e-5)
     assert errors.degrees_of_freedom == pytest.approx(N + 1)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_softmax_contrasts_are_statsmodels(kind):
+@pytest.mark.parametrize("family, peer", [*PEERS, ("softmax", sm.MNLogit)])
+def test_with_little_leverage_the_sandwich_is_statsmodels(family, peer):
+    X, y = make_data(family, 3000, N)
+    expected = peer(y, sm.add_constant(X)).fit(cov_type="HC0", disp=0).bse
+    errors = errors_of(X, y, 0, family=family, keep_covariance=True)
+    found = contrasts(errors) if family == "softmax" else stacked(errors)
+    assert np.all(found > expected) and np.all(found < 1.02 * expected)
+
+
+def contrasts(errors):
+    rows = np.array([[-1, 1, 0], [-1, 0, 1]])
+    return np.sqrt(np.einsum("ca,jajb,cb->jc", rows, errors.covariance, rows))
+
+
+def test_softmax_contrasts_are_statsmodels():
     X, y = make_data("softmax", M, N)
-    expected = sm.MNLogit(y, sm.add_constant(X)).fit(cov_type=KINDS[kind], disp=0).bse
-    data = {"offset": 0 * OFFSET}  # It shares its compiled programs with the other tests.
-    covariance = errors_of(X, y, 0, kind, "softmax", data, keep_covariance=True).covariance
-    contrasts = np.array([[-1, 1, 0], [-1, 0, 1]])
-    variance = np.einsum("ca,jajb,cb->jc", contrasts, covariance, contrasts)
-    assert_allclose(np.sqrt(variance), expected, rtol=1e-5)
+    expected = sm.MNLogit(y, sm.add_constant(X)).fit(disp=0).bse
+    errors = errors_of(X, y, 0, "model", "softmax", keep_covariance=True)
+    assert_allclose(contrasts(errors), expected, rtol=1e-5)
 
 
-def test_weights_and_groups_are_statsmodels():
+def test_weights_are_statsmodels_and_groups_take_students_t():
     X, y = make_data("linear", M, N)
     peer, data = sm.WLS(y, sm.add_constant(X), WEIGHT), {"sample_weight": WEIGHT}
-    for kind, name in KINDS.items():
-        assert_allclose(stacked(errors_of(X, y, 0, kind, data=data)), peer.fit(cov_type=name).bse)
-    assert errors_of(X, y, 0, "model", data=data).dispersion == pytest.approx(peer.fit().scale)
-    expected = peer.fit(cov_type="cluster", cov_kwds={"groups": GROUPS, "use_correction": False})
-    assert_allclose(stacked(errors_of(X, y, 0, data=data, groups=GROUPS)), expected.bse)
+    errors = errors_of(X, y, 0, "model", data=data)
+    assert_allclose(stacked(errors), peer.fit().bse)
+    assert errors.dispersion == pytest.approx(peer.fit().scale)
+    rows = errors_of(X, y, 0, data=data)
+    assert_allclose(stacked(rows), peer.fit(cov_type="HC3").bse, rtol=0.06)
+    assert_allclose(errors_of(X, y, 0, data=data, groups=np.arange(M)).coef, rows.coef)
+    errors = errors_of(X, y, 0, data=data, groups=GROUPS)
+    assert_allclose(errors.interval()[1], errors.fit.coef + stats.t.ppf(0.975, 11) * errors.coef)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +140,8 @@ def test_the_penalty_and_every_option_enter_the_formula(family, kind, groups):
     fit = {"penalty_factor": [0, 1, 2, 0.5], "standardize": True}
     errors = errors_of(X, y, 9.0, kind, family, data, fit, groups=groups, keep_covariance=True)
     assert_covariance(errors, by_hand(X, y, 9.0, family, kind, groups, **data, **fit))
+    alone = errors_of(X, y, 9.0, kind, family, data, fit, groups=groups, shrinkage=False)
+    assert_covariance(alone, by_hand(X, y, 9.0, family, kind, groups, False, **data, **fit))
     assert errors.covariance.shape == 2 * stacked(errors).shape
     assert_allclose(errors.degrees_of_freedom, jaxreg.degrees_of_freedom(errors.fit, X, y, **data))
 
@@ -135,6 +167,65 @@ def test_each_target_has_its_own_errors(kind, groups):
         expected = by_hand(X, y[:, t], lam, "linear", kind, groups, offset=OFFSET[:, [t]])
         assert_allclose(errors.covariance[..., t], expected, atol=1e-9)
         assert_allclose(stacked(errors)[:, t] ** 2, expected.diagonal())
+
+
+@pytest.mark.parametrize("kept", [0, 1 << 20], ids=["variances", "covariance"])
+@pytest.mark.parametrize("form", ["dense", "sparse", "matrix", "standardized"])
+@pytest.mark.parametrize("family", ["linear", "softmax"])
+def test_wide_data_has_the_prior_where_no_row_varies(family, form, kept, monkeypatch):
+    monkeypatch.setattr("jaxreg.uncertainty.errors.KEPT", kept)
+    X, y = make_data(family, 24, 40)
+    X, factor = (
+        np.c_[X * (X > -0.5) + 3 * (np.arange(40) < 3), np.zeros(24)],
+        np.arange(41) % 20 / 9,
+    )
+    options = {"penalty_factor": factor, "standardize": form == "standardized"}
+    X = X[:, :40] if options["standardize"] else X
+    options["penalty_factor"] = factor = np.r_[factor[:40], 1][: X.shape[1]]
+    expected = by_hand(X, y, 60.0, family, "model", **options)
+    if form == "matrix":  # The same model in turned columns.
+        turn = np.linalg.qr(RNG.normal(size=(41, 41)))[0]
+        X, options = X @ turn, {"penalty_matrix": (turn.T * factor) @ turn}
+        whole = np.kron(block_diag(1, turn), np.eye(len(expected) // 42))
+        expected = whole.T @ expected @ whole
+    errors = errors_of(
+        sparse.csr_array(X) if form == "sparse" else X, y, 60.0, "model", family, fit=options
+    )
+    assert_covariance(errors, expected)
+
+
+def test_tuned_targets_have_their_own_penalties():
+    X, y = make_data("linear", M, N, targets=2)
+    tuned = jaxreg.tune_penalties(X, y, [0, 0, 1, 1])
+    errors, counts = jaxreg.standard_errors(tuned, X, y), jaxreg.degrees_of_freedom(tuned, X, y)
+    for t in range(2):
+        alone = errors_of(X, y[:, t], 1, fit={"penalty_factor": tuned.lams[tuned.membership, t]})
+        assert_allclose(errors.coef[:, t], alone.coef, rtol=1e-5)
+        assert counts[t] == pytest.approx(alone.degrees_of_freedom)
+
+
+@pytest.mark.filterwarnings("ignore:X has levels")
+@pytest.mark.parametrize("family", ["linear", "logistic", "softmax"])
+def test_an_unseen_level_is_like_a_declared_one_without_rows(family):
+    X, y = make_data(family, M, 1)
+    table = pd.DataFrame({"x": X[:, 0], "c": np.resize(list("abc"), M)})
+    new = pd.DataFrame({"x": [2.0, -1], "c": ["d", "a"]})
+    fit = {"terms": [jaxreg.Interaction("c", "x")], "penalty_factor": {"c": 3, "c:x": 0.5}}
+    unseen, declared = (
+        errors_of(own, y, 2.0, family=family, fit=fit).interval_at(new)
+        for own in (table, table.astype({"c": pd.CategoricalDtype(list("abcd"))}))
+    )
+    assert_allclose(unseen, declared, rtol=1e-5)
+
+
+def test_the_slope_beside_subjects_effects_is_lme4s(read):
+    table = read("real/sleepstudy.csv")
+    X, y = table[["Days", "Subject"]].astype({"Subject": "category"}), table.Reaction
+    factors = {"Days": 0, "Subject": 1.041453, "Subject:Days": 18.2268}
+    fit = jaxreg.fit(X, y, terms=[jaxreg.Interaction("Subject", "Days")], penalty_factor=factors)
+    assert jaxreg.standard_errors(fit, X, y, kind="model").coef[0] == pytest.approx(1.5596, 0.03)
+    for groups in (None, table.Subject):
+        assert 1.4 < jaxreg.standard_errors(fit, X, y, groups=groups).coef[0] < 2.3
 
 
 def test_class_weights_are_each_targets_row_weights():
@@ -171,27 +262,32 @@ def test_they_are_the_spread_of_a_ridge_fit_over_new_noise():
     rng = np.random.default_rng(0)
     y = 0.1 * X[:, :1] + rng.standard_normal((200, 2000))
     for kind in KINDS:
-        errors = errors_of(X, y, 200.0, kind)
+        errors = errors_of(X, y, 200.0, kind, shrinkage=False)
         assert_allclose(errors.coef.mean(axis=1), errors.fit.coef.std(axis=1), rtol=0.06)
-    unequal = errors_of(X, y * np.abs(X[:, :1] - X[:, 0].mean()), 200.0)
+    unequal = errors_of(X, y * np.abs(X[:, :1] - X[:, 0].mean()), 200.0, shrinkage=False)
     assert_allclose(unequal.coef.mean(axis=1), unequal.fit.coef.std(axis=1), rtol=0.06)
 
 
 @pytest.mark.parametrize("dtype, rtol", [(np.float64, 1e-6), (np.float32, 2e-3)])
-def test_a_large_mean_and_a_constant_column_change_nothing(dtype, rtol):
+def test_a_large_mean_changes_nothing_and_a_constant_column_has_its_prior(dtype, rtol):
     X, y = make_data("linear", M, N)
     X = np.round(X * 16) / 16
     moved = errors_of(np.c_[X[:, 1:] + 10_000, np.full(M, 7)].astype(dtype), y, 2.0)
-    expected = np.sqrt(by_hand(X[:, 1:], y, 2.0, "linear", "sandwich").diagonal()[1:])
+    expected = by_hand(np.c_[X[:, 1:], np.full(M, 7)], y, 2.0, "linear", "sandwich").diagonal()[1:]
     assert moved.coef.dtype == dtype
-    assert_allclose(moved.coef, [*expected, 0], rtol=rtol)
+    assert_allclose(moved.coef, np.sqrt(expected), rtol=rtol)
 
 
 def test_duplicate_columns_share_their_error():
     X, y = make_data("linear", M, N)
     single = errors_of(X[:, :3], y, 0, "model").coef * [0.5, 1, 1]
     X[:, 3] = X[:, 0]
-    assert_allclose(errors_of(X, y, 1e-9, "model").coef, single[[0, 1, 2, 0]], rtol=1e-6)
+    assert_allclose(
+        errors_of(X, y, 1e-9, "model", shrinkage=False).coef, single[[0, 1, 2, 0]], rtol=1e-6
+    )
+    errors = errors_of(X, y, 1e-9, "model")  # Only the prior bounds their difference.
+    assert_allclose(errors.coef[[0, 3]], np.sqrt(errors.dispersion / 2e-9), rtol=1e-5)
+    assert_allclose(errors.coef[1:3], single[1:], rtol=1e-5)
     with pytest.warns(UserWarning, match="rank-deficient"):
         model = jaxreg.fit(X, y, 0)
     with pytest.warns(UserWarning, match="errors of the solution of minimum norm"):
@@ -228,10 +324,8 @@ def test_wide_data_needs_no_matrix_of_features_by_features():
     assert np.all(errors.coef > 0) and peak < 8 * 4000**2 / 8
 
 
-def test_a_fit_that_nearly_interpolates_is_not_trusted():
+def test_a_fit_through_every_row_is_refused():
     X, y = make_data("linear", 24, 40)
-    with pytest.warns(UserWarning, match="sandwich errors are too small"):
-        errors_of(X, y, 1.0)
     with pytest.raises(ValueError, match="passes through every row"):
         errors_of(X[:5, :4], y[:5], 0, "model")
 

@@ -21,8 +21,8 @@ UNEQUAL = np.repeat(np.arange(16), [2, 3, 4, 6] * 4)
 FOLDS = np.arange(M) % 3
 
 
-def shuffles_of(X, y, cv=3, groups=None, **options):
-    return Shuffles(prepare(X, y, options), cv, groups, 0, None)
+def shuffles_of(X, y, cv=3, groups=None, permute=None, **options):
+    return Shuffles(prepare(X, y, options), cv, groups, 0, None, permute)
 
 
 def all_of(result, observed, null):
@@ -186,7 +186,7 @@ def test_rows_move_uniformly_within_their_fold():
 
 @pytest.mark.parametrize("cv", [3, GROUPS % 3])
 def test_rows_stay_in_their_group(cv):
-    source = shuffles_of(*make_data("linear", M, N), cv, GROUPS).source(1)
+    source = shuffles_of(*make_data("linear", M, N), cv, GROUPS, "rows").source(1)
     assert_array_equal(GROUPS[source], GROUPS)
     assert np.mean(source != np.arange(M)) > 0.5
 

@@ -1,21 +1,19 @@
 """A table's columns as numbers or as codes of levels, and what a fit learns of them."""
 
 from collections import Counter
-from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
 from narwhals.dependencies import is_pandas_series
 
+from jaxreg.design.columns import Collect, Summary, summarise
 from jaxreg.design.design import describe_non_finite
 from jaxreg.fitting import frames, inputs
 from jaxreg.fitting.feedback import listed, warn
 from jaxreg.fitting.tables import text
 from jaxreg.runtime.arrays import Host
-
-# Gives every process's item.
-Collect = Callable[[Any], list[Any]]
 
 
 class Column(NamedTuple):
@@ -40,15 +38,17 @@ class Coded(NamedTuple):
 def coded(column: nw.Series[Any]) -> Coded:
     """Each library's own hashing is many times faster than sorting the text in NumPy."""
     native, declared = column.to_native(), column.dtype in (nw.Categorical, nw.Enum)
-    if is_pandas_series(native):
-        codes, labels = (
-            (native.cat.codes, native.cat.categories) if declared else native.factorize()
-        )
-        return Coded(labels.tolist(), np.asarray(codes), declared)
-    if hasattr(native, "dictionary_encode"):  # Arrow
-        found = native.dictionary_encode().unify_dictionaries().combine_chunks()
+    if is_pandas_series(native) and native.dtype == "category":
+        return Coded(native.cat.categories.tolist(), np.asarray(native.cat.codes), True)
+    if is_pandas_series(native) and not declared:
+        codes, labels = native.factorize()
+        return Coded(labels.tolist(), codes, False)
+    if not column.implementation.is_polars():
+        arrow = native if column.implementation.is_pyarrow() else column.to_arrow()
+        found = arrow.dictionary_encode()
+        found = found.unify_dictionaries().combine_chunks() if hasattr(found, "chunks") else found
         codes = found.indices.cast("int64").fill_null(-1).to_numpy()
-        return Coded(found.dictionary.to_pylist(), codes, declared)
+        return _distinct(Coded(found.dictionary.to_pylist(), codes, declared))
     if column.dtype.is_float():
         values = column.to_numpy()
         labels = np.unique(values[~np.isnan(values)])
@@ -67,6 +67,18 @@ def coded(column: nw.Series[Any]) -> Coded:
     return Coded(labels, found.fill_null(-1).to_numpy(), declared)
 
 
+def _distinct(column: Coded) -> Coded:
+    """An Arrow dictionary may hold a label twice, or a null."""
+    labels = [
+        label for label in dict.fromkeys(column.labels) if label is not None and label == label
+    ]
+    if len(labels) == len(column.labels):
+        return column
+    places = {label: j for j, label in enumerate(labels)}
+    table = np.array([*(places.get(label, -1) for label in column.labels), -1])
+    return Coded(labels, table[column.codes], column.declared)
+
+
 def read(X: Any, names: list[Any], of_levels: list[bool]) -> list[Any]:
     """These columns: each a `Coded`, or numbers with NaN for a gap."""
     if not frames.is_frame(X):
@@ -83,35 +95,48 @@ def read(X: Any, names: list[Any], of_levels: list[bool]) -> list[Any]:
     return [coded(frame.get_column(name)) if levels else next(numbers) for name, levels in pairs]
 
 
-def learn(names: list[Any], values: list[Any], fill: bool, collect: Collect) -> list[Column]:
-    """From the columns as `read` gives them. With `fill`, gaps in numbers are to get the mean."""
-    found = collect(list(map(_survey, values)))
+def learn(
+    names: list[Any], values: list[Any], counted: Host, fill: bool, collect: Collect
+) -> list[Column]:
+    """From the `counted` rows of the columns that `read` gives. With `fill`, gaps get the mean."""
+    rows = slice(None) if counted.all() else counted
+    found = collect([_survey(own, rows, fill) for own in values])
     return [
         _levels(name, shares) if isinstance(own, Coded) else _numbers(name, shares, fill)
         for name, own, *shares in zip(names, values, *found, strict=True)
     ]
 
 
-def _survey(values: Any) -> tuple[Any, ...]:
+def _survey(values: Any, rows: Any, fill: bool) -> tuple[Any, ...]:
     if isinstance(values, Coded):
-        counts = np.bincount(values.codes + np.intp(1), minlength=len(values.labels) + 1).tolist()
+        codes = values.codes[rows] + np.intp(1)
+        counts = np.bincount(codes, minlength=len(values.labels) + 1).tolist()
         return values.labels, counts[1:], counts[0], values.declared
-    known = np.isfinite(values)
-    return float(values.sum(where=known, dtype=float)), int(known.sum()), len(values)
+    values = values[rows]
+    known = values[np.isfinite(values)]
+    summary = Summary(len(known), np.zeros(1), np.zeros(1))
+    with np.errstate(all="ignore"):  # The fit names a column that overflows.
+        summary = summarise(known[:, None], np.ones(len(known))) if fill and len(known) else summary
+    return tuple(summary), len(values)
 
 
 def _numbers(name: Any, shares: list[Any], fill: bool) -> Column:
-    total, known, rows = map(sum, zip(*shares, strict=True))
-    if not known:
+    """Where there are only gaps, as in one fold of a rare measurement, they get 0."""
+    summaries, rows = zip(*shares, strict=True)
+    with np.errstate(all="ignore"):
+        known, mean, _ = reduce(Summary.merge, map(Summary._make, summaries))
+    if not (known or fill):
         raise ValueError(f"X's column {name!r} has no values, only gaps. Drop it.")
-    return Column(name, None, fill and known < rows, total / known if fill else None)
+    return Column(name, None, bool(fill and known < sum(rows)), float(mean[0]) if fill else None)
 
 
 def _levels(name: Any, shares: list[Any]) -> Column:
     counts: Counter[Any] = Counter()
     for labels, rows, *_ in shares:
         counts.update(dict(zip(labels, rows, strict=True)))
-    levels, (*_, gaps, declared) = list(counts), zip(*shares, strict=True)
+    *_, gaps, declared = zip(*shares, strict=True)
+    counts = counts if any(declared) else +counts
+    levels = list(counts)
     if not any(declared):
         for level in (level for level in levels if not isinstance(level, str)):
             raise text.NotLevels(
@@ -121,11 +146,11 @@ def _levels(name: Any, shares: list[Any]) -> Column:
         text.refuse_unless_levels(name, counts)
         text.warn_total(name, counts)
         levels.sort()
-    text.warn_alike(name, levels)
+    text.warn_alike(f"X's column {name!r} has levels", levels)
     return Column(name, levels, any(gaps), None)
 
 
-def cleaned(columns: list[Column], values: list[Any]) -> list[Any]:
+def cleaned(columns: list[Column], values: list[Any], counted: Host | None = None) -> list[Any]:
     """Levels as their places in the column's, a gap last, or −1 if new. Numbers as a pair: filled,
     and where the gaps were.
     """
@@ -138,7 +163,8 @@ def cleaned(columns: list[Column], values: list[Any]) -> list[Any]:
         gap = len(places) if column.gaps else -1
         table = np.array([*(places.get(label, -1) for label in own.labels), gap], np.int32)
         found.append(codes := table[own.codes])
-        if len(unknown := np.unique(own.codes[codes < 0])):
+        unseen = codes < 0 if counted is None else (codes < 0) & counted
+        if len(unknown := np.unique(own.codes[unseen])):
             labels = [*own.labels, None]
             new.append(f"{listed(labels[code] for code in unknown)} in column {column.name!r}")
     if new:

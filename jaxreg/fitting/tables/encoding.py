@@ -56,6 +56,20 @@ class Encoding:
     def names(self) -> list[str]:
         return [name for part in self.parts for name in part.names()]
 
+    def refuse_clashes(self) -> None:
+        """Penalty factors, groups and tables go by the names of features, columns and terms."""
+        owners = {part.label: part.columns for part in self.parts}
+        taken: set[str] = set()
+        for part in self.parts:
+            for name in part.names():
+                owner = owners.get(name, part.columns)
+                if name in taken or not set(owner) <= set(part.columns):
+                    raise ValueError(
+                        f"X's columns, levels and terms make two features named {name!r}. Rename "
+                        "the column or the level."
+                    )
+                taken.add(name)
+
     def scaled(self) -> Host:
         """(features,): those that `standardize` applies to."""
         return np.concatenate([np.broadcast_to(part.scaled, part.width) for part in self.parts])
@@ -128,8 +142,9 @@ class Encoding:
             found[span.start : span.stop] = [own] * len(span)
         return found
 
-    def values(self, X: Any) -> list[Any]:
+    def values(self, X: Any, counted: Host | None = None) -> list[Any]:
         """The columns of new rows, matched by name where both have names, and cleaned."""
+        X = frames.received("X", X)
         names, given = [column.name for column in self.columns], inputs.column_names(X)
         if self.named and given is not None:
             frames.require_columns(given, names)
@@ -143,7 +158,7 @@ class Encoding:
         if not X.shape[0]:
             raise ValueError(f"X has no rows: its shape is {X.shape}.")
         found = reading.read(X, names, [column.levels is not None for column in self.columns])
-        return reading.cleaned(self.columns, found)
+        return reading.cleaned(self.columns, found, counted)
 
     def matrix(self, values: list[Any]) -> Any:
         """From the cleaned columns: an array, or a CSR array whose indices are the codes."""

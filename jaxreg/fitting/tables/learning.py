@@ -1,16 +1,18 @@
 """Find the encoding for the rows that a fit is given, within its memory."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxreg.design.columns import Collect, are_constant, bulk
 from jaxreg.fitting import frames, inputs
 from jaxreg.fitting.feedback import listed
 from jaxreg.fitting.memory import Memory
 from jaxreg.fitting.merging import patterns
 from jaxreg.fitting.tables import columns as reading
-from jaxreg.fitting.tables.columns import Collect, Column
+from jaxreg.fitting.tables.columns import Column
 from jaxreg.fitting.tables.encoding import Encoding, in_memory, place_of
 from jaxreg.fitting.tables.parts import Term
 from jaxreg.model.terms import Interaction, Polynomial, Smooth, spline_basis
@@ -22,15 +24,16 @@ REMEDY = "or use fewer rows, columns or terms"
 
 
 def encoded(
-    X: Any, terms: Any, missing: Any, memory: Memory, collect: Collect
+    arguments: Mapping[str, Any], memory: Memory, collect: Collect
 ) -> tuple[Any, Encoding, Memory, Host | None] | None:
     """The features, their encoding, the memory that is left and the rows' `patterns`, or None if X
     needs no encoding.
     """
-    terms, names = _as_terms(terms), inputs.column_names(X)
+    X, missing = arguments["X"], arguments.get("missing", "error")
+    terms, names = _as_terms(arguments.get("terms")), inputs.column_names(X)
     if not isinstance(missing, str) or missing not in ("error", "mean"):
         raise ValueError(f"missing must be 'error' or 'mean', not {missing!r}.")
-    of_levels = frames.holds_levels(X) if frames.is_frame(X) else []
+    of_levels = frames.holds_levels(X, missing == "mean") if frames.is_frame(X) else []
     every = collect((np.flatnonzero(of_levels).tolist(), repr(terms), missing))
     if any(other != every[0] for other in every):
         raise ValueError("The processes differ in terms, missing, or the columns that hold levels.")
@@ -44,9 +47,12 @@ def encoded(
         inputs.as_matrix(np.empty(X.shape))
     own = names or list(range(X.shape[1]))
     values = reading.read(X, own, of_levels or [False] * len(own))
-    columns = reading.learn(own, values, missing == "mean", collect)
-    values = reading.cleaned(columns, values)
-    fitted = [_fitted(term, columns, values, collect) for term in terms]
+    counted = _counted(arguments, X.shape[0], collect)
+    columns = reading.learn(own, values, counted, missing == "mean", collect)
+    values = reading.cleaned(columns, values, counted)
+    fitted = [_fitted(term, columns, values, counted, collect) for term in terms]
+    if not arguments.get("fit_intercept", True):
+        _require_constant(terms, columns, values, counted, collect)
     _refuse_repeats(terms, fitted, own)
     encoding, m = Encoding(columns, fitted, names is not None), X.shape[0]
     for part in encoding.parts:
@@ -58,8 +64,38 @@ def encoded(
     size, what = size + FEATURE * encoding.width, f"Making {encoding.width:,} features of X"
     widest = max(part.entries for part in encoding.parts)
     memory.require(size + m * (CELL * len(own) + 16 * widest), what, REMEDY)
+    encoding.refuse_clashes()
     alike = patterns((x for own in values for x in (own if isinstance(own, tuple) else [own])), m)
     return encoding.matrix(values), encoding, memory.less(size, what, REMEDY), alike
+
+
+def _counted(arguments: Mapping[str, Any], m: int, collect: Collect) -> Host:
+    """Which rows have weight. If none has, the check of the weights says so."""
+    counted, by_class = np.ones(m, bool), arguments.get("class_weight")
+    if arguments.get("sample_weight") is not None:
+        counted &= inputs.row_weights(arguments["sample_weight"], m) > 0
+    if isinstance(by_class, Mapping) and not all(by_class.values()):
+        y = inputs.as_array("y", arguments["y"])
+        if y.shape == (m,):
+            counted &= ~np.isin(y, [label for label, weight in by_class.items() if not weight])
+    return counted if any(collect(bool(counted.any()))) else ~counted
+
+
+def _require_constant(
+    terms: list[Any], columns: list[Column], values: list[Any], counted: Host, collect: Collect
+) -> None:
+    """A smooth has no constant of its own. Without an intercept, another column must supply it."""
+    for term in [term for term in terms if isinstance(term, Smooth)][:1]:
+        if any(column.levels is not None for column in columns):
+            return
+        numbers = np.column_stack([own[0][counted] for own in values])
+        if not np.any(
+            are_constant(numbers, collect) & np.any(collect(numbers.any(axis=0)), axis=0)
+        ):
+            raise ValueError(
+                f"{term!r} has no constant of its own, so its curve needs the intercept. Leave out "
+                "fit_intercept=False."
+            )
 
 
 def _as_terms(terms: Any) -> list[Any]:
@@ -72,7 +108,9 @@ def _as_terms(terms: Any) -> list[Any]:
     return terms
 
 
-def _fitted(term: Any, columns: list[Column], values: list[Any], collect: Collect) -> Term:
+def _fitted(
+    term: Any, columns: list[Column], values: list[Any], counted: Host, collect: Collect
+) -> Term:
     places = [place_of(repr(term), name, [c.name for c in columns]) for name in term.columns]
     if len(set(places)) < len(places):
         raise ValueError(f"{term!r} names a column twice. For its powers, use Polynomial's degree.")
@@ -82,11 +120,12 @@ def _fitted(term: Any, columns: list[Column], values: list[Any], collect: Collec
         raise TypeError(f"{term!r} needs numbers, but X's column {column.name!r} holds levels.")
     if isinstance(term, Polynomial):
         return Term("polynomial", places, int(term.degree))
-    x = values[places[0]][0]
-    lows, highs = zip(*collect((float(x.min()), float(x.max()))), strict=True)
-    if min(lows) == max(highs):
-        raise ValueError(f"{term!r} needs a column that varies, but every value is {lows[0]:g}.")
-    return Term("smooth", places, span=(min(lows), max(highs)), basis=spline_basis(term.size))
+    filled, gaps = values[places[0]]
+    x = filled[counted & ~gaps]
+    if are_constant(x[:, None], collect)[0]:
+        raise ValueError(f"{term!r} needs a column that varies, but every value is {filled[0]:g}.")
+    span, far = bulk(x, collect)
+    return Term("smooth", places, span=span, basis=spline_basis(term.size), far=far)
 
 
 def _refuse_repeats(terms: list[Any], fitted: list[Term], names: list[Any]) -> None:

@@ -18,8 +18,9 @@ class Term(NamedTuple):
     kind: str  # "smooth", "interaction" or "polynomial"
     columns: list[int]
     degree: int = 1
-    span: tuple[float, float] | None = None  # of a smooth's data
+    span: tuple[float, float] | None = None  # of a smooth's knots
     basis: Host | None = None  # from a smooth's B-splines to its features
+    far: tuple[bool, bool] = (False, False)  # whether far values lie below the span, and above
 
 
 class Entries(NamedTuple):
@@ -76,13 +77,15 @@ def _of_gaps(label: Any, columns: list[int], j: int, title: str) -> Part:
 def _smooth(term: Term, label: Any, title: str) -> Part:
     (j,), span, basis = term.columns, term.span, term.basis
     assert span is not None and basis is not None
-    width = basis.shape[1]
+    ends = [end for end, far in zip(("far below", "far above"), term.far, strict=True) if far]
+    width = basis.shape[1] + len(ends)
 
     def names() -> list[str]:
-        return [f"{title}[{f'curve {k}' if k else 'line'}]" for k in range(width)]
+        curves = (f"curve {k}" for k in range(1, basis.shape[1]))
+        return [f"{title}[{name}]" for name in ("line", *curves, *ends)]
 
     def make(values: list[Any]) -> Entries:
-        return _whole(terms.spline_features(values[j][0].astype(float), *span, basis))
+        return _whole(terms.spline_features(values[j][0].astype(float), *span, basis, term.far))
 
     return Part(label, [j], width, width, names, make, False, free=1)
 

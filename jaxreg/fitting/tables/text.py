@@ -1,25 +1,27 @@
 """Whether a column of text holds levels, or something that only failed to be read."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
-from unicodedata import normalize
+from unicodedata import category, normalize
 
 from jaxreg.fitting.feedback import listed, warn
 
-_CURRENCY = r"[$€£¥₹₩₽¢]|(?:USD|EUR|GBP|CHF|R\$|US\$)"
 _DIGITS = r"(?:\d+(?:[.,'’ _  ]\d+)*\.?|[.,]\d+)(?:[eE][-+]?\d+)?"
-# With a sign, a currency or accountants' brackets, and then perhaps a unit.
-NUMBER = re.compile(
-    rf"[-+−(<>~]?\s*(?:{_CURRENCY})?\s*[-+−]?{_DIGITS}[-)]?\s*(?P<unit>[^\d\s]\D{{0,11}}[23]?)?"
-)
-UNITS = re.compile(
-    rf"|%|‰|°[CF]?|{_CURRENCY}|[KM]|[kmcµ]?[glms]|lbs?|oz|ft|in|mi|h|min|[KkMGT]B|[km]?Wh?|bn|k"
-)
+# One number amid anything else, such as a sign, a currency, accountants' brackets or a unit.
+NUMBER = re.compile(rf"(?P<before>\D{{0,6}}?){_DIGITS}[-)]?\s*(?P<unit>[^\d\s]\D{{0,11}}[23]?)?")
+# These are units even where few values have them.
+UNITS = re.compile(r"|%|‰|°[CF]?|[KM]|[kmcµ]?[glms]|lbs?|oz|ft|in|mi|h|min|[KkMGT]B|[km]?Wh?|bn|k")
+SIGNS = "-+−(<>~≤≥≈ "
+# Before a number, only a currency's abbreviation is so short. A word such as "Store" names a level.
+ABBREVIATION = re.compile(r"[A-Z]{3} |[^\W\d_]{1,2}(\.| |\. )|USD|EUR|GBP|CHF")
+# One abbreviation or code that goes with so many numbers is their unit.
+MANY = 10
 # After a number these make a code, as in "2nd", "4B", "65+" or "18-24".
-CODES = re.compile(r"st|nd|rd|th|[A-Z]{1,2}\d?|[-+–_/].*")
+ORDINALS = ("st", "nd", "rd", "th")
+CODES = re.compile("|".join([*ORDINALS, r"[A-Z]{1,2}\d?|[-+–_/].*"]))
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _TIME = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?\s*(?:[ap]m)?\s*(?:z|utc|[-+]\d\d:?\d\d)?"
 DATE = re.compile(
@@ -71,22 +73,35 @@ def refuse_unless_levels(column: Any, counts: Mapping[str, int]) -> None:
 
 
 def _numbers(values: Iterable[str]) -> dict[str, str]:
-    """Those that are quantities, with their units: a known one, or any that they all share."""
-    matches = {text: NUMBER.fullmatch(text.strip()) for text in values}
-    units = {text: match["unit"] or "" for text, match in matches.items() if match}
-    shared = len(units) > 1 and len({unit.removesuffix("s") for unit in units.values()}) == 1
-    return {
-        text: unit
-        for text, unit in units.items()
-        if not re.fullmatch(r"\d+\s*-\s*\D.*", text)
-        and (UNITS.fullmatch(unit) or (shared and not CODES.fullmatch(unit)))
+    """Those that are quantities, with their units. Quotes keep a spreadsheet from reading one."""
+    matches = {text: NUMBER.fullmatch(text.strip().lstrip("=").strip("'\"")) for text in values}
+    parts = {
+        text: (match["before"].lstrip(SIGNS).rstrip("-+−"), match["unit"] or "")
+        for text, match in matches.items()
+        if match and not re.fullmatch(r"\d+\s*-\s*\D.*", text)
     }
+    uses = Counter((before, unit.removesuffix("s")) for before, unit in parts.values())
+
+    def is_unit(before: str, unit: str) -> bool:
+        if any(category(character) == "Sc" for character in before + unit):
+            return True
+        count = uses[before, unit.removesuffix("s")]
+        usual = count >= MANY and 2 * count > len(parts)
+        if before:
+            return usual and bool(ABBREVIATION.fullmatch(before))
+        if CODES.fullmatch(unit) and not UNITS.fullmatch(unit):
+            return usual and unit not in ORDINALS
+        return bool(UNITS.fullmatch(unit)) or usual or count == len(parts) > 1
+
+    return {text: "".join(own) for text, own in parts.items() if is_unit(*own)}
 
 
 def _why_text(numbers: dict[str, str], strays: list[str]) -> tuple[str, str, str]:
     for text, unit in numbers.items():
-        if unit or re.search(_CURRENCY, text):
+        if unit:
             return "holds numbers with a unit, such as", text, "Strip the unit, and convert it."
+        if text.strip()[0] in "='\"":
+            return "holds numbers in quotes, such as", text, "Strip those, and convert it."
     for text in numbers:
         if not _is_float(text):
             return (
@@ -113,7 +128,7 @@ def _is_float(text: str) -> bool:
     return True
 
 
-def warn_alike(column: Any, levels: Iterable[Any]) -> None:
+def warn_alike(what: str, levels: Iterable[Any]) -> None:
     """Of levels that differ only in case, spaces, a full stop, or how Unicode spells them."""
     spellings = defaultdict(list)
     for level in levels:
@@ -123,8 +138,8 @@ def warn_alike(column: Any, levels: Iterable[Any]) -> None:
             )
     if alike := [level for same in spellings.values() if len(same) > 1 for level in same]:
         warn(
-            f"X's column {column!r} has levels that differ only in case, spaces or the like: "
-            f"{listed(alike, 8)}. Each gets its own coefficient. If they mean the same, merge "
+            f"{what} that differ only in case, spaces or the like: "
+            f"{listed(alike, 8)}. Each is fitted on its own. If they mean the same, merge "
             "them, as by str.strip() and str.lower()."
         )
 

@@ -91,11 +91,17 @@ class Likelihood:
     # Whether one loss couples the classes. A row's Hessian is then diag(mean) − mean·meanᵀ.
     joint: bool = False
     key: Any = None
+    # For each target, a unit of y in which this is its family, with a weight of that unit.
+    units: tuple[float, ...] | None = field(default=None, compare=False)
 
     @property
     def quadratic(self) -> bool:
         """Then there is a closed form, and the loss and the mean need no JAX."""
         return self.rate == 0
+
+    def from_unit(self, eta: Tensor, unit: Tensor) -> Tensor:
+        """η for the caller's y, from that for y in this unit."""
+        return eta + np.log(unit) if self.units else eta * unit
 
     def loss(self, eta: Tensor, y: Tensor) -> Tensor:
         return self.function(eta if self.joint else eta[0], y)

@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -17,8 +18,8 @@ from jaxreg.runtime.arrays import Host, Tensor, namespace
 class NegativeBinomial:
     """The family whose variance is μ + α·μ².
 
-    Without `alpha`, a fitting function estimates it by maximum likelihood, and the result reports
-    it as `family.alpha`.
+    `alpha` is a number, or one per target. Without it, a fitting function estimates each target's,
+    and the result reports them as `family.alpha`.
 
     >>> import jaxreg
     >>> family = jaxreg.NegativeBinomial(0.5)
@@ -26,21 +27,30 @@ class NegativeBinomial:
     array([0.357])
     """
 
-    alpha: float | None = None
+    alpha: Any = None
 
     def __post_init__(self) -> None:
         alpha = 1 if self.alpha is None else self.alpha
-        if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
+        each = np.asarray(alpha).tolist() if (many := np.ndim(alpha) == 1) else [alpha]
+        if not each or not all(
+            isinstance(x, numbers.Real) and 0 < float(x) < math.inf for x in each
+        ):
             raise ValueError(
                 f"NegativeBinomial's alpha must be positive, not {alpha!r}. For 0 use "
                 "family='poisson', and to estimate it leave it out."
             )
+        if many:
+            object.__setattr__(self, "alpha", tuple(map(float, each)))
 
     def likelihood(self) -> Likelihood:
         if self.alpha is None:
             raise ValueError(
                 "NegativeBinomial needs its alpha here. jaxreg.fit estimates one, as family.alpha."
             )
+        if isinstance(self.alpha, tuple):
+            # αy with an α of 1 has α times the loss of y, and α times its mean.
+            units = tuple(1 / alpha for alpha in self.alpha)
+            return replace(NegativeBinomial(1.0).likelihood(), units=units)
         alpha = float(self.alpha)
 
         def loss(eta: Array, y: Array) -> Array:
@@ -63,11 +73,6 @@ class NegativeBinomial:
             curvature_at=lambda mean: mean / (1 + alpha * mean),
             key=alpha,
         )
-
-
-def as_binomial(alpha: float, y: Host) -> tuple[Host, Host, float]:
-    """The shares, trials and offset with which the binomial loss is this one plus a constant."""
-    return y / (y + 1 / alpha), y + 1 / alpha, math.log(alpha)
 
 
 def score(alpha: float, mean: Host, y: Host) -> Host:

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxreg.design.folds import all_rows
+from jaxreg.design.kinds import Split
 from jaxreg.engine.problems import FAR
 from jaxreg.engine.status import Status
 from jaxreg.fitting.assembly import SweepBuilder
@@ -76,6 +77,7 @@ def tune_penalties(
     problem = prepared(X, y, options, folds=1 + count_of(cv), searches=SEARCHES)
     labels, membership = read_groups(feature_groups, problem.remembered)
     validation = Validation(problem, cv, groups, seed)
+    _warn_unseen_levels(validation)
     bands = Bands(problem, membership)
     final = _blank(problem)
     with problem.tracking(problem.targets, "target"):
@@ -112,7 +114,7 @@ def tune_penalties(
         converged=shaped(status == Status.CONVERGED),
         n_iter=shaped(n_iter),
         best=_best(problem, final, lams, membership),
-        _setup=problem.remembered,
+        _setup=validation.remembered,
         status=shaped(status),
     )
 
@@ -126,7 +128,7 @@ def _best_single(validation: Validation, groups: int) -> tuple[Host, Host, Host,
     check_losses(validation, grid, curves)
     best = choose(validation, curves, per_target=True).best
     if curves.deficient.any():
-        warn_deficient()
+        warn_deficient(only_folds=not _is_deficient(validation.problem, grid[-1:]))
     if not validation.problem.closed_form:
         chosen, best = np.unique(best, return_inverse=True)
         grid, curves = grid[chosen], validation.curves(grid[chosen])
@@ -138,6 +140,34 @@ def _best_single(validation: Validation, groups: int) -> tuple[Host, Host, Host,
         rows = effective_rows(validation.problem, grid[best], held_out, axes)
     _warn_optimistic(held_out, float(np.median(rows)), groups)
     return grid[best], validation.mean_loss(curves)[at], curves.status.max(axis=0)[at], rows
+
+
+def _is_deficient(problem: Problem, lam: Host) -> bool:
+    """Whether the free columns depend on each other over all the rows."""
+    folds = all_rows(problem.rows)
+    solver = solver_for(problem.only(slice(0, 1)), folds, lam, False)
+    return any(piece.deficient for piece in solver.solve(lam[None], range(1), Accuracy.TOL))
+
+
+def _warn_unseen_levels(validation: Validation) -> None:
+    """Of a column of levels that the folds keep apart, as when it is also `groups`."""
+    problem, folds = validation.problem, validation.folds
+    encoding = problem.setup.encoding
+    if encoding is None or problem.rotation or validation.by_rows:
+        return
+    sides = np.array(
+        [np.array(folds.pair(k)) * problem.weight > 0 for k in range(min(folds.size, 10))]
+    )
+    X = problem.X.own if isinstance(problem.X, Split) else problem.X
+    for part, span in zip(encoding.parts, encoding.spans, strict=True):
+        if len(part.columns) == 1 and encoding.columns[part.columns[0]].levels:
+            counts = problem.hosts.sum(sides.reshape(-1, problem.rows) * 1.0 @ X[:, span])
+            if not (counts[::2] * counts[1::2]).any():
+                warn(
+                    f"No held-out row has a level of {part.label!r} that its fold trains on, as "
+                    "when that column is also groups. So its λ is tuned for new levels only. To "
+                    "tune it for known levels, let the folds share them."
+                )
 
 
 def _blank(problem: Problem) -> Refit:

@@ -207,7 +207,7 @@ class BandedRidge:
             for rows in row_blocks(np.flatnonzero(test * (k < self.size)), sum(theta.shape)):
                 loss += (theta @ design.take(rows).T - self.targets.take(rows)) ** 2 @ test[rows]
         coef, intercept = design.in_user_units(theta[:, None])
-        unit = problem.unit[self.targets.part, None]
+        unit = problem.coef_unit[self.targets.part, None]
         coef, intercept = coef * unit[..., None], (intercept + self.targets.shift[:, None]) * unit
         sound = np.stack([converged, verified]) & (problem.tol >= problem.finest)
         status = np.where(sound, Status.CONVERGED, Status.ROUNDING)

@@ -248,7 +248,7 @@ class Together:
         sound &= problem.tol >= problem.finest
         theta *= self.size[targets, None, None]
         coef, intercept = design.in_user_units(theta)
-        unit, shift = problem.unit[self.part][targets, None], self.shift[targets, None]
+        unit, shift = problem.coef_unit[self.part][targets, None], self.shift[targets, None]
         coef *= unit[..., None]
         status = np.where(
             [sound, sound & (drift <= problem.aim)], Status.CONVERGED, Status.ROUNDING
