@@ -39,6 +39,10 @@ def shrunk(family, rng, rows=150, features=30, **options):
     return of_coefficients(jaxreg.cross_validate(X, y, family=family).best, X, y, truth, **options)
 
 
+def longer(family, rng, **options):
+    return shrunk(family, rng, 600, **options)
+
+
 def wide(family, rng, **options):
     return shrunk(family, rng, 150, 200, **options)
 
@@ -81,6 +85,7 @@ def few_groups(family, rng, **options):
 
 
 CASES = {
+    "30 coefficients, 600 rows": longer,
     "30 coefficients, 150 rows": shrunk,
     "200 coefficients, 150 rows": wide,
     "A smooth, 400 rows": smooth,

@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from samples import LAMS, sample
 from scipy import sparse
@@ -171,3 +172,61 @@ def test_a_refusal_names_nearly_the_least_budget_that_works(shape, store):
 def test_an_open_file_is_not_taken_for_the_data():
     with pytest.raises(TypeError, match="not an open file. Read the file first"):
         jaxreg.fit(io.BytesIO(b"1,2"), [1])
+
+
+def test_each_remedy_works_when_it_is_followed():
+    table = pd.DataFrame({"age": X[:, 0], "job": np.resize(["a", "b"], len(X))})
+    smooth, tuned = jaxreg.Smooth("age"), jaxreg.tune_penalties(table, Y)
+    search = jaxreg.cross_validate(table, Y)
+    for slip, remedy, mended in [
+        (
+            lambda: tuned.best.predict(table.iloc[0]),
+            r"X.iloc\[\[i\]\]",
+            lambda: tuned.best.predict(table.iloc[[0]]),
+        ),
+        (lambda: jaxreg.fit(table.age, Y), r"X\[\[name\]\]", lambda: jaxreg.fit(table[["age"]], Y)),
+        (
+            lambda: jaxreg.fit(X, Y, keep_predictions=True),
+            "It takes X, y",
+            lambda: jaxreg.fit(X, Y),
+        ),
+        (
+            lambda: jaxreg.Interaction(smooth, "job"),
+            "List each term on its own",
+            lambda: jaxreg.fit(table, Y, terms=[smooth, jaxreg.Interaction("age", "job")]),
+        ),
+        (
+            lambda: jaxreg.standard_errors(search, table, Y),
+            "Pass its .best",
+            lambda: jaxreg.standard_errors(search.best, table, Y),
+        ),
+        (
+            lambda: jaxreg.standard_errors(search.sweep, table, Y),
+            r"sweep\[i\]",
+            lambda: jaxreg.standard_errors(search.sweep[0], table, Y),
+        ),
+        (
+            lambda: jaxreg.fit(table, "age"),
+            r"Pass X\['age'\] as y",
+            lambda: jaxreg.fit(table[["job"]], table["age"]),
+        ),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=remedy):
+            slip()
+        mended()
+
+
+@pytest.mark.parametrize("function", [jaxreg.cross_validate, jaxreg.tune_penalties])
+def test_a_deficient_fold_is_not_blamed_on_x(function):
+    given = {"penalty_factor": {0: 0, 1: 0}}
+    with pytest.warns(UserWarning, match="training rows of some fold are rank-deficient"):
+        function(np.c_[ROWS == 0, X], Y, **given)
+    with pytest.warns(UserWarning, match="X is rank-deficient"):
+        function(np.c_[X[:, 0], X], Y, **given)
+
+
+def test_tuning_says_when_no_held_out_row_has_a_known_level():
+    table = pd.DataFrame({"x": X[:, 0], "site": pd.Categorical(ROWS % 10)})
+    with pytest.warns(UserWarning, match="No held-out row has a level of 'site'"):
+        jaxreg.tune_penalties(table, Y, groups=table.site)
+    jaxreg.tune_penalties(table, Y, groups=ROWS // 6)

@@ -77,8 +77,8 @@ def are_constant(values: Host, collect: Collect) -> Host:
     return high + minus_low <= ROUNDINGS * eps * np.abs(high)
 
 
-def bulk(values: Host, collect: Collect) -> tuple[tuple[float, float], tuple[bool, bool]]:
-    """The range of a column without its few far values, and whether any lie below and above it."""
+def bulk(values: Host, collect: Collect) -> tuple[tuple[float, float], list[float]]:
+    """The range of a column without its few far values, and those values, rising."""
     own, enough = np.unique(values), int(MOST_FAR / FAR_SHARE)
     own = np.delete(own, slice(enough, max(len(own) - enough, enough)))
     ranked = np.unique(np.concatenate(collect(own))).astype(F64)
@@ -92,4 +92,5 @@ def bulk(values: Host, collect: Collect) -> tuple[tuple[float, float], tuple[boo
         elif high < last and ranked[high + 1] - ranked[high] <= reach:
             high += 1
         else:
-            return (float(ranked[low]), float(ranked[high])), (low > 0, high < last)
+            far = np.delete(ranked, slice(low, high + 1))
+            return (float(ranked[low]), float(ranked[high])), far.tolist()

@@ -74,7 +74,9 @@ def _decomposed(kernel: Tensor, weight: Tensor, q: Tensor, unit: Tensor) -> tupl
         kernel = xp.pad(kernel, ((0, 0), (0, len(kernel) - kernel.shape[1])))
     root, q, scale = xp.sqrt(weight[index])[:, None], q[index], xp.sqrt(weight.sum())
     square = weighted(weighted(kernel[index][:, index], root), root.T)
-    largest, mixed = abs(square).sum(axis=0).max(), matmul(square, q)
+    # A bound on the largest eigenvalue that is the same for a weight and for a repeated row.
+    largest = (matmul(abs(square), root) / xp.where(root > 0, root, 1)).max()
+    mixed = matmul(square, q)
 
     # The free columns are projected out. They get a negative eigenvalue, which sorts first.
     shift, spare = xp.trace(square) / trains.sum(), (root == 0).sum()
@@ -140,14 +142,15 @@ class Kernel:
         free, values, largest = others if on_host(matrix) else jax.device_get(others)
         if not 0 < largest < np.inf:
             return None
+        least = 0.0
         if isinstance(design := self.design, KernelDesign):
             least = min(values[0], np.diagonal(design.layout.X).min())
             _refuse_indefinite(least, largest, design.slack)
         width = len(index) - count
         values = np.maximum(values[:width], EPS * largest)
         free = solve_triangular(r, free[:, : len(index)], check_finite=False)
-        kind = GivenSpectrum if self.given else KernelSpectrum
-        return kind(self, matrix, index, amounts, free, weight.sum(), values, largest)
+        parts = self, matrix, index, amounts, free, weight.sum(), values, largest
+        return GivenSpectrum(*parts, least=least) if self.given else KernelSpectrum(*parts)
 
 
 def _refuse_indefinite(least: float, largest: float, slack: float) -> None:
@@ -274,10 +277,16 @@ class GivenSpectrum(KernelSpectrum):
     An iterative fit's `tol` is in the kernel's own norm, √(aᵀKa).
     """
 
+    def __init__(self, *parts: Any, least: float) -> None:
+        """`least` is the kernel's least eigenvalue. A negative one is rounding, taken as 0."""
+        super().__init__(*parts)
+        self.noise = max(-least, 0)
+
     def _of_amounts(self, amounts: Host) -> Host:
         return np.pad(amounts, ((0, 0), (self.design.first, 0)))
 
     def errors(self, coords: Host, lams: Host, squares: Host, exact: bool) -> Host:
         """A change in K moves the amounts by its share of the least eigenvalue of K + λ."""
         inexact = self.inexact(lams) + np.zeros(len(coords))
-        return np.where(inexact < 0.5, 2 * inexact + EPS, np.inf)
+        # Near so small a λ, the kernel as it is given has no minimum.
+        return np.where((inexact < 0.5) & (lams >= 10 * self.noise), 2 * inexact + EPS, np.inf)

@@ -175,6 +175,7 @@ def warn_reordered(**by_row: Any) -> None:
     """Of pandas indexes that hold the same labels in another order."""
     if len(given := {name: value for name, value in by_row.items() if value is not None}) < 2:
         return
+    given = {name: nw.to_native(value, pass_through=True) for name, value in given.items()}
     pandas = {k: v for k, v in given.items() if is_pandas_dataframe(v) or is_pandas_series(v)}
     for name, value in list(pandas.items())[1:]:
         first, index = next(iter(pandas)), next(iter(pandas.values())).index

@@ -1,8 +1,9 @@
 """Terms that make features from columns. Each is a change of basis, with a diagonal penalty."""
 
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations_with_replacement, compress
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from jaxreg.runtime.arrays import Host
 
 DEGREE = 3  # of a smooth's B-splines
 MOST_SPLINES = 2000
-SIDES = (-1, (None, 0)), (1, (0, None))  # below and above the knots
+# The height of a far value's feature, beside which the smooth's λ hardly restrains it.
+FAR_HEIGHT = 1e3
 
 
 def _check_whole(name: str, value: Any, least: int, most: float = np.inf) -> None:
@@ -41,8 +43,8 @@ class Smooth:
     """A smooth curve in place of a column: `size` cubic B-splines on equally spaced knots.
 
     λ weighs the second differences of their coefficients, so a large one leaves a straight line.
-    The curve is straight beyond the data. A few far values do not set the knots, and get a slope of
-    their own. `standardize` leaves it alone.
+    The curve is straight beyond the data. A few far values do not set the knots, and each gets a
+    height of its own. `standardize` leaves it alone.
 
     >>> import jaxreg
     >>> X, y = [[0], [1], [2], [3]], [1, 3, 2, 6]
@@ -107,23 +109,23 @@ def spline_basis(size: int) -> Host:
     return np.column_stack([np.linspace(-1, 1, size), (vectors.T / values)[:, ::-1]])
 
 
-def spline_features(x: Host, low: float, high: float, basis: Host, far: tuple[bool, bool]) -> Host:
-    """(rows, size − 1), for knots from `low` to `high`. The curve goes straight on beyond them.
+def spline_features(x: Host, low: float, high: float, basis: Host, far: Sequence[float]) -> Host:
+    """(rows, size − 1 + far values), for knots from `low` to `high`. The curve goes straight on.
 
-    At an end that has `far` values, they would tilt that line and with it the curve. So there the
-    curve stays level, and one more feature gives them a slope of their own.
+    But a `far` value would tilt that line, and with it the curve. So on its side the curve stays
+    level, and it gets a feature that peaks there and falls to 0 at its neighbours.
     """
     from scipy.interpolate import BSpline
 
-    spans = len(basis) - DEGREE
+    spans, corners = len(basis) - DEGREE, np.sort([low, high, *far])
     curves = BSpline(np.arange(-DEGREE, len(basis) + 1.0), basis, DEGREE)
     place = (x - low) / (high - low) * spans
+    place = place.clip(0 if corners[0] < low else -np.inf, spans if corners[-1] > high else np.inf)
     inside = place.clip(0, spans)
-    ramps = [side * (place - inside).clip(*ends) / spans for side, ends in compress(SIDES, far)]
-    place = place.clip(0 if far[0] else -np.inf, spans if far[1] else np.inf)
     features, beyond = curves(inside), np.flatnonzero(place != inside)
     features[beyond] += (place - inside)[beyond, None] * curves(inside[beyond], 1)
-    return np.column_stack([features, *ramps]) if ramps else features
+    peaks = [np.interp(x, corners, FAR_HEIGHT * (corners == value)) for value in far]
+    return np.column_stack([features, *peaks]) if peaks else features
 
 
 def monomials(count: int, degree: int) -> list[tuple[int, ...]]:

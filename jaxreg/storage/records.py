@@ -101,7 +101,7 @@ def from_version_2(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_version_3(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
-    added: dict[str, Any] = {"weight_sums": None, "consecutive_folds": False, "far": (False, False)}
+    added: dict[str, Any] = {"weight_sums": None, "consecutive_folds": False, "far": ()}
     added |= {"permute": "rows", "shrinkage": False, "level_priors": None, "covariance_root": None}
     if tag == "standard_errors":
         known = [fields[name] for name in ("covariance", "small_covariance")]

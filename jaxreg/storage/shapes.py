@@ -94,7 +94,8 @@ def _encoding(encoding: Encoding, n: int) -> None:
         if term.kind == "smooth":
             size = max(len(np.asarray(term.basis)), 4)
             _numbers(term, "basis", (size, size - 1))
-            _numbers(term, "span far", (2,))
+            _numbers(term, "span", (2,))
+            _numbers(term, "far", (len(term.far),))
     _require(encoding.width == n, f"its columns make {encoding.width} features, and not {n}")
 
 

@@ -5,23 +5,19 @@ from sklearn.utils import estimator_checks
 
 from jaxreg import estimators
 
-# Each shape of the checks' data compiles anew. One λ and two folds keep that to a few programs.
-SMALL = {"lams": [0.5], "cv": 2}
 
-
+# The checks' data has exact fits and tiny classes, of which the searches rightly warn.
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @estimator_checks.parametrize_with_checks(
     [
-        getattr(estimators, name)(**(SMALL if name.endswith("CV") else {}))
+        getattr(estimators, name)(**options)
         for name in estimators.__all__
+        for options in [{}, {"tol": 1e-10}][: 1 + name.endswith("CV")]
     ]
     + [estimators.GLM(family="gamma")]
 )
 def test_the_estimators_pass_check_estimator(estimator, check):
     check(estimator)
-
-
-def test_the_default_grid_treats_a_weight_as_repeated_rows():
-    estimator_checks.check_sample_weight_equivalence_on_dense_data("RidgeCV", estimators.RidgeCV())
 
 
 @pytest.mark.parametrize("name", ["Ridge", "LogisticRegression"])

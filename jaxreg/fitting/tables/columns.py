@@ -46,6 +46,10 @@ def coded(column: nw.Series[Any]) -> Coded:
     if not column.implementation.is_polars():
         arrow = native if column.implementation.is_pyarrow() else column.to_arrow()
         found = arrow.dictionary_encode()
+        if any(chunk.dictionary.null_count for chunk in getattr(found, "chunks", ())):
+            found = found.cast(
+                found.type.value_type
+            ).dictionary_encode()  # Arrow cannot join those.
         found = found.unify_dictionaries().combine_chunks() if hasattr(found, "chunks") else found
         codes = found.indices.cast("int64").fill_null(-1).to_numpy()
         return _distinct(Coded(found.dictionary.to_pylist(), codes, declared))

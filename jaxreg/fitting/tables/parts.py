@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ class Term(NamedTuple):
     degree: int = 1
     span: tuple[float, float] | None = None  # of a smooth's knots
     basis: Host | None = None  # from a smooth's B-splines to its features
-    far: tuple[bool, bool] = (False, False)  # whether far values lie below the span, and above
+    far: Sequence[float] = ()  # a smooth's values beyond that span
 
 
 class Entries(NamedTuple):
@@ -77,7 +77,7 @@ def _of_gaps(label: Any, columns: list[int], j: int, title: str) -> Part:
 def _smooth(term: Term, label: Any, title: str) -> Part:
     (j,), span, basis = term.columns, term.span, term.basis
     assert span is not None and basis is not None
-    ends = [end for end, far in zip(("far below", "far above"), term.far, strict=True) if far]
+    ends = [f"at {value!r}".removesuffix(".0") for value in term.far]
     width = basis.shape[1] + len(ends)
 
     def names() -> list[str]:

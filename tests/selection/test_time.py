@@ -1,0 +1,127 @@
+"""Rows in time are not exchangeable, a mask is one split, and groups are stratified."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.signal import lfilter
+from sklearn.model_selection import KFold, StratifiedKFold
+from together import on_hosts
+
+import jaxreg
+from jaxreg import estimators
+from jaxreg.fitting.preparation import prepare
+from jaxreg.selection.splits import make_folds
+from jaxreg.uncertainty.shuffles import Shuffles
+
+M, LAMS = 120, [1.0, 30.0]
+RNG = np.random.default_rng(0)
+X, DAYS = RNG.normal(size=(M, 3)), pd.date_range("2020", periods=M)
+Y = X[:, 0] + RNG.normal(size=M)
+pytestmark = pytest.mark.filterwarnings("ignore:The best λ")
+
+
+def loss(X, y, **options):
+    return jaxreg.cross_validate(X, y, LAMS, **options).loss
+
+
+def wandering(rng, rows, columns, memory):
+    return lfilter([1], [1, -memory], rng.normal(size=(rows + 100, columns)), axis=0)[100:]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [DAYS, DAYS[::-1], DAYS.tz_localize("UTC"), DAYS.to_period(), DAYS - DAYS[0], DAYS.date]
+    + [DAYS[:60].repeat(2), pd.MultiIndex.from_product([DAYS[:60], ["a", "b"]])]
+    + [pd.Index(DAYS, dtype="timestamp[us][pyarrow]")],
+    ids=lambda index: type(index).__name__,
+)
+def test_times_in_order_give_consecutive_folds(index):
+    for given in (pd.DataFrame(X, index), Y), (X, pd.Series(Y, index)):
+        result = jaxreg.cross_validate(*given, LAMS)
+        assert_allclose(result.loss, loss(X, Y, cv=KFold(5)))
+        assert "5 consecutive folds" in repr(result)
+
+
+def test_other_indexes_and_groups_are_shuffled():
+    for index in DAYS[RNG.permutation(M)], np.arange(M), DAYS[:1].repeat(M):
+        assert_allclose(loss(pd.DataFrame(X, index), Y), loss(X, Y))
+    groups = np.arange(M) // 6
+    assert_allclose(loss(pd.DataFrame(X, DAYS), Y, groups=groups), loss(X, Y, groups=groups))
+
+
+def test_each_class_is_cut_in_order_in_every_function():
+    timed, y = pd.DataFrame(X, DAYS), Y > 1
+    expected = loss(X, y, cv=StratifiedKFold(5), family="logistic")
+    assert_allclose(loss(timed, y, family="logistic"), expected)
+    assert_allclose(estimators.LogisticRegressionCV(LAMS).fit(timed, y).result_.loss, expected)
+    found = (
+        estimators.RidgeClassifierCV(LAMS, cv=cv).fit(own, y).result_.loss
+        for own, cv in ((timed, 5), (X, StratifiedKFold(5)))
+    )
+    assert_allclose(*found)
+    tuned = jaxreg.tune_penalties(timed, Y, [0, 1, 1])
+    assert "consecutive folds" in repr(tuned)
+    assert_allclose(tuned.lams, jaxreg.tune_penalties(X, Y, [0, 1, 1], cv=KFold(5)).lams)
+
+
+def test_hosts_keep_the_order_too():
+    timed, parts = pd.DataFrame(X, DAYS), (slice(50), slice(50, None))
+    for future in on_hosts(2, lambda k: loss(timed[parts[k]], Y[parts[k]]))[0]:
+        assert_allclose(future.result(), loss(X, Y, cv=KFold(5)))
+
+
+def test_wandering_noise_shows_no_skill():
+    series = wandering(RNG, 400, 101, 0.98)
+    table = pd.DataFrame(series, pd.date_range("2020", periods=400))
+    result = jaxreg.cross_validate(table.iloc[:, 1:], table[0])
+    assert result.mean_loss.min() > 0.6 * table[0].var()
+
+
+@pytest.mark.parametrize("cv", [3, np.arange(M) % 3], ids=["blocks", "interleaved"])
+@pytest.mark.parametrize("groups", [None, np.arange(M) % 4], ids=["index", "groups"])
+def test_a_shift_keeps_each_groups_circular_order(groups, cv):
+    shuffles, seen = Shuffles(prepare(pd.DataFrame(X, DAYS), Y, {}), cv, groups, 0, None), set()
+    for number in range(1, 20):
+        source = shuffles.source(number)
+        for rows in [np.arange(M)] if groups is None else np.arange(M).reshape(-1, 4).T:
+            seen.add(turn := int(source[rows].argmin()))
+            assert_array_equal(source[rows], np.roll(rows, turn))
+    assert len(seen) > 12
+
+
+@pytest.mark.parametrize("runs", [None, np.repeat(np.arange(4), 60)], ids=["index", "runs"])
+def test_a_twentieth_of_autocorrelated_null_targets_are_significant(runs):
+    rng, p = np.random.default_rng(0), {None: [], "rows": []}
+    for _ in range(6):
+        X, y = (np.vstack([wandering(rng, 60, k, 0.8) for _ in range(4)]) for k in (10, 100))
+        X = pd.DataFrame(X, pd.date_range("2020", periods=240))
+        for permute, found in p.items():
+            options = {"permutations": 39, "cv": 4, "groups": runs, "permute": permute}
+            found += [jaxreg.permutation_test(X, y, [30, 3e3], **options).p_value]
+    assert np.mean(np.less_equal(p[None], 0.05)) < 0.08 < np.mean(np.less_equal(p["rows"], 0.05))
+
+
+def test_shifts_of_classes_find_a_signal_and_a_bad_choice_is_named():
+    test = jaxreg.permutation_test(
+        pd.DataFrame(X, DAYS), Y > 0, LAMS, permutations=9, family="logistic"
+    )
+    assert test.p_value == 0.1 and "circular shifts" in repr(test)
+    with pytest.raises(ValueError, match="permute must be 'rows' or 'shifts'"):
+        jaxreg.permutation_test(X, Y, permute="blocks")
+
+
+@pytest.mark.parametrize(
+    "hold", [np.asarray, list, pd.Series, lambda x: pd.Series(x, dtype="boolean")]
+)
+def test_a_mask_is_one_split(hold):
+    held = np.arange(M) >= 90
+    assert_allclose(loss(X, Y, cv=hold(held)), loss(X, Y, cv=[(~held, held)]))
+
+
+def test_thousands_of_groups_are_whole_and_stratified():
+    groups = RNG.integers(3000, size=9000)
+    y = (groups % 20 == 0) * 1
+    labels = make_folds(prepare(groups[:, None], y, {"family": "logistic"}), 5, groups, 0).labels
+    assert pd.Series(labels).groupby(groups).nunique().max() == 1
+    assert np.ptp(np.bincount(labels, y)) <= 2 and np.ptp(np.bincount(labels)) <= 20

@@ -1,0 +1,20 @@
+"""A quick form of the table in docs/uncertainty.md."""
+
+import intervals
+import pytest
+
+
+@pytest.mark.parametrize("family", intervals.FAMILIES)
+@pytest.mark.parametrize(
+    "case, draws",
+    [(intervals.longer, 12), (intervals.timestamps, 15), (intervals.few_groups, 100)],
+    ids=["coefficients", "smooth", "groups"],
+)
+def test_intervals_hold_the_truth(case, draws, family):
+    assert 0.89 < intervals.coverage(case, family, draws) < 0.99
+
+
+@pytest.mark.parametrize("case", [intervals.wide, intervals.rare, intervals.unseen])
+def test_they_do_where_the_prior_decides_and_would_not_without_it(case):
+    assert 0.88 < intervals.coverage(case, "linear", 60) < 0.99
+    assert intervals.coverage(case, "linear", 15, shrinkage=False) < 0.85
