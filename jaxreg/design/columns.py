@@ -14,11 +14,12 @@ from jaxreg.runtime.sizes import in_cache, slices
 # Gives every process's item.
 Collect = Callable[[Any], list[Any]]
 # Fractions that lie within so many roundings of each other are one number, worked out in two ways.
-ROUNDINGS = 8
+# Float64 has digits to spare for a difference of numbers a thousand times as large.
+SINGLE_ROUNDINGS, DOUBLE_ROUNDINGS = 8, 1024
 # A value is far if the gap before it is so many times the range of the nearer ones.
 FAR_GAP = 2
 # Of the distinct values at each end, this share may be far, but at least and at most so many.
-FAR_SHARE, FEWEST_FAR, MOST_FAR = 1 / 50, 2, 100
+FAR_SHARE, FEWEST_FAR, MOST_FAR = 1 / 50, 4, 100
 
 
 class Summary(NamedTuple):
@@ -45,7 +46,7 @@ class Summary(NamedTuple):
 
     def faint(self) -> Host:
         """The columns whose spread is so small beside their mean that it may be rounding."""
-        limit = ROUNDINGS * np.finfo(F32).eps * np.abs(self.mean)
+        limit = SINGLE_ROUNDINGS * np.finfo(F32).eps * np.abs(self.mean)
         return np.flatnonzero((self.variance > 0) & (np.sqrt(self.variance) <= limit))
 
 
@@ -73,8 +74,8 @@ def are_constant(values: Host, collect: Collect) -> Host:
         (values % 1 != 0).any(axis=0),
     )
     high, minus_low, double, fractions = np.max(collect(np.array(own)), axis=0)
-    eps = np.where(double, np.finfo(F64).eps, np.finfo(F32).eps) * fractions
-    return high + minus_low <= ROUNDINGS * eps * np.abs(high)
+    shares = DOUBLE_ROUNDINGS * np.finfo(F64).eps, SINGLE_ROUNDINGS * np.finfo(F32).eps
+    return high + minus_low <= np.where(double, *shares) * fractions * np.abs(high)
 
 
 def bulk(values: Host, collect: Collect) -> tuple[tuple[float, float], list[float]]:
@@ -84,7 +85,8 @@ def bulk(values: Host, collect: Collect) -> tuple[tuple[float, float], list[floa
     ranked = np.unique(np.concatenate(collect(own))).astype(F64)
     last = len(ranked) - 1
     few = int(np.clip(FAR_SHARE * len(ranked), FEWEST_FAR, MOST_FAR))
-    low, high = (few, last - few) if len(ranked) >= 5 * few else (0, last)
+    low = min(few, len(ranked) // 5) * (len(ranked) >= 10)
+    high = last - low
     while True:
         reach = FAR_GAP * (ranked[high] - ranked[low])
         if low > 0 and ranked[low] - ranked[low - 1] <= reach:

@@ -217,13 +217,15 @@ class KernelDesign(Design):
     Rounding may have made an eigenvalue negative by the share `slack` of the largest.
     """
 
-    def __init__(self, source: Source, intercept: bool, slack: float) -> None:
+    def __init__(self, source: Source, weight: Host, intercept: bool, slack: float) -> None:
         self.layout, self.hosts, self.intercept, self.slack = source, source.hosts, intercept, slack
         self.first, m = int(intercept), len(source.X)
         self.shape, self.rotation, self.blank = (m, m + self.first), None, np.zeros(m, bool)
         # As if the rows' spread in the kernel's space were shared equally by the columns.
-        spread = np.diagonal(source.X).mean() - intercept * source.X.mean()
-        self.variance = np.full(m, max(spread, EPS * np.abs(source.X[0, 0]), 1e-100) / m)
+        share = weight / weight.sum()
+        size = share @ np.diagonal(source.X)
+        spread = size - intercept * (share @ source.X @ share)
+        self.variance = np.full(m, max(spread, EPS * abs(size), 1e-100) / m)
         self.spread, self.scale = np.sqrt(self.variance), np.ones(m)
         self.centre = self.origin = np.zeros(m)
         self.scaling, self.units = (

@@ -13,7 +13,7 @@ import numpy as np
 from jaxreg.design.frame import root_sums
 from jaxreg.engine.bound import Bound
 from jaxreg.engine.lanes import Lanes, Objective
-from jaxreg.engine.loop import Anchor, Ended, LossTarget, Method, Outcome, Target, solve
+from jaxreg.engine.loop import CHANGED, Anchor, Ended, LossTarget, Method, Outcome, Target, solve
 from jaxreg.engine.plan import Plan
 from jaxreg.engine.problems import Problems
 from jaxreg.engine.proof import Proof
@@ -117,8 +117,8 @@ class Engine:
             np.maximum.at(self.newton_below, lanes.problem[slow], lanes.lam[slow])
         descent.by(True, hard | (not goal.optional))
         loss = problems.reported(lanes.problem, loss)
-        if ended.any():
-            loss[ended] = self.held_out(lanes, theta, goal.rough)[ended]
+        if (unscored := ended | descent.unscored).any():
+            loss[unscored] = self.held_out(lanes, theta, goal.rough)[unscored]
         return found._replace(loss=loss)
 
     @serial_blas()
@@ -182,6 +182,7 @@ class _Descent:
         self.engine, self.lanes, self.goal, self.found = engine, lanes, goal, found
         self.runner, self.problems, self.start = engine.runner, engine.problems, start
         self.proof = Proof(engine.bound, lanes, goal.tol, goal.margin) if goal.proved else None
+        self.unscored = np.zeros(len(lanes.lam), bool)  # whose held-out loss needs a pass
 
     def by(self, newton: bool, some: Host) -> None:
         """Until each of `some` lanes has a status or, with L-BFGS, is left to Newton's steps."""
@@ -268,7 +269,10 @@ class _Descent:
         theta = theta if ended.step is None else chosen(takes_step, theta - ended.step, theta)
         found.theta[place] = self.runner.to_axes(theta) if self.goal.rough and newton else theta
         found.status[place], found.value[place] = status, ended.value
-        found.loss[place] = ended.held_out + np.where(outcome == Outcome.DONE, ended.change, 0)
+        change, own = np.where(outcome == Outcome.DONE, ended.change, 0), self.lanes.problem[place]
+        found.loss[place] = ended.held_out + change
+        # A row far out on an exponential makes even a last small step too long for its tangent.
+        self.unscored[place] = abs(change) > CHANGED * self.problems.null_loss[own]
         if wild.any():
             found.theta[place[wild]] = centred(self.start.safe()[place[wild]])
         ceiling[place] = np.inf

@@ -30,6 +30,8 @@ SINGLE = {"Float32", "Boolean", "Int8", "Int16", "UInt8", "UInt16"}
 # What pandas, polars, Arrow and R call the row labels in a file. The others may be meant.
 SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 MAYBE_INDEX = {"", "index", "level_0", "rownames", "...1"}
+# Times are in order if the steps one way outnumber the others by this share of them all.
+IN_ORDER = 0.8
 TIMES = ("datetime64", "datetime", "date", "period", "timedelta64", "timedelta")
 PLAIN = np.ndarray, list, tuple, float, int, type(None), sparse.sparray, sparse.spmatrix
 
@@ -163,12 +165,18 @@ def _numbers_rows(frame: Any, name: str) -> bool:
 
 
 def is_in_time(value: Any) -> bool:
-    """Whether its index, or the first level of that, holds times in order."""
-    if not (is_pandas_dataframe(value) or is_pandas_series(value)) or not len(value):
+    """Whether its index, or a level of that, holds times in order.
+
+    A few steps may go back, as where the clocks change or a panel's next series begins.
+    """
+    if not (is_pandas_dataframe(value) or is_pandas_series(value)):
         return False
-    index = value.index.get_level_values(0)
-    timed = index.dtype.kind in "mM" or index.inferred_type in TIMES
-    return timed and index.is_monotonic_increasing != index.is_monotonic_decreasing
+    for index in map(value.index.get_level_values, range(value.index.nlevels)):
+        if index.dtype.kind in "mM" or index.inferred_type in TIMES:
+            steps = np.diff(index.dropna().factorize(sort=True)[0])
+            if abs(np.sign(steps).sum()) > IN_ORDER * np.count_nonzero(steps):
+                return True
+    return False
 
 
 def warn_reordered(**by_row: Any) -> None:

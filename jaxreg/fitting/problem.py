@@ -69,7 +69,7 @@ class Problem:
         layout = Layout.on(self.devices, self.hosts, budget.room, budget.threads, self.jit)
         source = open_source(self.X, layout, budget.compressed, budget.resident, budget.matrix_free)
         if self.kernel_rounding:
-            return KernelDesign(source, setup.fit_intercept, self.kernel_rounding)
+            return KernelDesign(source, self.weight, setup.fit_intercept, self.kernel_rounding)
         return Design(source, self.weight, setup.fit_intercept, setup.feature_names, self.rotation)
 
     @contextmanager

@@ -122,6 +122,10 @@ def _curves(ax: Axes, view: _View, j: int, levels: list[int]) -> None:
     """Over the range in X, for each of the commonest levels, with the rows along the floor."""
     x, gaps = view.values[j]
     seen = x[~gaps] if not gaps.all() else x
+    far = [value for term in view.encoding.terms if term.columns == [j] for value in term.far]
+    if not levels and 0 < np.count_nonzero(near := ~np.isin(seen, far)) < len(seen):
+        ax.plot([], [], " ", label=f"{np.count_nonzero(~near):,} far rows are not drawn")
+        seen = seen[near]
     side, none = np.linspace(seen.min(), seen.max(), RESOLUTION), np.zeros(RESOLUTION, bool)
     for k in levels:
         counts = np.bincount(view.values[k][view.values[k] >= 0])

@@ -47,6 +47,8 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
         raise ValueError(
             "groups has no effect when cv lists the folds itself. Drop one of the two."
         )
+    elif hasattr(cv, "__array__") and not hasattr(cv, "shape"):  # as Arrow's arrays have none
+        folds = _from_labels(cv, hosts)
     elif hasattr(cv, "shape"):
         folds = _from_pairs(cv, problem) if inputs.lists_pairs(cv) else _from_labels(cv, hosts)
     else:  # A generator's pairs are taken one at a time, as together they may be large.

@@ -87,6 +87,11 @@ def permutation_test(
         )
     beaten = scores[1:] < scores[0] - TIE * np.abs(scores[0])
     p_value = (count - beaten.sum(axis=0)) / count
+    better = scores[1:] > scores[0] + TIE * np.abs(scores[0])
+    if not score and np.any(
+        (p_value > 0.05) & (20 * (1 + better.sum(axis=0)) <= count) & (places[0] < len(grid) - 1)
+    ):
+        _warn_ties(count - 1 - (beaten | better).sum(axis=0).min(), count - 1, shuffles.permute)
     scores = scores if score else problem.reported(scores)
 
     setup = shuffles.observed.remembered
@@ -112,6 +117,16 @@ def permutation_test(
         null_status=shaped(status[1:]),
         permute=shuffles.permute,
     )
+
+
+def _warn_ties(ties: int, count: int, permute: str) -> None:
+    if 20 * ties > count:
+        warn(
+            f"{ties} of {count} permutations give the very score of the data, so the test has "
+            "little power. If X is constant within groups, pass one row for each."
+            + " If y repeats in a cycle and the rows are independent, pass permute='rows'."
+            * (permute == "shifts")
+        )
 
 
 def _batch_size(shuffles: Shuffles, lams: int, count: int) -> int:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.signal import lfilter
@@ -33,6 +34,7 @@ def wandering(rng, rows, columns, memory):
     "index",
     [DAYS, DAYS[::-1], DAYS.tz_localize("UTC"), DAYS.to_period(), DAYS - DAYS[0], DAYS.date]
     + [DAYS[:60].repeat(2), pd.MultiIndex.from_product([DAYS[:60], ["a", "b"]])]
+    + [DAYS.where(np.arange(M) != 7), pd.MultiIndex.from_product([["a", "b"], DAYS[:60]])]
     + [pd.Index(DAYS, dtype="timestamp[us][pyarrow]")],
     ids=lambda index: type(index).__name__,
 )
@@ -112,7 +114,7 @@ def test_shifts_of_classes_find_a_signal_and_a_bad_choice_is_named():
 
 
 @pytest.mark.parametrize(
-    "hold", [np.asarray, list, pd.Series, lambda x: pd.Series(x, dtype="boolean")]
+    "hold", [np.asarray, list, pa.array, pd.Series, lambda x: pd.Series(x, dtype="boolean")]
 )
 def test_a_mask_is_one_split(hold):
     held = np.arange(M) >= 90
@@ -125,3 +127,9 @@ def test_thousands_of_groups_are_whole_and_stratified():
     labels = make_folds(prepare(groups[:, None], y, {"family": "logistic"}), 5, groups, 0).labels
     assert pd.Series(labels).groupby(groups).nunique().max() == 1
     assert np.ptp(np.bincount(labels, y)) <= 2 and np.ptp(np.bincount(labels)) <= 20
+
+
+def test_a_test_without_power_says_so():
+    groups = np.arange(M) // 10
+    with pytest.warns(UserWarning, match="39 of 39 permutations give the very score"):
+        jaxreg.permutation_test(X[groups], X[groups, 0] + Y / 9, permutations=39, groups=groups)

@@ -120,7 +120,7 @@ def test_one_value_with_gaps_gets_no_slope(fee):
 
 @pytest.mark.parametrize("family", ["linear", "poisson"])
 @pytest.mark.parametrize(
-    "far", [[999], [-999], [999] * 20, [-1e6, 99, 9999]], ids=lambda x: str(x[:3])
+    "far", [[999], [-999], [999] * 20, [997, 998, 999], [-1e6, 99, 9999]], ids=lambda x: str(x[:3])
 )
 def test_far_values_leave_the_curve_alone(far, family):
     rng = np.random.default_rng(0)
@@ -184,3 +184,27 @@ def test_degrees_of_freedom_refuses_other_weights():
             jaxreg.degrees_of_freedom(
                 jaxreg.fit(X, y, sample_weight=fitted), X, y, sample_weight=given
             )
+
+
+def test_a_wild_row_without_weight_leaves_a_kernels_search_alone():
+    X, y, _ = table(0)
+    X, folds = X[["a", "b"]].fillna(0).to_numpy(copy=True), np.arange(M) % 3
+    X[0], weight = 1e9, np.arange(M) > 0
+    found = jaxreg.cross_validate(X, y, cv=folds, kernel="poly", sample_weight=weight)
+    assert (
+        found.best_lam == jaxreg.cross_validate(X[1:], y[1:], cv=folds[1:], kernel="poly").best_lam
+    )
+
+
+def test_a_fee_found_by_subtraction_is_constant():
+    X, y, _ = table(0)
+    price = 250 * X.a.fillna(0).round(2)
+    assert jaxreg.fit(np.c_[price, price + 4.99 - price], y, standardize=True).coef[1] == 0
+
+
+def test_a_curve_that_explodes_beyond_a_fold_is_not_chosen():
+    rng = np.random.default_rng(11)
+    x = rng.normal(size=(200, 1))
+    y = np.round(2 * rng.gamma(2, np.exp(x[:, 0] / 2) / 2))
+    result = jaxreg.cross_validate(x, y, family=jaxreg.Tweedie(1.5), terms=[Smooth(0)])
+    assert result.mean_loss.min() == pytest.approx(1.01, abs=0.01)

@@ -159,7 +159,9 @@ def test_quantities_are_refused_whatever_their_unit(form):
         jaxreg.fit(pd.DataFrame({"size": [form.format(k % 30 + 5) for k in COUNT]}), Y)
 
 
-@pytest.mark.parametrize("form", ["Store {}", "shop_{}", "s{}", "SKU{}", "Lot {}", "{}th"])
+@pytest.mark.parametrize(
+    "form", ["Store {}", "shop_{}", "s{}", "SKU {}", "CA {}", "No. {}", "Lot {}", "{}th"]
+)
 def test_numbered_names_are_levels(form):
     names = [form.format(k % 15 + 5) for k in COUNT]
     assert len(jaxreg.fit(pd.DataFrame({"c": names}), Y).coef) == len(set(names))

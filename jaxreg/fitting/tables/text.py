@@ -15,8 +15,12 @@ NUMBER = re.compile(rf"(?P<before>\D{{0,6}}?){_DIGITS}[-)]?\s*(?P<unit>[^\d\s]\D
 # These are units even where few values have them.
 UNITS = re.compile(r"|%|‰|°[CF]?|[KM]|[kmcµ]?[glms]|lbs?|oz|ft|in|mi|h|min|[KkMGT]B|[km]?Wh?|bn|k")
 SIGNS = "-+−(<>~≤≥≈ "
-# Before a number, only a currency's abbreviation is so short. A word such as "Store" names a level.
-ABBREVIATION = re.compile(r"[A-Z]{3} |[^\W\d_]{1,2}(\.| |\. )|USD|EUR|GBP|CHF")
+# Before a number, only a currency is so short, as in "Rs. 35" or "kr 35". Capitals name a level, as
+# in "SKU 35" or "CA 12", unless they are the code of a widely used currency.
+ABBREVIATION = re.compile(
+    r"(?!No)[^\W\d_][^\W\d_A-Z](\.| |\. )|(RM|USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|HKD|SGD"
+    r"|SEK|NOK|DKK|PLN|CZK|HUF|RUB|TRY|BRL|MXN|ZAR|KRW|IDR|THB|PHP|MYR|AED|SAR|PKR|NGN|KES|EGP) ?"
+)
 # One abbreviation or code that goes with so many numbers is their unit.
 MANY = 10
 # After a number these make a code, as in "2nd", "4B", "65+" or "18-24".
@@ -88,7 +92,7 @@ def _numbers(values: Iterable[str]) -> dict[str, str]:
         count = uses[before, unit.removesuffix("s")]
         usual = count >= MANY and 2 * count > len(parts)
         if before:
-            return usual and bool(ABBREVIATION.fullmatch(before))
+            return (usual or before.isupper()) and bool(ABBREVIATION.fullmatch(before))
         if CODES.fullmatch(unit) and not UNITS.fullmatch(unit):
             return usual and unit not in ORDINALS
         return bool(UNITS.fullmatch(unit)) or usual or count == len(parts) > 1
