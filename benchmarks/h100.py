@@ -19,9 +19,8 @@ from jax.experimental import topologies
 
 import jaxreg
 from benchmarks.card_jobs import JOBS, CardJob
-from jaxreg.design import layout
+from jaxreg.design import budget, layout, memory, workspace
 from jaxreg.design.route import Route
-from jaxreg.fitting import budget, memory, preparation
 from jaxreg.runtime import programs
 
 FEW_ROWS = 2003  # No other axis of any array has this length.
@@ -81,7 +80,7 @@ def launches(job: CardJob) -> dict[Any, tuple[str, tuple[Any, ...]]]:
     with ExitStack() as stack:
         for patch in [
             (programs, "_program", recording),
-            (preparation, "plan", lambda _, *args, **kwargs: budget.plan(whole, *args, **kwargs)),
+            (workspace, "plan", lambda _, *args, **kwargs: budget.plan(whole, *args, **kwargs)),
             (memory, "free_on_cards", lambda _: 0.75 * DEVICE["device_memory_size"]),
             (memory, "free_memory", lambda: 128 * GB),
             (layout, "PADDED", 0),

@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxreg
 from benchmarks.synthetic import Shape, generate
-from jaxreg.selection.tuning import pooling
+from jaxreg.tuning import pooling
 
 SHAPES, GROUPS, TARGETS, NEW_ROWS = (
     [(1000, 120), (600, 300), (300, 600)],

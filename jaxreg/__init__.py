@@ -4,11 +4,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from jaxreg.api import fit, sweep
 from jaxreg.engine.status import Status
-from jaxreg.fitting.api import fit, sweep
-from jaxreg.fitting.feedback import ConvergenceWarning
-from jaxreg.fitting.freedom import degrees_of_freedom
-from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.functional.cost import cost
 from jaxreg.functional.descent import gradient_descent, normal_equation
 from jaxreg.functional.solve import solve
@@ -17,12 +14,15 @@ from jaxreg.model.penalty import difference_penalty
 from jaxreg.model.terms import Interaction, Polynomial, Smooth
 from jaxreg.report import display as _display
 from jaxreg.report import tables as _tables
+from jaxreg.results import Fit, Sweep
 from jaxreg.runtime import shown as _shown
+from jaxreg.runtime.feedback import ConvergenceWarning
 from jaxreg.selection.cross_validation import CrossValidation, cross_validate
-from jaxreg.selection.tuning.api import tune_penalties
-from jaxreg.selection.tuning.result import Tuning
 from jaxreg.storage.files import load, save
+from jaxreg.tuning.api import tune_penalties
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.errors import standard_errors
+from jaxreg.uncertainty.freedom import degrees_of_freedom
 from jaxreg.uncertainty.permutation import permutation_test
 from jaxreg.uncertainty.resampling import bootstrap
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors

@@ -3,9 +3,9 @@
 import numpy as np
 
 from jaxreg.design.passes import Data
-from jaxreg.fitting.engines import Frames, engine_for, shape_of
-from jaxreg.fitting.iterative import rows_of
-from jaxreg.fitting.preparation import prepare
+from jaxreg.engine.build import Frames, engine_for, shape_of
+from jaxreg.engine.iterative import rows_of
+from jaxreg.inputs.preparation import prepare
 
 
 def engine_of(X, y, pairs, **options):

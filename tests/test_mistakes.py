@@ -12,12 +12,12 @@ from scipy import sparse
 from sklearn.metrics import mean_absolute_error
 
 import jaxreg
+from jaxreg.design.budget import plan
+from jaxreg.design.memory import Memory
 from jaxreg.estimators import LogisticRegression, Ridge, RidgeCV
-from jaxreg.fitting.budget import plan
-from jaxreg.fitting.memory import Memory
-from jaxreg.fitting.preparation import prepare
+from jaxreg.inputs.preparation import prepare
 from jaxreg.selection.splits import make_folds
-from jaxreg.selection.tuning.groups import read_groups
+from jaxreg.tuning.groups import read_groups
 from jaxreg.uncertainty.shuffles import Shuffles
 
 X, Y = sample("linear")

@@ -11,8 +11,8 @@ from unittest import mock
 
 import numpy as np
 
+from jaxreg.design import processes
 from jaxreg.design.link import ITEMS, Link, pack, unpack
-from jaxreg.fitting import options
 
 BY_ROW = ("sample_weight", "offset", "groups", "cv")
 # Python 3.11 cannot parse the headers of two .npy files at once.
@@ -54,7 +54,7 @@ def on_hosts(count, job):
         own.link = link
         return job(link.number)
 
-    patch = mock.patch.object(options, "link_for", lambda _: own.link)
+    patch = mock.patch.object(processes, "link_for", lambda _: own.link)
     with patch, ThreadPoolExecutor(count) as pool:
         return [pool.submit(copy_context().run, run, link) for link in links], links
 

@@ -16,6 +16,7 @@ class Folds(NamedTuple):
     pair: Callable[[int], tuple[Host, Host]]
     # Each row's fold, where a fold trains on all that it does not hold out. −1 is in no fold.
     labels: Host | None = None
+    nbytes: int = 0  # what splits that are no partition take
 
     def and_all_rows(self, m: int) -> "Folds":
         """These folds, then one that trains and is scored on every row."""
@@ -33,13 +34,13 @@ class Folds(NamedTuple):
             train, test = self.pair(k)
             return np.maximum(train, rows), test * ~rows
 
-        return Folds(self.size, pair)
+        return self._replace(pair=pair)
 
     def only(self, numbers: list[int]) -> "Folds":
         if len(numbers) == self.size:
             return self
         if self.labels is None:
-            return Folds(len(numbers), lambda k: self.pair(numbers[k]))
+            return self._replace(size=len(numbers), pair=lambda k: self.pair(numbers[k]))
         places = np.full(self.size + 1, -1)
         places[numbers] = np.arange(len(numbers))
         return partition(places[self.labels], len(numbers))

@@ -23,6 +23,10 @@ class Hosts:
         self.count, first = counts[number], sum(counts[:number])
         self.own = slice(first, first + self.count)  # among all the rows
 
+    @property
+    def has_all_rows(self) -> bool:
+        return self.link is None
+
     def collect(self, item: Any) -> list[Any]:
         """Every process's item."""
         return self.link.collect(jax.device_get(item)) if self.link else [item]

@@ -13,6 +13,7 @@ from jaxreg.design.frame import Explicit, norms
 from jaxreg.design.scan import Placed
 from jaxreg.design.sharded import Sharded
 from jaxreg.design.spectral import FACTORED, Axes, relative
+from jaxreg.design.threads import shares, side_by_side
 from jaxreg.runtime.arrays import (
     EPS,
     F64,
@@ -29,7 +30,6 @@ from jaxreg.runtime.arrays import (
 )
 from jaxreg.runtime.programs import staged
 from jaxreg.runtime.sizes import PRODUCT_ROWS, TEMPORARY, batches
-from jaxreg.runtime.threads import shares, side_by_side
 
 # Past this ratio between the columns' weights in a norm, the penalty's norm says too little of it.
 UNEVEN = 1e3

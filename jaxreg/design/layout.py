@@ -1,7 +1,7 @@
 """How rows are cut into blocks, and where those are: on the host, or spread over devices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxreg.design.hosts import Hosts
+from jaxreg.design.threads import shares, side_by_side
 from jaxreg.runtime.arrays import Host, Tensor, as_slice
 from jaxreg.runtime.programs import compiled
-from jaxreg.runtime.sizes import bucket, even, slices
+from jaxreg.runtime.sizes import batches, bucket, even, slices
 
 ROWS = "rows"  # The mesh's one axis.
 # A matrix of up to so many numbers gets spare rows, so that nearby shapes share their programs. For
@@ -117,6 +118,28 @@ class Layout:
         """Blocks for these rising row numbers."""
         runs = (index[some] for some in slices(len(index), size))
         return [filled(run, len(run) if self.mesh is None else size, run[-1]) for run in runs]
+
+    def at_once(self, most: float = np.inf, exchanges: bool = False) -> int:
+        """How many tasks run together. Those with exchanges between hosts must keep their order."""
+        return 1 if exchanges and self.hosts.link else int(min(self.threads, most))
+
+    def map(
+        self,
+        task: Callable[[Any], Any],
+        items: Iterable[Any],
+        most: float = np.inf,
+        exchanges: bool = False,
+    ) -> list[Any]:
+        """Independent tasks, with their results in order."""
+        return side_by_side(task, items, self.at_once(most, exchanges))
+
+    def runs(self, count: int) -> list[slice]:
+        """So many items, cut into a run for each task that `map` takes at once."""
+        return shares(count, self.threads)
+
+    def rounds(self, count: int) -> list[slice]:
+        """So many items, cut into rounds that `map` takes at once."""
+        return batches(count, self.threads)
 
     def turn(self, part: Part) -> int:
         """Parts are cheapest to read in the order of this key."""

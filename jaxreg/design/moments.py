@@ -11,10 +11,10 @@ import numpy as np
 from jaxreg.design.frame import Explicit, Frame
 from jaxreg.design.layout import Part
 from jaxreg.design.scan import Scan
+from jaxreg.design.threads import shares, side_by_side
 from jaxreg.runtime.arrays import F64, Host, Tensor, add_trees
 from jaxreg.runtime.programs import compiled, staged
 from jaxreg.runtime.sizes import PRODUCT_ROWS, at_a_time
-from jaxreg.runtime.threads import shares, side_by_side
 
 
 class Moments(NamedTuple):

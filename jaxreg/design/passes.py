@@ -1,6 +1,6 @@
 """Passes over a frame's rows, block by block. This is all that a solver sees of X."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,13 +11,16 @@ from jaxreg.design.dense import DenseBlock
 from jaxreg.design.frame import Frame
 from jaxreg.design.layout import Part
 from jaxreg.design.scan import Placed, Scan
+from jaxreg.design.threads import serial_blas, shares, side_by_side
 from jaxreg.runtime.arrays import F32, Host, Tensor, add_trees
 from jaxreg.runtime.programs import Staged, staged
 from jaxreg.runtime.sizes import bucket, in_cache, slices
-from jaxreg.runtime.threads import shares, side_by_side
 
-# With fewer numbers than this, a thread's share of a pass does not repay handing it over.
-THREAD_WORK = 400_000
+# With fewer multiplications than this, a thread's share of a pass does not repay handing it over.
+# A pass of unknown work is taken to have so many for each number.
+THREAD_WORK, PER_NUMBER = 1e7, 25
+# Whatever takes many passes runs within this, or BLAS's idle threads would spin against theirs.
+in_passes = serial_blas
 
 # A term maps a block, its part of some arrays over the rows, and other arguments to arrays.
 Term = Callable[..., Any]
@@ -27,7 +30,7 @@ class Data:
     """All of a frame's rows, or those in `index`.
 
     `keep` is the bytes for copies of the blocks, without which each pass reads them anew. A term
-    may hold `beside` more numbers for each row of a block.
+    may hold `beside` more numbers for each row of a block. `work` is a pass's multiplications.
 
     Rows that stay on the devices are `scanned`: they make one part, which a program cuts itself.
     """
@@ -38,7 +41,7 @@ class Data:
         keep: float = 0,
         index: Host | None = None,
         beside: int = 0,
-        threads: int | None = None,
+        work: float | None = None,
     ) -> None:
         self.frame, self.layout, self.keep = frame, frame.layout, keep
         self.hosts = hosts = self.layout.hosts
@@ -46,7 +49,8 @@ class Data:
         count, width = len(self.index), frame.shape[1]
         self.shape = hosts.rows if index is None else int(hosts.sum(count)), width
         self.most = -(-self.shape[0] * hosts.most // hosts.rows)  # about the rows of any one host
-        self.threads = min(threads or max(self.most * width // THREAD_WORK, 1), self.layout.threads)
+        self.work = self.most * width * PER_NUMBER if work is None else work
+        self.threads = int(np.clip(self.work / THREAD_WORK, 1, self.layout.threads))
         self.beside, self.scanned = beside, bool(self.layout.joint and frame.span)
         self.parts = [self._whole(index)] if self.scanned else self._blocks()
         self._copies: dict[np.dtype, dict[int, Any]] = {}
@@ -66,6 +70,14 @@ class Data:
         (part,) = layout.owned_parts(index, share * layout.devices, span)
         self._places = layout.places(part.rows, span)
         return part
+
+    def in_parallel(self, task: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """Tasks that together are about as large as a pass."""
+        return self.layout.map(task, items, self.threads)
+
+    @property
+    def rows_per_task(self) -> int:
+        return -(-self.most // self.threads)
 
     def split(self, values: Any, dtype: np.dtype) -> list[Any]:
         """Each block's part of a tree of arrays (..., rows), where the blocks are."""
@@ -211,7 +223,7 @@ class Data:
         chance = np.clip(chance * (size / self.hosts.total(chance)), 1e-12, 1)
         drawn = np.random.default_rng(0).random(len(chance)) < chance
         drawn[self.index[0]] = True  # Every host needs a row.
-        return Data(self.frame, np.inf, np.flatnonzero(drawn), threads=self.threads), chance
+        return Data(self.frame, np.inf, np.flatnonzero(drawn), work=self.work), chance
 
     @cached_property
     def row_squares(self) -> list[Tensor]:

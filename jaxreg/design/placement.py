@@ -114,3 +114,10 @@ def working_devices(
         default = jax.local_devices(backend=default)[0] if isinstance(default, str) else default
         named = [default or jax.local_devices()[0]]
     return named if named and (jit or len(named) > 1 or is_card(named[0])) else None
+
+
+def stays_on_device(X: jax.Array) -> bool:
+    """One on a single CPU is NumPy's to read."""
+    if not X.is_fully_addressable:
+        raise TypeError("X spans several processes. Give each one its own rows instead.")
+    return len(X.devices()) > 1 or is_card(*X.devices())

@@ -12,10 +12,10 @@ from scipy.sparse import issparse
 from jaxreg.design.columns import Summary, summarise
 from jaxreg.design.dense import DenseBlock, Scaling, scaled, scaled_rows
 from jaxreg.design.layout import Layout, Part
+from jaxreg.design.threads import ahead, shares, side_by_side
 from jaxreg.runtime.arrays import F64, Host, Tensor, as_slice
 from jaxreg.runtime.programs import compiled
 from jaxreg.runtime.sizes import slices
-from jaxreg.runtime.threads import ahead, shares, side_by_side
 
 
 class Source(Layout):

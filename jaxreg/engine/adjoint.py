@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.design.passes import in_passes
 from jaxreg.engine.conjugate import conjugate_gradients
 from jaxreg.engine.lanes import Lanes, Objective
 from jaxreg.engine.minimise import Engine
 from jaxreg.engine.preconditioner import Curvature, Recipe
 from jaxreg.engine.reuse import DRIFT
 from jaxreg.runtime.arrays import Host, Tensor, dot, each
-from jaxreg.runtime.threads import serial_blas
 
 # An audit shrinks the residual to this share, in at most so many products.
 LOOSE, MOST_PRODUCTS = 0.3, 40
@@ -52,7 +52,7 @@ def _adjoint(
     return Adjoint(vector, sums.held_out, dot(sums.grad, vector), *sizes, sums.grad, curvature)
 
 
-@serial_blas()
+@in_passes()
 @np.errstate(all="ignore")
 def adjoint(
     engine: Engine,

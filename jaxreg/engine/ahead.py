@@ -5,12 +5,12 @@ A search uses it to see a deeper minimum that lies beyond a rise or a plateau.
 
 import numpy as np
 
+from jaxreg.design.passes import in_passes
 from jaxreg.engine.adjoint import MOST_PRODUCTS, adjoint
 from jaxreg.engine.lanes import Lanes
 from jaxreg.engine.minimise import Engine
 from jaxreg.model.penalty import penalty_grad
 from jaxreg.runtime.arrays import Host, dot, each
-from jaxreg.runtime.threads import serial_blas
 
 # Two steps whose gains agree to this share are the same.
 SAME = 2e-3
@@ -23,7 +23,7 @@ BLIND_DECADES = 2
 class Ahead:
     """From the rough θ that solves these lanes, which have one λ."""
 
-    @serial_blas()
+    @in_passes()
     @np.errstate(all="ignore")
     def __init__(self, engine: Engine, lanes: Lanes, theta: Host) -> None:
         self.engine, self.lanes, self.lam = engine, lanes, lanes.lam[0]
@@ -58,7 +58,7 @@ class Ahead:
         exists = each(self.engine.problems.null.exists[lanes.problem])
         return lanes, np.where(np.isfinite(step) & exists, step, 0), dot(grad, step * exists)
 
-    @serial_blas()
+    @in_passes()
     @np.errstate(all="ignore")
     def at(self, lam: float) -> tuple[Host, Host]:
         """The predicted θ and its held-out loss. A whole step may overshoot, so it takes half."""

@@ -14,9 +14,9 @@ import numpy as np
 
 from jaxreg.design.frame import norms
 from jaxreg.design.passes import Data
+from jaxreg.engine.batch import Problems
 from jaxreg.engine.hessians import joint_hessians, joint_inverse, own_curvature
 from jaxreg.engine.lanes import Lanes, Loss, Rows, hessian_piece, predictors
-from jaxreg.engine.problems import Problems
 from jaxreg.runtime.arrays import EPS, F64, ROUNDING, Host, Tensor, each, namespace, weighted
 from jaxreg.runtime.sizes import batches
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from jaxreg.design.passes import in_passes
 from jaxreg.runtime.arrays import Host
-from jaxreg.runtime.threads import serial_blas
 
 # A rough θ comes from so many nodes, between them and below them.
 INSIDE, OUTSIDE = 8, 5
@@ -87,7 +87,7 @@ def interpolation_weights(keys: Host, x: Host) -> Host:
     return found
 
 
-@serial_blas()
+@in_passes()
 @np.errstate(all="ignore")
 def from_exact(nodes: Host, thetas: Host, x: Host) -> Host:
     """(x, ...), by local polynomials, to nearly as many digits as the nodes have."""

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 
 from jaxreg.design.frame import root_sums
+from jaxreg.design.passes import in_passes
+from jaxreg.engine.batch import Problems
 from jaxreg.engine.bound import Bound
 from jaxreg.engine.lanes import Lanes, Objective
 from jaxreg.engine.loop import CHANGED, Anchor, Ended, LossTarget, Method, Outcome, Target, solve
 from jaxreg.engine.plan import Plan
-from jaxreg.engine.problems import Problems
 from jaxreg.engine.proof import Proof
 from jaxreg.engine.reuse import DRIFT, FINE_DRIFT, Curvatures
 from jaxreg.engine.runners import Runner
@@ -24,7 +25,6 @@ from jaxreg.engine.status import GOING, Status
 from jaxreg.engine.step import rounding
 from jaxreg.runtime.arrays import EPS, F32, F64, Host, as_slice, centred, chosen
 from jaxreg.runtime.sizes import cycled
-from jaxreg.runtime.threads import serial_blas
 
 # A guess may cost this share more than a known θ does, counted from the least that y allows.
 WORSE = 1e-2
@@ -93,7 +93,7 @@ class Engine:
 
         return Start(safe() if guess is None else guess, safe, self.problems.null.value[problem])
 
-    @serial_blas()
+    @in_passes()
     @np.errstate(all="ignore")
     def minimise(self, lanes: Lanes, start: Start, goal: Goal, spent: Host | int = 0) -> Solution:
         """`spent` is the passes that these lanes have already had."""
@@ -121,7 +121,7 @@ class Engine:
             loss[unscored] = self.held_out(lanes, theta, goal.rough)[unscored]
         return found._replace(loss=loss)
 
-    @serial_blas()
+    @in_passes()
     @np.errstate(all="ignore")
     def held_out(self, lanes: Lanes, theta: Host, rough: bool) -> Host:
         """The mean held-out loss at θ, as the family reports it."""

@@ -11,7 +11,6 @@ from jaxreg.engine.lanes import Loss
 from jaxreg.model.families import Likelihood
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.programs import TILE, Tile
-from jaxreg.runtime.threads import MOST_THREADS
 
 # The preconditioner's exact block has so many axes, or all of up to so many classes × columns.
 LEADING, NARROW, NARROW_SPARSE = 16, 64, 256
@@ -26,8 +25,6 @@ SMALL_SIZE, SMALL_WORK = 150, 2e7
 LEAST_PASSES, MOST_PASSES = 30, 200
 # Below so many multiplications a pass, no further program repays compiling.
 COMPILE_WORK = 3e7
-# With fewer than this, a thread's share of a pass does not repay handing it over.
-THREAD_WORK = 1e7
 
 
 class Plan(NamedTuple):
@@ -59,10 +56,6 @@ class Shape(NamedTuple):
     def work(self, lanes: float) -> float:
         """The multiplications of a pass."""
         return self.rows * (self.width + ROW_WORK) * self.classes * lanes
-
-    def threads(self, lanes: float) -> int:
-        """How many a pass of so many lanes repays."""
-        return MOST_THREADS if self.route.large else max(int(self.work(lanes) // THREAD_WORK), 1)
 
     @property
     def exact_size(self) -> int:
@@ -98,7 +91,7 @@ class Shape(NamedTuple):
         return tuple(rows if 3 * rows < self.rows else self.rows for rows in wanted)  # type: ignore[return-value]
 
     def loss(self, likelihood: Likelihood, data: Data, lanes: int) -> Loss:
-        rows, most = -(-data.most // data.threads), data.layout.room / 2
+        rows, most = data.rows_per_task, data.layout.room / 2
         large = either(self.route.large, self.work(lanes) >= COMPILE_WORK)
         tile = Tile.fitting(lanes, self.classes, rows, min(most, TILE if large else TILE / 2))
         return Loss(likelihood, tile._replace(double=not large))

@@ -10,11 +10,11 @@ import numpy as np
 from jaxreg.design.axes import Principal
 from jaxreg.design.blocks import blocks_of
 from jaxreg.design.passes import Data
+from jaxreg.engine.batch import FLOAT32_RANGE, Problems
 from jaxreg.engine.lanes import Lanes, Objective, Rows
 from jaxreg.engine.loop import Anchor, Ended, LossTarget, Method, Target
 from jaxreg.engine.plan import LEADING, Plan
 from jaxreg.engine.preconditioner import Recipe
-from jaxreg.engine.problems import FLOAT32_RANGE, Problems
 from jaxreg.engine.whole import node
 from jaxreg.runtime.arrays import F32, F64, Host, Tensor, turned
 from jaxreg.runtime.programs import staged

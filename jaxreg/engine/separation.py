@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.engine.batch import Problems
 from jaxreg.engine.lanes import Lanes, Loss, Rows, predictors
-from jaxreg.engine.problems import Problems
 from jaxreg.runtime.arrays import Host, Tensor, namespace, weighted_sum
 
 # So far out, relative to η and y, a loss has its final slope.

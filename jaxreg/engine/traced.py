@@ -16,13 +16,13 @@ from jax import Array
 
 from jaxreg.design.dense import DenseBlock
 from jaxreg.design.traced import Columns
+from jaxreg.engine.batch import intercept_sums
 from jaxreg.engine.conjugate import conjugate_gradients
 from jaxreg.engine.hessians import joint_inverse, joint_step, own_curvature
 from jaxreg.engine.lanes import Loss, Objective, Rows, Sums, predictors
 from jaxreg.engine.loop import Method, Outcome, Target, solve
 from jaxreg.engine.plan import LEADING
 from jaxreg.engine.preconditioner import Recipe
-from jaxreg.engine.problems import intercept_sums
 from jaxreg.model.families import Likelihood, Weights
 from jaxreg.runtime.arrays import centred, each, noise, weighted
 from jaxreg.runtime.programs import TILE, Tile

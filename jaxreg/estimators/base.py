@@ -15,12 +15,13 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from jaxreg.fitting import inputs
-from jaxreg.fitting.api import fit
-from jaxreg.fitting.frames import received
-from jaxreg.fitting.inputs import refuse_file
-from jaxreg.fitting.options import DEFAULTS, refuse_unknown
-from jaxreg.fitting.results import Fit, Setup
+from jaxreg.api import fit
+from jaxreg.inputs import checks
+from jaxreg.inputs.checks import refuse_file
+from jaxreg.inputs.frames import received
+from jaxreg.inputs.options import DEFAULTS, refuse_unknown
+from jaxreg.inputs.setup import Setup
+from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.cross_validation import cross_validate
 
@@ -61,7 +62,7 @@ class Estimator(BaseEstimator, ABC):
         their columns, or load them whole. jaxreg checks those, and the values of all.
         """
         refuse_file(X := received("X", X))
-        if isinstance(X, np.ndarray) and inputs.is_short(X.dtype):
+        if isinstance(X, np.ndarray) and checks.is_short(X.dtype):
             X = X.astype(np.float32)
         if type(X) is not np.ndarray and len(getattr(X, "shape", ())) == 2:
             return X
@@ -92,9 +93,9 @@ class Estimator(BaseEstimator, ABC):
     def _model(self) -> Fit:
         """With `coef_` and `intercept_` as they are now: users edit them, or set them by hand."""
         check_is_fitted(self, [name := self._coef_name, "intercept_"])
-        coef = inputs.as_numbers(name, getattr(self, name))
+        coef = checks.as_numbers(name, getattr(self, name))
         coef = coef.T if name == "coef_" else coef
-        intercept = inputs.as_numbers("intercept_", self.intercept_)
+        intercept = checks.as_numbers("intercept_", self.intercept_)
         if fitted := getattr(self, "_fit", None):
             setup = fitted._setup
             coef = coef.reshape(fitted.coef.shape) if coef.size == fitted.coef.size else coef
@@ -114,7 +115,7 @@ class Estimator(BaseEstimator, ABC):
 
     def _rows(self, X: Any) -> Any:
         X, names = received("X", X), getattr(self, "feature_names_in_", None)
-        if names is not None and inputs.column_names(X) == names.tolist():
+        if names is not None and checks.column_names(X) == names.tolist():
             return X  # scikit-learn's check would take as long as the prediction.
         return validate_data(self, self._checked(X), reset=False, skip_check_array=True)
 

@@ -11,16 +11,17 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from jaxreg.design.hosts import ALONE
-from jaxreg.engine.problems import FAR
+from jaxreg.design.memory import available
+from jaxreg.engine.batch import FAR
 from jaxreg.engine.status import Status
 from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
-from jaxreg.fitting import inputs
-from jaxreg.fitting.conversion import converted
-from jaxreg.fitting.frames import warn_reordered
-from jaxreg.fitting.memory import available
-from jaxreg.fitting.response import class_weights, encode
-from jaxreg.fitting.results import Fit, Setup
+from jaxreg.inputs import checks
+from jaxreg.inputs.conversion import converted
+from jaxreg.inputs.frames import warn_reordered
+from jaxreg.inputs.response import class_weights, encode
+from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import resolve
+from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host, class_totals
 
 
@@ -43,16 +44,16 @@ class Classifier(ClassifierMixin, Estimator):
         """The accuracy."""
         warn_reordered(X=X, y=y, sample_weight=sample_weight)
         labels = self.predict(X, offset=offset)
-        weight = inputs.as_weights(sample_weight, len(labels))
+        weight = checks.as_weights(sample_weight, len(labels))
         return accuracy_score(y, labels, sample_weight=weight)
 
 
 class Logistic(Classifier):
     def _response(self, y: Any, rows: int) -> tuple[Any, str]:
-        array = inputs.as_array("y", y)
+        array = checks.as_array("y", y)
         if array.ndim == 2:
             y = column_or_1d(array, warn=True)
-        classes, _ = inputs.as_labels("y", y, rows)
+        classes, _ = checks.as_labels("y", y, rows)
         return y, "softmax" if len(classes) > 2 else "logistic"
 
     def _constant(self, arguments: dict[str, Any], lam: Any) -> Fit | None:
@@ -63,7 +64,7 @@ class Logistic(Classifier):
             return None
         X, family = arguments["X"], arguments["family"]
         response = encode(resolve(family), arguments["y"], X.shape[0])
-        weight = inputs.as_weights(arguments["sample_weight"], X.shape[0])
+        weight = checks.as_weights(arguments["sample_weight"], X.shape[0])
         totals = class_totals(response.values[:, 0], weight, 2)
         by_class = class_weights(arguments["class_weight"], response, weight, ALONE)
         present = (totals if by_class is None else totals * by_class[0]) > 0

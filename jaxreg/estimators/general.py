@@ -7,7 +7,7 @@ from sklearn.utils import Tags
 
 from jaxreg.estimators.base import ChosenLambda, OneLambda
 from jaxreg.estimators.regressors import Linear, Regressor
-from jaxreg.fitting.results import Setup
+from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import BUILT_IN, Family
 from jaxreg.runtime.arrays import Host
 

@@ -9,13 +9,13 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import column_or_1d
 
 from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
-from jaxreg.fitting import inputs
+from jaxreg.inputs import checks
 from jaxreg.model.families import resolve
 
 
 class Regressor(RegressorMixin, Estimator):
     def _response(self, y: Any, rows: int) -> tuple[Any, Any]:
-        shape = y.shape if hasattr(y, "shape") else inputs.as_array("y", y).shape
+        shape = y.shape if hasattr(y, "shape") else checks.as_array("y", y).shape
         return column_or_1d(y, warn=True) if shape[1:] == (1,) else y, self._family
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:

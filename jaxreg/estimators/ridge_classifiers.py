@@ -10,15 +10,17 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.validation import column_or_1d
 
 from jaxreg.design.hosts import Hosts
+from jaxreg.design.memory import check_result
+from jaxreg.engine.problem import Response
 from jaxreg.estimators.base import ByHeldOutLoss, OneLambda
 from jaxreg.estimators.classifiers import Classifier
-from jaxreg.fitting import inputs
-from jaxreg.fitting.frames import is_in_time, warn_reordered
-from jaxreg.fitting.memory import check_result
-from jaxreg.fitting.options import whole_number
-from jaxreg.fitting.response import Response, encode
-from jaxreg.fitting.results import Fit, Setup
+from jaxreg.inputs import checks
+from jaxreg.inputs.frames import is_in_time, warn_reordered
+from jaxreg.inputs.options import whole_number
+from jaxreg.inputs.response import encode
+from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import resolve
+from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.splits import k_splits
 
@@ -41,7 +43,7 @@ class BySquares(Classifier):
     class_weight: Any = None
 
     def _response(self, y: Any, rows: int) -> tuple[Response, str]:
-        array = inputs.as_array("y", y)
+        array = checks.as_array("y", y)
         several = array.ndim == 2 and array.shape[1] > 1
         y = column_or_1d(array, warn=True) if array.ndim == 2 and not several else y
         if several and not np.isin(array, (0, 1)).all():
@@ -66,8 +68,8 @@ class BySquares(Classifier):
         if class_weight is not None:
             labels = codes if response.many else classes[codes[:, 0]]
             factor = compute_sample_weight(class_weight, labels)
-            factor = inputs.finite("class_weight", factor, "row", signed=False)
-            arguments["sample_weight"] = factor * inputs.as_weights(
+            factor = checks.finite("class_weight", factor, "row", signed=False)
+            arguments["sample_weight"] = factor * checks.as_weights(
                 given["sample_weight"], len(codes)
             )
         if response.many or len(classes) == 2:

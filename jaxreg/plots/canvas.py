@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import SymmetricalLogLocator
 
-from jaxreg.fitting.feedback import listed
 from jaxreg.report import naming
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import listed
 
 GREY = "0.6"
 # Values that span more than this factor go on a logarithmic axis.

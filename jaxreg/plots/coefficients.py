@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxreg.fitting.options import flag
-from jaxreg.fitting.results import Factored, Sweep
+from jaxreg.inputs.options import flag
 from jaxreg.plots import canvas
 from jaxreg.report import naming
+from jaxreg.results import Factored, Sweep
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import at_a_time, slices
 

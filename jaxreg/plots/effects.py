@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxreg.fitting.preparation import refuse_kernel
-from jaxreg.fitting.results import Fit, HasBest
-from jaxreg.fitting.tables.columns import Column
-from jaxreg.fitting.tables.encoding import Encoding
+from jaxreg.inputs.kernels import refuse_kernel
+from jaxreg.inputs.tables.columns import Column
+from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.plots import canvas
 from jaxreg.report import naming
+from jaxreg.results import Fit, HasBest
 from jaxreg.runtime.arrays import Host
 
 MOST_LEVELS, MOST_LINES, MOST_POINTS, RESOLUTION = 30, 10, 2000, 200

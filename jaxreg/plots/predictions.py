@@ -11,15 +11,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from narwhals.dependencies import is_into_series
 
-from jaxreg.fitting import inputs
-from jaxreg.fitting.frames import warn_reordered
-from jaxreg.fitting.response import encode
-from jaxreg.fitting.results import Fit, Sweep
 from jaxreg.functional.descent import Descent
+from jaxreg.inputs import checks
+from jaxreg.inputs.frames import warn_reordered
+from jaxreg.inputs.response import encode
 from jaxreg.model.families import AnyFamily, resolve
 from jaxreg.plots import canvas
 from jaxreg.plots.theta import from_theta
 from jaxreg.report import naming
+from jaxreg.results import Fit, Sweep
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import at_a_time, slices
 
@@ -108,14 +108,14 @@ def _name(series: Any, otherwise: str) -> str:
 
 def _inputs(X: Any) -> tuple[Host, list[str]]:
     """(rows, 1 or 2), and the columns' names."""
-    raw = inputs.finite("X", X).astype(float)
+    raw = checks.finite("X", X).astype(float)
     if not raw.size or raw.ndim == 0 or raw.shape[1:] not in ((), (1,), (2,)):
         raise ValueError(
             f"X must be one or two raw inputs, but has shape {raw.shape}. Pass those as X, and the "
             "function that makes the model's features from them as transform."
         )
     raw = raw.reshape(len(raw), -1)
-    if names := inputs.column_names(X):
+    if names := checks.column_names(X):
         return raw, [canvas.literal(name, 48) for name in names]
     return raw, [_name(X, "x")] if raw.shape[1] == 1 else ["x0", "x1"]
 
@@ -172,7 +172,7 @@ def _feature_map(X: Any, transform: Any) -> Callable[[Host], Any]:
         raise TypeError(
             f"transform must be a function or a fitted transformer, not {type(transform).__name__}."
         )
-    names = inputs.column_names(X)
+    names = checks.column_names(X)
 
     def features(points: Host) -> Any:
         like: Any = points
@@ -194,7 +194,7 @@ def _predictors(fits: list[Fit], grid: Host, features: Callable[[Host], Any], of
     width = len(encoding.columns) if encoding else width
     for some in slices(len(grid), at_a_time(len(fits[0].coef))):
         block = features(grid[some])
-        if np.ndim(block) != 2 or (np.shape(block)[1] != width and not inputs.column_names(block)):
+        if np.ndim(block) != 2 or (np.shape(block)[1] != width and not checks.column_names(block)):
             raise ValueError(
                 f"The model has {naming.counted(width, 'feature')}, but X gives shape "
                 f"{np.shape(block)} for {len(grid[some])} points. Pass the function that makes the "

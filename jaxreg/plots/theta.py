@@ -4,17 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting import inputs
-from jaxreg.fitting.results import Fit, Setup, Sweep
 from jaxreg.functional.descent import Descent
+from jaxreg.inputs import checks
+from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import AnyFamily, resolve
+from jaxreg.results import Fit, Sweep
 
 
 def from_theta(found: Any, y: Any, family: AnyFamily | None) -> Fit | Sweep:
     """From θ, whose λ is NaN, or from a `Descent`."""
     theta, lam = (found.theta, found.lam) if isinstance(found, Descent) else (found, np.nan)
-    y, lams = inputs.finite("y", y), np.ravel(lam).astype(float)
-    theta = inputs.as_numbers("model", theta).astype(float)
+    y, lams = checks.finite("y", y), np.ravel(lam).astype(float)
+    theta = checks.as_numbers("model", theta).astype(float)
     theta = theta.reshape(len(lams), *theta.shape[np.ndim(lam) :])
     if family is None and theta.ndim == 3 and y.ndim == 1:
         family = "softmax" if _are_classes(y, theta.shape[2]) else None

@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxreg.fitting.options import Options, fitting_function
-from jaxreg.fitting.preparation import prepared
 from jaxreg.functional.descent import Descent
+from jaxreg.inputs.options import Options, fitting_function
+from jaxreg.inputs.preparation import prepared
 from jaxreg.plots import canvas
 from jaxreg.report import naming
 from jaxreg.selection.learning import learning_losses

@@ -15,15 +15,16 @@ import jax
 import numpy as np
 
 from jaxreg.engine.status import Status
-from jaxreg.fitting.results import Fit, Setup, Sweep
-from jaxreg.functional.arguments import is_known
 from jaxreg.functional.descent import Descent
+from jaxreg.functional.rounding import is_known
+from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import WITH_PARAMETERS, resolve
 from jaxreg.report import naming
 from jaxreg.report.naming import counted, short
+from jaxreg.results import Fit, Sweep
 from jaxreg.selection.cross_validation import CrossValidation
 from jaxreg.selection.search import Reason
-from jaxreg.selection.tuning.result import Tuning
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 MOST_ITEMS = 4

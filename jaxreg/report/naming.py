@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.results import Setup
+from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import resolve
 from jaxreg.runtime.arrays import Host
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
-from jaxreg.fitting.results import Fit, Setup, Sweep
 from jaxreg.functional.descent import Descent
+from jaxreg.inputs.setup import Setup
 from jaxreg.report import naming
+from jaxreg.results import Fit, Sweep
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.cross_validation import CrossValidation
-from jaxreg.selection.tuning.result import Tuning
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 BACKENDS = ("pandas", "polars")

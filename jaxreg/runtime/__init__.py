@@ -1,1 +1,1 @@
-"""Arrays, compiled programs and threads: what every layer runs on."""
+"""Arrays, compiled programs and messages: what every layer runs on."""

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.fitting.feedback import listed, warn
+from jaxreg.inputs.metrics.scorers import Scorer
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import listed, warn
 from jaxreg.selection.validation import Curves, Validation
 
 
@@ -88,6 +89,16 @@ def _comparable(loss: Host) -> Host:
     if (finite := np.isfinite(loss)).all():
         return loss
     return np.where(finite, loss, np.where(finite.any(axis=1, keepdims=True), np.inf, np.nan))
+
+
+def check_scores(score: Scorer | None, curves: Curves) -> None:
+    """Refuse a metric that says nothing of λ."""
+    if score is not None and curves.converged.any() and np.isnan(curves.score).all():
+        raise ValueError(
+            f"The metric is undefined in every fold.{score.failure} R² is so on one held-out row, "
+            "and ROC AUC on one class: use fewer folds, or cv='loo', which scores all the rows "
+            "together."
+        )
 
 
 def check_losses(validation: Validation, grid: Host, curves: Curves, targets: int = 0) -> None:

@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from jaxreg.assembly import SweepBuilder
+from jaxreg.engine.grid import default_grid
+from jaxreg.engine.problem import Problem
+from jaxreg.engine.solutions import Piece, for_targets
+from jaxreg.engine.solvers import warn_deficient, warn_unconverged
 from jaxreg.engine.status import Status
-from jaxreg.fitting.assembly import SweepBuilder
-from jaxreg.fitting.engine import warn_deficient, warn_unconverged
-from jaxreg.fitting.feedback import warn
-from jaxreg.fitting.grid import default_grid
-from jaxreg.fitting.inputs import as_lams
-from jaxreg.fitting.options import Options, fitting_function, flag
-from jaxreg.fitting.paths import Piece, for_targets
-from jaxreg.fitting.preparation import prepared
-from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.results import Fit, HasBest, Setup, Sweep, plain
+from jaxreg.inputs.checks import as_lams
+from jaxreg.inputs.options import Options, fitting_function, flag
+from jaxreg.inputs.preparation import prepared
+from jaxreg.inputs.setup import Setup
+from jaxreg.results import Fit, HasBest, Sweep, plain
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import warn
 from jaxreg.runtime.shown import VIEWS
-from jaxreg.selection.choice import Choice, check_losses, choose
-from jaxreg.selection.metric import check_scores, read_metric
+from jaxreg.selection.choice import Choice, check_losses, check_scores, choose
+from jaxreg.selection.metric import read_metric
 from jaxreg.selection.search import Reason, search
 from jaxreg.selection.splits import count_of
 from jaxreg.selection.validation import Curves, Validation
@@ -121,6 +122,7 @@ def cross_validate(
     score, metric_name = read_metric(metric, problem, options)
     per_target &= (each := score is None or score.labels == 1)
     validation = Validation(problem, cv, groups, seed, score, refit)
+    problem = validation.problem
 
     exact = own is not None or options.get("tol") is not None  # The caller wants those numbers.
     grid, reason = default_grid(problem) if own is None else np.unique(own), Reason.GIVEN
@@ -132,11 +134,11 @@ def cross_validate(
         builder = SweepBuilder(problem, len(grid)) if refit else None
         if exact:
             curves = validation.curves(grid, builder.add if builder else None)
-        elif not (problem.setup.penalty_factor.all() or problem.closed_form):
+        elif not (problem.penalty_factor.all() or problem.closed_form):
             # Only a proof shows that the free columns leave a minimum, but one serves every λ.
             *_, proved, deficient = validation.curves(grid[-1:])
             curves = curves._replace(status=np.where(proved, proved, curves.status))
-            if deficient.any() and problem.budget.matrix_free:
+            if deficient.any() and problem.matrix_free:
                 # A rough fit may drift where a fold's free columns leave it open.
                 curves = validation.curves(grid)
         choice = _chosen(validation, grid, curves, per_target)

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.design.folds import Folds
+from jaxreg.engine.held_out import tally
+from jaxreg.engine.problem import Problem
+from jaxreg.engine.solvers import solve_lanes, warn_deficient, warn_unconverged
 from jaxreg.engine.status import Status
-from jaxreg.fitting import inputs
-from jaxreg.fitting.engine import solve_lanes, warn_deficient, warn_unconverged
-from jaxreg.fitting.options import whole_number
-from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.scoring import tally
+from jaxreg.inputs import checks
+from jaxreg.inputs.options import whole_number
 from jaxreg.runtime.arrays import Host
-from jaxreg.selection.splits import make_folds
+from jaxreg.selection.splits import with_folds
 
 
 class Learning(NamedTuple):
@@ -28,7 +28,7 @@ def learning_losses(
     problem: Problem, lam: Any, sizes: Any, cv: Any, groups: Any, seed: int
 ) -> Learning:
     """Each size of each fold is one more fold, which trains on the first rows of one shuffle."""
-    lam = inputs.as_lams("lam", lam, problem.response.names)
+    lam = checks.as_lams("lam", lam, problem.response.names)
     lams = lam.reshape(1, -1)
     if np.ndim(lam) and lams.size != problem.targets:
         raise ValueError(
@@ -37,7 +37,8 @@ def learning_losses(
         )
     if isinstance(cv, str):
         raise ValueError(f"A learning curve needs folds, such as cv=5, and cannot use cv={cv!r}.")
-    shares, folds, hosts = _shares(sizes), make_folds(problem, cv, groups, seed), problem.hosts
+    shares, hosts = _shares(sizes), problem.hosts
+    problem, folds = with_folds(problem, cv, groups, seed)
     fewest = 1 if problem.response.classes is None else max(problem.columns, 2)
 
     def pair(lane: int) -> tuple[Host, Host]:
@@ -72,7 +73,7 @@ def learning_losses(
 def _shares(sizes: Any) -> Host:
     if np.ndim(sizes) == 0:
         return np.geomspace(1, 0.1, whole_number("sizes", sizes, 1))[::-1]
-    shares = np.unique(inputs.finite("sizes", sizes, "position"))
+    shares = np.unique(checks.finite("sizes", sizes, "position"))
     if not shares.size or shares[0] <= 0 or shares[-1] > 1:
         raise ValueError(
             "sizes must be a count, or shares of the training rows above 0 and at most 1, "

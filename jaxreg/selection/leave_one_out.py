@@ -17,13 +17,21 @@ from jaxreg.design.kernel import KernelSpectrum
 from jaxreg.design.layout import Layout
 from jaxreg.design.passes import Data
 from jaxreg.design.spectral import FACTORED, Axes, GramSpectrum
+from jaxreg.engine.closed_form import ClosedForm, Targets
+from jaxreg.engine.held_out import predictions
+from jaxreg.engine.hessian import Hessians
+from jaxreg.engine.problem import Problem
+from jaxreg.engine.solutions import (
+    LOSS_ERROR,
+    Accuracy,
+    Path,
+    Piece,
+    RidgePath,
+    Solver,
+    for_targets,
+)
+from jaxreg.engine.solvers import solver_for
 from jaxreg.engine.status import Status
-from jaxreg.fitting.engine import solver_for
-from jaxreg.fitting.hessian import Hessians
-from jaxreg.fitting.linear import ClosedForm, Targets
-from jaxreg.fitting.paths import LOSS_ERROR, Accuracy, Path, Piece, RidgePath, Solver, for_targets
-from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.scoring import predictions
 from jaxreg.runtime.arrays import Host, Tensor, namespace
 from jaxreg.runtime.programs import staged
 from jaxreg.runtime.sizes import batches, row_blocks
@@ -39,8 +47,7 @@ def scheme(problem: Problem, name: str) -> Callable[[Problem, Host | None], Solv
     likelihood, rows = problem.likelihood, problem.counted
     if rows < 2:
         raise ValueError(f"cv={name!r} needs at least two rows with a positive weight.")
-    problem.require_squares(f"cv={name!r}")
-    if likelihood.quadratic and (name == "alo" or not problem.setup.standardize):
+    if likelihood.quadratic and (name == "alo" or not problem.standardize):
         return ByLeverage
     if name == "alo" and likelihood.joint:
         raise ValueError("cv='alo' is not available for softmax. Use a number of folds.")

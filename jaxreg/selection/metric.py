@@ -4,12 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.feedback import warn
-from jaxreg.fitting.multilabel import scorer_for
-from jaxreg.fitting.options import Options
-from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.scorers import Scorer
-from jaxreg.selection.validation import Curves
+from jaxreg.design.layout import Part
+from jaxreg.engine.batch import FAR
+from jaxreg.engine.held_out import Scoring, Tiles
+from jaxreg.engine.problem import Problem
+from jaxreg.inputs.metrics.multilabel import scorer_for
+from jaxreg.inputs.metrics.scorers import Origin, Scorer, Sink
+from jaxreg.inputs.options import Options
+from jaxreg.model.metrics import Scored
+from jaxreg.runtime.arrays import Host, namespace
+from jaxreg.runtime.feedback import warn
+
+NO_ROWS = Part(np.zeros(0, int), np.zeros(0, bool))
 
 
 def read_metric(
@@ -34,11 +40,44 @@ def read_metric(
     return score, name
 
 
-def check_scores(score: Scorer | None, curves: Curves) -> None:
-    """Refuse a metric that says nothing of λ."""
-    if score is not None and curves.converged.any() and np.isnan(curves.score).all():
-        raise ValueError(
-            f"The metric is undefined in every fold.{score.failure} R² is so on one held-out row, "
-            "and ROC AUC on one class: use fewer folds, or cv='loo', which scores all the rows "
-            "together."
-        )
+def scoring_into(sink: Sink) -> Scoring:
+    def score(source: Tiles, tiles: list[Scored], lams: slice, some: slice) -> None:
+        sink(*for_metric(source, tiles, lams, some), source.piece.lams[lams])
+
+    return score
+
+
+def for_metric(
+    source: Tiles, tiles: list[Scored], lams: slice, some: slice
+) -> tuple[Scored, Origin]:
+    """One group's tiles for all the hosts' rows, in the caller's terms: with y's own unit and
+    classes, and without the class weights.
+    """
+    problem, piece, hosts = source.problem, source.piece, source.problem.hosts
+    targets = slice(piece.targets.start + some.start, piece.targets.start + some.stop)
+    rows, real = (np.concatenate(x) for x in zip(NO_ROWS, *source.parts, strict=True))
+    etas = [eta for own in hosts.collect([tile.eta for tile in tiles]) for eta in own]
+    eta = namespace(*etas).concatenate(etas, axis=-1)
+    if not problem.present.all():
+        eta = problem.for_all_classes(eta - eta.max(axis=0), -FAR, axis=0)
+    y = hosts.gather(problem.response.values[rows, targets]).T
+    weight = hosts.gather(problem.sample_weight[rows] * source.multiplicity[rows] * real)
+    unit = problem.unit[targets, None]
+
+    def model(i: int, t: int) -> tuple[Host, Host]:
+        i, t, path = lams.start + i, some.start + t, piece.path
+        theta = path.frame.lift(path.at(slice(i, i + 1), slice(t, t + 1)))[0, 0]
+        coef, intercept = problem.design.in_user_units(theta)
+        intercept, unit = intercept + path.shift[t], problem.coef_unit[piece.targets][t]
+        pairs = (coef, 0), (intercept, -FAR)
+        return tuple(problem.for_all_classes(x * unit, absent, 0) for x, absent in pairs)  # type: ignore[return-value]
+
+    known = model if piece.path.one_model else None
+    offset = problem.offsets(targets, rows) if problem.setup.has_offset else None
+    if offset is not None:
+        offset = problem.likelihood.from_unit(hosts.gather(offset, axis=2), unit)
+        offset = problem.for_all_classes(offset, 0, axis=0) if len(offset) > 1 else offset
+    features = problem.setup.features
+    origin = Origin(problem.given, hosts.gather(rows), targets.start, known, features, offset)
+    eta = problem.likelihood.from_unit(eta, unit)
+    return Scored(eta, np.multiply(y, unit, order="C"), weight[None]), origin

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.engine.grid import PER_DECADE, default_span, lattice
+from jaxreg.engine.solutions import LOSS_ERROR, Accuracy, Piece
 from jaxreg.engine.status import Status
-from jaxreg.fitting.grid import PER_DECADE, default_span, lattice
-from jaxreg.fitting.paths import LOSS_ERROR, Accuracy, Piece
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.choice import choose, costs
 from jaxreg.selection.validation import Curves, Validation

@@ -3,6 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -10,12 +11,12 @@ import numpy as np
 
 from jaxreg.design.folds import Folds, partition
 from jaxreg.design.hosts import Hosts
-from jaxreg.fitting import inputs
-from jaxreg.fitting.feedback import listed, warn
-from jaxreg.fitting.frames import is_labelled, take
-from jaxreg.fitting.options import whole_number
-from jaxreg.fitting.problem import Problem
+from jaxreg.engine.problem import Problem
+from jaxreg.inputs import checks
+from jaxreg.inputs.frames import is_labelled, take
+from jaxreg.inputs.options import whole_number
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import listed, warn
 
 FORMS = (
     "a number of folds, one fold label per row, a mask of held-out rows, a splitter such as "
@@ -29,6 +30,15 @@ def count_of(cv: Any) -> int:
     if isinstance(count, numbers.Integral):
         return max(int(count), 0)
     return 0 if isinstance(cv, str) else 5
+
+
+def with_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> tuple[Problem, Folds]:
+    """The folds, and the problem with the memory that they leave."""
+    folds = make_folds(problem, cv, groups, seed)
+    left = problem.workspace.without(
+        0 if isinstance(cv, Folds) else folds.nbytes, "cv", "or use fewer splits"
+    )
+    return problem if left is problem.workspace else replace(problem, workspace=left), folds
 
 
 def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
@@ -50,12 +60,12 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
     elif hasattr(cv, "__array__") and not hasattr(cv, "shape"):  # as Arrow's arrays have none
         folds = _from_labels(cv, hosts)
     elif hasattr(cv, "shape"):
-        folds = _from_pairs(cv, problem) if inputs.lists_pairs(cv) else _from_labels(cv, hosts)
+        folds = _from_pairs(cv, problem) if checks.lists_pairs(cv) else _from_labels(cv, hosts)
     else:  # A generator's pairs are taken one at a time, as together they may be large.
         first = list(islice(items := iter(cv), 1))
         cv = chain(first, items)
         folds = (
-            _from_pairs(cv, problem) if inputs.lists_pairs(first) else _from_labels([*cv], hosts)
+            _from_pairs(cv, problem) if checks.lists_pairs(first) else _from_labels([*cv], hosts)
         )
     folds = _usable(problem, folds)
     if folds.labels is None:
@@ -67,11 +77,11 @@ def _for_splitter(problem: Problem, groups: Any) -> tuple[Any, Any, Any]:
     """X, y and groups as they were passed. Across hosts they are arrays, and X has no columns."""
     hosts, response, (X, y, _) = problem.hosts, problem.response, problem.given
     if groups is not None:
-        array = inputs.check_rows("groups", inputs.as_array("groups", groups), hosts.count, 2)
+        array = checks.check_rows("groups", checks.as_array("groups", groups), hosts.count, 2)
         if array.ndim == 1:
-            inputs.as_labels("groups", groups, hosts.count)
-        groups = groups if is_labelled(groups) and not hosts.link else hosts.gather(array)
-    if hosts.link:
+            checks.as_labels("groups", groups, hosts.count)
+        groups = groups if is_labelled(groups) and hosts.has_all_rows else hosts.gather(array)
+    if not hosts.has_all_rows:
         X, y = np.empty((hosts.rows, 0)), hosts.gather(response.values)
         y = np.asarray(response.classes)[y] if problem.labelled else y
         y = y if response.many else y[:, 0]
@@ -170,7 +180,7 @@ def k_splits(
 
     count = whole_number("cv", cv, 2)
     if groups is not None:
-        groups = hosts.gather(inputs.as_labels("groups", groups, hosts.count, hosts)[1])
+        groups = hosts.gather(checks.as_labels("groups", groups, hosts.count, hosts)[1])
     units, available = ("rows", hosts.rows) if groups is None else ("groups", groups.max() + 1)
     if count > available:
         raise ValueError(f"cv={count} asks for more folds than there are {units} ({available}).")
@@ -235,7 +245,7 @@ def _dealt(count: int, classes: Host, groups: Host, seed: int) -> Host:
 
 
 def _from_labels(cv: Any, hosts: Hosts) -> Folds:
-    names, codes = inputs.as_labels("cv", cv, hosts.count, hosts)
+    names, codes = checks.as_labels("cv", cv, hosts.count, hosts)
     if names.dtype == bool:  # A mask is one split.
         return partition(np.where(names[codes], 0, -1), 1)
     held_out = np.array([name != -1 for name in names.tolist()])
@@ -259,7 +269,7 @@ def _from_pairs(splits: Iterable[Any], problem: Problem) -> Folds:
         pairs.append((None if complement else train, test))
         size += int(hosts.max(test.nbytes + train.nbytes * (not complement)))
         remedy = "or use fewer splits. One fold label per row takes next to no memory"
-        problem.budget.memory.require(problem.budget.least + size, f"cv, by its split {k},", remedy)
+        problem.budget.require_beside(size, f"cv, by its split {k},", remedy)
     if not pairs:
         raise ValueError("cv has no splits. A generator of splits can be used only once.")
 
@@ -271,8 +281,7 @@ def _from_pairs(splits: Iterable[Any], problem: Problem) -> Folds:
     labels = np.full(m, -1)
     for k, (own_train, test) in enumerate(pairs):
         if own_train is not None or hosts.any(np.any(labels[test] >= 0)):
-            problem.reserve(size)
-            return Folds(len(pairs), pair)
+            return Folds(len(pairs), pair, nbytes=size)
         labels[test] = k
     return partition(labels, len(pairs))
 

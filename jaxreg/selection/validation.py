@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.design.folds import Folds
+from jaxreg.design.memory import check_result
+from jaxreg.engine.held_out import METRIC_PER_ROW, Tiles, tally, worst_row
+from jaxreg.engine.problem import Problem
+from jaxreg.engine.solutions import Accuracy, Piece, Solver
+from jaxreg.engine.solvers import solver_for
 from jaxreg.engine.status import Status
-from jaxreg.fitting.budget import METRIC_PER_ROW
-from jaxreg.fitting.engine import solver_for
-from jaxreg.fitting.memory import check_result
-from jaxreg.fitting.paths import Accuracy, Piece, Solver
-from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.results import Setup
-from jaxreg.fitting.scorers import Scorer
-from jaxreg.fitting.scoring import Tiles, tally, worst_row
+from jaxreg.inputs.metrics.scorers import Scorer
+from jaxreg.inputs.preparation import remembered
+from jaxreg.inputs.setup import Setup
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection import leave_one_out
-from jaxreg.selection.splits import is_consecutive, make_folds, warn_kept
+from jaxreg.selection.metric import scoring_into
+from jaxreg.selection.splits import is_consecutive, warn_kept, with_folds
 
 Collect = Callable[[Piece], object]
 
@@ -43,7 +44,10 @@ class Curves(NamedTuple):
 
 
 class Validation:
-    """With `refit`, the fit on all rows is solved beside the folds, as fold number `folds.size`."""
+    """With `refit`, the fit on all rows is solved beside the folds, as fold number `folds.size`.
+
+    Its `problem` has allowed for the memory that `cv` takes, so use that one from then on.
+    """
 
     score_accuracy = 1e-7  # Scores that agree to this share are a tie. A search's are rougher.
 
@@ -56,7 +60,7 @@ class Validation:
         scorer: Scorer | None = None,
         refit: bool = False,
     ) -> None:
-        self.problem, self.scorer, self.with_refit = problem, scorer, refit
+        self.scorer, self.with_refit = scorer, refit
         self.by_rows = isinstance(cv, str) and cv in ("loo", "alo")
         if self.by_rows and groups is not None:
             raise ValueError(
@@ -64,14 +68,17 @@ class Validation:
                 "group at a time, pass the groups as cv."
             )
         self.consecutive = is_consecutive(problem.in_time, cv, groups)
-        self.scheme = leave_one_out.scheme(problem, cv) if self.by_rows else None
+        self.scheme = None
         if self.by_rows:
+            problem = problem.factorising(f"cv={cv!r}")
+            self.scheme = leave_one_out.scheme(problem, cv)
             every, left = np.ones(problem.rows, bool), leave_one_out.can_leave(problem)
             self.folds = Folds(1, lambda k: (every, left))
             if problem.labelled:
                 warn_kept(problem, problem.class_totals(~left * problem.weight) > 0)
         else:
-            self.folds = make_folds(problem, cv, groups, seed)
+            problem, self.folds = with_folds(problem, cv, groups, seed)
+        self.problem = problem
         held_out = (self.folds.pair(k)[1] for k in range(self.folds.size))
         totals = [(problem.totals(rows), problem.sample_weight @ rows) for rows in held_out]
         # The held-out weight, (folds, 1, targets or 1), and that without the class weights.
@@ -84,14 +91,14 @@ class Validation:
             rows = max(
                 problem.hosts.total(self.folds.pair(k)[1] > 0) for k in range(self.folds.size)
             )
-            size = problem.budget.least + 8 * METRIC_PER_ROW * (len(problem.present) - 1) * rows
+            size = 8 * METRIC_PER_ROW * (len(problem.present) - 1) * rows
             what = f"A metric of {rows:,} held-out rows × {len(problem.present):,} classes"
-            problem.budget.memory.require(size, what, "or use more folds, or no metric")
+            problem.budget.require_beside(size, what, "or use more folds, or no metric")
 
     @property
     def remembered(self) -> Setup:
         """The setup for a result."""
-        return self.problem.remembered._replace(consecutive_folds=self.consecutive)
+        return remembered(self.problem)._replace(consecutive_folds=self.consecutive)
 
     def on(self, problem: Problem) -> "Validation":
         """The same folds for another problem on these rows, with its fit on all of them."""
@@ -132,7 +139,10 @@ class Validation:
     ) -> Curves:
         """`refit` gets the pieces of the fit on all rows."""
         problem, size, found = self.problem, self.folds.size, self.blank(len(lams))
-        sinks = [self.scorer.into(scores) if self.scorer else None for scores in found.score]
+        sinks = [
+            scoring_into(self.scorer.into(scores)) if self.scorer else None
+            for scores in found.score
+        ]
         for piece in self.solver(lams).solve(lams[:, None], range(size + bool(refit)), accuracy):
             problem.tick(piece.status.size * (accuracy != Accuracy.AHEAD))
             if refit and piece.fold == size:

@@ -15,10 +15,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxreg.fitting.feedback import warn
-from jaxreg.fitting.memory import amount, free_memory
+from jaxreg.design.memory import amount, free_memory
 from jaxreg.model.families import AnyFamily, Family
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import warn
 from jaxreg.storage.records import RESULTS, VERSION
 from jaxreg.storage.shapes import check
 from jaxreg.storage.values import ResultDecoder, ResultEncoder, fingerprint

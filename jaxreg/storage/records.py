@@ -9,14 +9,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxreg.design.factor import square_root
-from jaxreg.fitting.kernels import Pairwise
-from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
-from jaxreg.fitting.tables.columns import Column
-from jaxreg.fitting.tables.encoding import Encoding
-from jaxreg.fitting.tables.parts import Term
 from jaxreg.functional.descent import Descent
+from jaxreg.inputs.kernels import Pairwise
+from jaxreg.inputs.setup import Setup
+from jaxreg.inputs.tables.columns import Column
+from jaxreg.inputs.tables.encoding import Encoding
+from jaxreg.inputs.tables.parts import Term
+from jaxreg.results import Factored, Fit, Sweep
 from jaxreg.selection.cross_validation import CrossValidation
-from jaxreg.selection.tuning.result import Tuning
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 VERSION = 4

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxreg.engine.status import Status
-from jaxreg.fitting.kernels import Pairwise, checked_options
-from jaxreg.fitting.results import Factored, Fit, Setup, Sweep
-from jaxreg.fitting.tables.encoding import Encoding
 from jaxreg.functional.descent import Descent
+from jaxreg.inputs.kernels import Pairwise, checked_options
+from jaxreg.inputs.setup import Setup
+from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.model.families import resolve
+from jaxreg.results import Factored, Fit, Sweep
 from jaxreg.selection.cross_validation import CrossValidation
-from jaxreg.selection.tuning.result import Tuning
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 Shape = tuple[int, ...]

@@ -11,8 +11,8 @@ from scipy.sparse import csr_array, issparse
 from jaxreg.model.families import WITH_PARAMETERS, Family
 from jaxreg.runtime.encoding import Decoder, Encoder
 from jaxreg.runtime.programs import float64
-from jaxreg.selection.tuning.result import GroupFactors
 from jaxreg.storage.records import RECORDS, UPGRADES, VERSION
+from jaxreg.tuning.result import GroupFactors
 
 _TAGS = {record.cls: tag for tag, record in RECORDS.items()}
 

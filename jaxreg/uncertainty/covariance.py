@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.design.factor import square_root
-from jaxreg.fitting.problem import Problem
+from jaxreg.engine.problem import Problem
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import at_a_time, batches
 

@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.feedback import ConvergenceWarning, listed, warn
-from jaxreg.fitting.frames import warn_reordered
-from jaxreg.fitting.freedom import by_penalty, problem_of
-from jaxreg.fitting.hessian import Hessians
-from jaxreg.fitting.memory import check_result
-from jaxreg.fitting.options import fitting_scope, flag
-from jaxreg.fitting.paths import is_deficient
-from jaxreg.fitting.preparation import refuse_kernel
-from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.results import Fit, holder_hint, model_of, plain
+from jaxreg.design.memory import check_result
+from jaxreg.design.processes import fitting_scope
+from jaxreg.engine.hessian import Hessians
+from jaxreg.engine.problem import Problem
+from jaxreg.engine.solutions import is_deficient
+from jaxreg.inputs.frames import warn_reordered
+from jaxreg.inputs.kernels import refuse_kernel
+from jaxreg.inputs.options import flag
+from jaxreg.results import Fit, holder_hint, model_of, plain
 from jaxreg.runtime.arrays import Host, weighted
+from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
 from jaxreg.runtime.sizes import even, slices
 from jaxreg.uncertainty import covariance
 from jaxreg.uncertainty.covariance import Terms, Unseen
+from jaxreg.uncertainty.freedom import by_penalty, problem_of
 from jaxreg.uncertainty.predicted import level_priors
 from jaxreg.uncertainty.results import StandardErrors
 from jaxreg.uncertainty.stationarity import AtFit, evaluate
@@ -151,7 +152,7 @@ class _Errors:
 
     def add(self, hessians: Hessians, targets: Host, lam: float) -> None:
         problem, first = hessians.problem, targets[0]
-        at = evaluate(problem, problem.trimmed(self.fit), targets, lam)
+        at = evaluate(problem, self.fit, targets, lam)
         if not at.stationary.all():
             raise ValueError(
                 f"fit is not the minimum for this data{self._name(targets[~at.stationary])}. Pass "

@@ -4,20 +4,20 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from jaxreg.design.memory import check_result
+from jaxreg.engine.grid import default_grid
+from jaxreg.engine.solvers import causes, warn_deficient
 from jaxreg.engine.status import Status
-from jaxreg.fitting.engine import causes, warn_deficient
-from jaxreg.fitting.feedback import ConvergenceWarning, warn
-from jaxreg.fitting.grid import default_grid
-from jaxreg.fitting.inputs import as_lams
-from jaxreg.fitting.memory import check_result
-from jaxreg.fitting.options import Options, fitting_function, whole_number
-from jaxreg.fitting.preparation import prepared
-from jaxreg.fitting.results import plain
+from jaxreg.inputs.checks import as_lams
+from jaxreg.inputs.options import Options, fitting_function, whole_number
+from jaxreg.inputs.preparation import prepared
+from jaxreg.results import plain
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import ConvergenceWarning, warn
 from jaxreg.runtime.sizes import even, slices
-from jaxreg.selection.choice import check_losses, choose
+from jaxreg.selection.choice import check_losses, check_scores, choose
 from jaxreg.selection.leave_one_out import MOST_FITS
-from jaxreg.selection.metric import check_scores, read_metric
+from jaxreg.selection.metric import read_metric
 from jaxreg.selection.splits import count_of
 from jaxreg.uncertainty.results import PermutationTest
 from jaxreg.uncertainty.shuffles import Shuffles
@@ -68,6 +68,7 @@ def permutation_test(
     own = None if lams is None else np.unique(as_lams("lams", lams))
     score, metric_name = read_metric(metric, problem, options)
     shuffles = Shuffles(problem, cv, groups, seed, score, permute)
+    problem = shuffles.problem
     # The grid is never extended: one that suited the observed y would favour it.
     grid = default_grid(problem) if own is None else own
     scores, places, status = _best_scores(shuffles, grid, count)
@@ -134,7 +135,7 @@ def _batch_size(shuffles: Shuffles, lams: int, count: int) -> int:
     problem, observed = shuffles.problem, shuffles.observed
     numbers = problem.targets * (6 * problem.hosts.most + 16 * observed.folds.size * lams)
     most = problem.room_for(numbers, 1 / 3) if shuffles.together else 1
-    refits = not problem.likelihood.quadratic or problem.setup.standardize
+    refits = not problem.likelihood.quadratic or problem.standardize
     if observed.by_rows and shuffles.cv == "loo" and refits:
         most = min(most, MOST_FITS // (problem.hosts.rows * problem.targets))
     return even(count, most)

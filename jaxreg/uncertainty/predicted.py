@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logsumexp, softmax
 
-from jaxreg.fitting import inputs
-from jaxreg.fitting.results import Fit
-from jaxreg.fitting.tables.encoding import Encoding
+from jaxreg.inputs import checks
+from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.model.families import resolve
+from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import at_a_time, batches
 
@@ -30,7 +30,7 @@ def mean_interval(
     new = np.zeros((len(eta), 1)) if new is None else new
     variance, flat = np.empty_like(eta), root.reshape(len(root), -1)
     for rows in batches(len(eta), at_a_time(flat.shape[1] + len(flat))):
-        moves = inputs.finite_rows(X, rows, fit.feature_names) @ flat[1:] + flat[0]
+        moves = checks.finite_rows(X, rows, fit.feature_names) @ flat[1:] + flat[0]
         moves = moves.reshape(-1, *root.shape[1:])
         if joint:
             eta[rows], slopes = _log_odds(eta[rows])

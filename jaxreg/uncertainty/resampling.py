@@ -5,20 +5,21 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from jaxreg.api import fit_problem
+from jaxreg.assembly import SweepBuilder
 from jaxreg.design.folds import Folds
-from jaxreg.engine.problems import FAR
+from jaxreg.design.memory import check_result
+from jaxreg.engine.batch import FAR
+from jaxreg.engine.problem import Problem
+from jaxreg.engine.solutions import Piece, for_targets
+from jaxreg.engine.solvers import solve_lanes, warn_unconverged
 from jaxreg.engine.status import Status
-from jaxreg.fitting.api import fit_problem
-from jaxreg.fitting.assembly import SweepBuilder
-from jaxreg.fitting.engine import solve_lanes, warn_unconverged
-from jaxreg.fitting.feedback import ConvergenceWarning, warn
-from jaxreg.fitting.memory import check_result
-from jaxreg.fitting.options import Options, fitting_function, whole_number
-from jaxreg.fitting.paths import Piece, for_targets
-from jaxreg.fitting.preparation import prepared, refuse_kernel
-from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.results import Fit
+from jaxreg.inputs.kernels import refuse_kernel
+from jaxreg.inputs.options import Options, fitting_function, whole_number
+from jaxreg.inputs.preparation import prepared
+from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import ConvergenceWarning, warn
 from jaxreg.runtime.sizes import slices
 from jaxreg.uncertainty.results import Bootstrap
 from jaxreg.uncertainty.units import as_units, resample
@@ -78,7 +79,7 @@ def bootstrap(
     deficient = np.zeros(draws, bool)
     builder = SweepBuilder(problem, 1, scored=False)
     resamples = _Resamples(problem, units, seed, draws)
-    for piece in resamples.solve(lams, _start(problem, problem.trimmed(fit))):
+    for piece in resamples.solve(lams, _start(problem, fit)):
         builder.add(piece)
         assert isinstance(builder.coef, np.ndarray)
         k = piece.fold
@@ -111,12 +112,8 @@ def bootstrap(
 
 def _start(problem: Problem, fit: Fit) -> Host:
     """The fit on all rows, where it converged, as `solve_lanes` takes a start."""
-    shape = problem.targets, problem.columns
-    coef = fit.coef.reshape(len(fit.coef), *shape).transpose(1, 2, 0)
-    theta = problem.design.in_own_units(coef, np.reshape(fit.intercept, shape))
-    return np.where(
-        np.reshape(fit.converged, (-1, 1, 1)), theta / problem.coef_unit[:, None, None], np.nan
-    )
+    theta = problem.theta_of(fit.coef, fit.intercept)
+    return np.where(np.reshape(fit.converged, (-1, 1, 1)), theta, np.nan)
 
 
 class _Resamples:
@@ -158,7 +155,7 @@ class _Resamples:
 def _warn_failed(problem: Problem, lams: Host, status: Host) -> None:
     lacking = status == Status.NO_MINIMUM
     # With no other free column, only the intercept can run off.
-    lacking &= bool(lams.all() and problem.setup.penalty_factor.all() and problem.likelihood.rate)
+    lacking &= bool(lams.all() and problem.penalty_factor.all() and problem.likelihood.rate)
     if lacking.any():
         what = (
             "lack a class of y"

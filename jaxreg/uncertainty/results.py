@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from jaxreg.fitting.feedback import ConvergenceWarning, warn
-from jaxreg.fitting.options import positive_number
-from jaxreg.fitting.results import Fit, HasStatus, Setup, as_status
+from jaxreg.inputs.options import positive_number
+from jaxreg.inputs.setup import Setup
+from jaxreg.results import Fit, HasStatus, as_status
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import ConvergenceWarning, warn
 from jaxreg.runtime.shown import Shown
 from jaxreg.uncertainty.predicted import mean_interval
 from jaxreg.uncertainty.units import resample

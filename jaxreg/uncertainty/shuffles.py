@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.feedback import warn
-from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.response import class_weights
-from jaxreg.fitting.scorers import Scorer
+from jaxreg.engine.problem import Problem
+from jaxreg.inputs.metrics.scorers import Scorer
+from jaxreg.inputs.response import weighted_by_class
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import warn
 from jaxreg.selection.validation import Validation
 from jaxreg.uncertainty.units import as_units, generator
 
@@ -53,6 +53,7 @@ class Shuffles:
         # Folds that the caller lists need no groups, which then serve the shuffling alone.
         self.cv, self.groups = cv, groups if splits else None
         self.observed = Validation(problem, cv, self.groups, seed, scorer)
+        self.problem = self.observed.problem
 
         grouped = codes.max() + 1 < len(codes)
         self.whole_groups = grouped and self._constant_within(codes)
@@ -159,10 +160,9 @@ class Shuffles:
             names=None,
             unit=np.tile(problem.unit, len(chosen)),
         )
-        weight = sample_weight = self.weight[problem.hosts.own if self.whole_groups else source]
-        by_class = class_weights(problem.setup.class_weight, response, weight, problem.hosts)
-        if by_class is not None and not response.many:
-            weight, by_class = weight * by_class[0, y[:, 0]], None
+        sample_weight = self.weight[problem.hosts.own if self.whole_groups else source]
+        by_name = problem.setup.class_weight
+        weight, by_class = weighted_by_class(by_name, response, sample_weight, problem.hosts)
         if problem.likelihood.units:
             by_class = np.tile(np.asarray(problem.class_weight), (len(chosen), 1))
         donors = lru_cache(1)(self.source)

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxreg.engine.hessians import own_curvature
 from jaxreg.engine.lanes import Loss
-from jaxreg.fitting.problem import Problem
-from jaxreg.fitting.results import Fit
+from jaxreg.engine.problem import Problem
+from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.programs import Tile
 from jaxreg.uncertainty.covariance import blocks
@@ -27,10 +27,9 @@ class AtFit(NamedTuple):
 
 def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
     """One pass over the data, for targets that share their λ and weights."""
-    design, m, shape = problem.design, problem.rows, (problem.targets, problem.columns)
-    coef = fit.coef.reshape(-1, *shape)[:, targets].T / problem.coef_unit[targets, None]
-    intercept = np.reshape(fit.intercept, shape)[targets].T / problem.coef_unit[targets]
-    theta = design.in_own_units(coef, intercept)
+    design, m = problem.design, problem.rows
+    theta = problem.theta_of(fit.coef, fit.intercept, targets).swapaxes(0, 1)
+    coef, intercept = design.in_user_units(theta)
     weight = problem.weights(np.ones(m), targets)[0]
     ridge = lam * problem.factor(weight)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.design.hosts import Hosts
-from jaxreg.fitting.inputs import as_labels
+from jaxreg.inputs.checks import as_labels
 from jaxreg.runtime.arrays import Host
 
 

@@ -14,15 +14,14 @@ from scipy import sparse
 from traffic import traffic
 
 import jaxreg
-from jaxreg.design import layout
+from jaxreg.design import budget, layout, memory
 from jaxreg.design.entries import Entries, listed
+from jaxreg.design.memory import Memory
 from jaxreg.engine import minimise
-from jaxreg.fitting import budget, memory
-from jaxreg.fitting.memory import Memory
-from jaxreg.fitting.scorers import scorer
+from jaxreg.inputs.metrics.scorers import scorer
 from jaxreg.model import metrics
 from jaxreg.model.families import resolve
-from jaxreg.selection.tuning import wide
+from jaxreg.tuning import wide
 
 pytestmark = any_best_lam
 

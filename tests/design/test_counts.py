@@ -16,7 +16,7 @@ from traffic import traffic
 
 import jaxreg
 from jaxreg.design import layout
-from jaxreg.engine.path import Path
+from jaxreg.engine.walk import Path
 
 pytestmark = any_best_lam
 FOLDS = 5

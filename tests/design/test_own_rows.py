@@ -11,8 +11,8 @@ from scipy import sparse
 from together import on_hosts, split
 
 import jaxreg
-from jaxreg.fitting.options import fitting_function
-from jaxreg.fitting.preparation import prepare
+from jaxreg.inputs.options import fitting_function
+from jaxreg.inputs.preparation import prepare
 from jaxreg.selection import learning
 
 pytestmark = any_best_lam

@@ -50,7 +50,7 @@ def test_the_score_is_one_number_and_chooses_one_lambda(name, weight):
 def test_labels_that_come_one_at_a_time_are_gathered(monkeypatch):
     run = partial(jaxreg.cross_validate, X, Y, LAMS, family="logistic", metric="f1_samples")
     expected = run().score
-    monkeypatch.setattr("jaxreg.fitting.scoring.TILE_SIZE", 64)
+    monkeypatch.setattr("jaxreg.engine.held_out.TILE_SIZE", 64)
     assert_allclose(run().score, expected)
 
 

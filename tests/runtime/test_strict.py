@@ -10,7 +10,7 @@ from routes import forced
 from samples import assert_solves, each_family, sample
 
 import jaxreg
-from jaxreg.runtime import threads
+from jaxreg.design import threads
 
 STRICT = {"jax_numpy_rank_promotion": "raise", "jax_numpy_dtype_promotion": "strict"}
 

@@ -11,7 +11,7 @@ from together import on_hosts
 
 import jaxreg
 from jaxreg import estimators
-from jaxreg.fitting.preparation import prepare
+from jaxreg.inputs.preparation import prepare
 from jaxreg.selection.splits import make_folds
 from jaxreg.uncertainty.shuffles import Shuffles
 

@@ -18,8 +18,8 @@ from together import on_hosts
 import jaxreg
 from benchmarks import raw_tables
 from jaxreg import estimators
-from jaxreg.fitting import merging
-from jaxreg.fitting.preparation import prepare
+from jaxreg.design import merging
+from jaxreg.inputs.preparation import prepare
 
 pytestmark = any_best_lam
 A = [1, 3, 2, 6]

@@ -8,7 +8,7 @@ from reference import make_data
 from sklearn import model_selection
 
 import jaxreg
-from jaxreg.fitting.preparation import prepare
+from jaxreg.inputs.preparation import prepare
 from jaxreg.uncertainty.shuffles import Shuffles
 
 M, N, COUNT = 60, 4, 3

@@ -1,1 +1,0 @@
-"""Fitting: check the input once, plan the memory, call a solver and build the result."""

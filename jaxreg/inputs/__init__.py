@@ -1,0 +1,1 @@
+"""The user's arguments, frames and tables become one problem, once."""

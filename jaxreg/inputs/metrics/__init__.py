@@ -1,0 +1,1 @@
+"""The `metric` argument, as a function of predictions."""
