@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/pip install --quiet --no-compile
 
-.PHONY: demo test lint notebooks h100
+.PHONY: demo test lint notebooks benchmark h100
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/choose_lambda.py
@@ -27,9 +27,14 @@ notebooks: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" TQDM_MININTERVAL=3600 jupyter execute --inplace notebooks/*.ipynb
 	(sed -n '/^```python/,/^```$$/{/^```/!p}' README.md; echo 'plt.savefig("docs/first_call.png")') | $(BIN)/python
 
+# Runs the benchmark, or the suites in SUITES, then rewrites the docs' tables, even after a failure.
+benchmark: $(VENV)/.test
+	$(BIN)/python -m benchmarks $(SUITES); status=$$?; \
+	$(BIN)/python -m benchmarks --publish && exit $$status
+
 # Compiles the large searches for an H100, which need not be present. CUDA's wheels take 3 GB.
 h100: build/h100/.cuda
-	build/h100/bin/python -m benchmarks.h100
+	build/h100/bin/python -m benchmarks h100 --output build/h100/results
 
 build/h100/.cuda: pyproject.toml
 	$(PYTHON) -m venv build/h100

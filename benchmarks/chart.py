@@ -1,16 +1,13 @@
-"""Results as a picture: one panel of bars per workload."""
+"""The docs' pictures of stored results."""
 
 import math
-from collections.abc import Sequence
-from pathlib import Path
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from benchmarks.results import Entry, Results, seconds
-from benchmarks.tables import ACCURATE, duration
-from benchmarks.workloads import Workload
+from benchmarks.report import ACCURATE, Row, duration, is_accurate
 
 COLUMNS = 3
 OURS, CLOSE, ROUGH, UNFINISHED = "#d55e00", "#0072b2", "#9ecae1", "#dddddd"
@@ -22,32 +19,28 @@ LEGEND = {
 }
 
 
-def draw(results: Results, workloads: Sequence[Workload], path: Path) -> None:
-    rows = math.ceil(len(workloads) / COLUMNS)
-    figure = Figure(figsize=(4.6 * COLUMNS, 2.5 * rows + 0.8), layout="constrained")
+def draw_times(rows: list[Row]) -> Figure:
+    height = math.ceil(len(rows) / COLUMNS)
+    figure = Figure(figsize=(4.6 * COLUMNS, 2.5 * height + 0.8), layout="constrained")
     figure.suptitle("Time to cross-validate a sweep of λ (shorter is better)")
-    panels = [_bars(results.entries.get(workload.name, {})) for workload in workloads]
-    for i, (workload, bars) in enumerate(zip(workloads, panels, strict=True)):
-        ax = figure.add_subplot(rows, COLUMNS, i + 1)
-        ax.set_title(workload.name, loc="left", fontweight="bold")
-        row = panels[i - i % COLUMNS :][:COLUMNS]
-        _panel(ax, bars, slots=max(1, *map(len, row)))
+    panels = [_bars(row) for row in rows]
+    for i, (row, bars) in enumerate(zip(rows, panels, strict=True)):
+        ax = figure.add_subplot(height, COLUMNS, i + 1)
+        ax.set_title(row.case.name, loc="left", fontweight="bold")
+        _panel(ax, bars, slots=max(map(len, panels[i - i % COLUMNS :][:COLUMNS])))
     handles = [Patch(color=colour, label=label) for colour, label in LEGEND.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
-    figure.savefig(path, dpi=100)
+    return figure
 
 
-def _bars(entries: dict[str, Entry]) -> list[tuple[float, str, str]]:
-    """Seconds, library and colour: those that finished first, the fastest at the top."""
-    finished, unfinished = [], []
-    for library, entry in entries.items():
-        if entry["status"] == "timeout":
-            unfinished.append((entry["timeout_seconds"], library, UNFINISHED))
-        elif entry["status"] == "ok":
-            close = entry["error"] is not None and entry["error"] <= ACCURATE
-            colour = OURS if library == "jaxreg" else CLOSE if close else ROUGH
-            finished.append((seconds(entry), library, colour))
-    return sorted(finished) + sorted(unfinished)
+def _bars(row: Row) -> list[tuple[float, str, str]]:
+    """Seconds, contender and colour: those that finished first, the fastest at the top."""
+    finished = [
+        (x["seconds"], name, OURS if x is row.ours else CLOSE if is_accurate({}, x) else ROUGH)
+        for name, x in row.done.items()
+    ]
+    late = [(x["timeout"], name, UNFINISHED) for name, x in row.stored.items() if "timeout" in x]
+    return sorted(finished) + sorted(late)
 
 
 def _panel(ax: Axes, bars: list[tuple[float, str, str]], slots: int) -> None:
@@ -58,3 +51,13 @@ def _panel(ax: Axes, bars: list[tuple[float, str, str]], slots: int) -> None:
     ax.set(xticks=[], ylim=(slots - 0.5, -0.5), xmargin=0.3)
     ax.tick_params(length=0)
     ax.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def draw_spectra(rows: list[Row]) -> Figure:
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    ax = figure.add_subplot(xlabel="wavelength (nm)", ylabel="coefficient")
+    for row in rows:
+        label, coef = row.case.name.replace("-", " "), row.ours["coef"]
+        ax.plot(np.linspace(900, 1700, len(coef)), coef, label=label, linewidth=1.2)
+    ax.legend(frameon=False)
+    return figure

@@ -1,14 +1,11 @@
-"""Compiles the two large searches for an H100, with no card present, and prints their memory.
+"""Compiles a large search for an H100, with no card present, and accounts for its memory.
 
-Each search runs on the CPU with few rows, under the budget of the whole job on that card. The
+The search runs on the CPU with few rows, under the budget of the whole job on that card. The
 programs that it launches are then compiled for all the rows. This shows nothing of their speed.
 It needs `jax[cuda13]`, as `make h100` installs it.
 """
 
-import os
-import sys
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -18,13 +15,11 @@ import numpy as np
 from jax.experimental import topologies
 
 import jaxreg
-from benchmarks.card_jobs import JOBS, CardJob
-from jaxreg.design import budget, layout, memory, workspace
+from benchmarks.case import Problem
+from jaxreg.design import layout
 from jaxreg.design.route import Route
 from jaxreg.runtime import programs
 
-FEW_ROWS = 2003  # No other axis of any array has this length.
-GB, MOST_BYTES = 1e9, 40e9
 # An H100 SXM, as NVIDIA's data sheet and the limits of compute capability 9.0 give it.
 DEVICE = {
     "device_memory_size": 79 << 30,
@@ -46,24 +41,20 @@ DEVICE = {
     "block_dim_limit_z": (1 << 16) - 1,
     "cuda_compute_capability": "{ major: 9 }",
 }
-# Without these, the plugin wants a driver, and the compiler wants a card to try kernels on.
-ENVIRONMENT = {
-    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
-    "XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false",
-}
 
 
 def absent_card() -> jax.sharding.Sharding:
+    jax.config.update("jax_platforms", "cpu")
     info = " ".join(f"{name}: {value}" for name, value in DEVICE.items())
     config = f'platform_name: "CUDA" runtime_version {{ major: 13 }} gpu_device_info {{ {info} }}'
     found = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
     return jax.sharding.SingleDeviceSharding(found.devices[0])
 
 
-def launches(job: CardJob) -> dict[Any, tuple[str, tuple[Any, ...]]]:
+def launches(problem: Problem, rows: int) -> dict[Any, tuple[str, tuple[Any, ...]]]:
     """The name and the arguments of each program that the search gives the card."""
     found, program = {}, programs._program
-    whole = np.broadcast_to(np.float32(0), job.shape)
+    whole = np.broadcast_to(np.float32(0), (rows, problem.X.shape[1]))
 
     def recording(
         function: Any, static: Any, shapes: Any, options: Any = (), loop: bool = False
@@ -76,28 +67,29 @@ def launches(job: CardJob) -> dict[Any, tuple[str, tuple[Any, ...]]]:
 
         return jitted if options else call  # Those with options are the host's own.
 
-    family, X, y, _, folds = job.build(FEW_ROWS)
     with ExitStack() as stack:
         for patch in [
             (programs, "_program", recording),
             (workspace, "plan", lambda _, *args, **kwargs: budget.plan(whole, *args, **kwargs)),
             (memory, "free_on_cards", lambda _: 0.75 * DEVICE["device_memory_size"]),
-            (memory, "free_memory", lambda: 128 * GB),
+            (memory, "free_memory", lambda: 128e9),
             (layout, "PADDED", 0),
             (layout, "SCANNED", np.inf),
         ]:
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(Route(card=True).forced())
-        jaxreg.cross_validate(X, y, cv=folds, family=family, progress=False)
+        jaxreg.cross_validate(problem.X, problem.y, **problem.keywords, progress=False)
     return found
 
 
-def report(name: str, job: CardJob, card: jax.sharding.Sharding) -> Iterator[str]:
+def compile_search(problem: Problem, rows: int, card: jax.sharding.Sharding) -> dict[str, float]:
+    """XLA's account: the arrays that stay, and the largest program's temporaries and results."""
+
     def enlarged(x: Any) -> jax.ShapeDtypeStruct:
-        shape = [job.shape[0] if n == FEW_ROWS else n for n in np.shape(x)]
+        shape = [rows if n == len(problem.y) else n for n in np.shape(x)]
         return jax.ShapeDtypeStruct(shape, x.dtype, sharding=card)
 
-    found, total, most = launches(job), 0.0, 0
+    found, total, most = launches(problem, rows), 0.0, 0
     arrays = {id(x): x for x in jax.tree.leaves(list(found.values())) if isinstance(x, jax.Array)}
     held = sum(enlarged(x).size * x.dtype.itemsize for x in arrays.values())
     for jitted, (label, args) in found.items():
@@ -105,30 +97,12 @@ def report(name: str, job: CardJob, card: jax.sharding.Sharding) -> Iterator[str
         with programs.float64():
             sizes = jitted.lower(*jax.tree.map(enlarged, args)).compile().memory_analysis()
         total += (seconds := time.perf_counter() - start)
-        parts = sizes.argument_size_in_bytes, sizes.temp_size_in_bytes, sizes.output_size_in_bytes
         sent = sum(x.nbytes for x in jax.tree.leaves(args) if isinstance(x, np.ndarray))
-        most = max(most, sent + sum(parts[1:]))
-        yield (
-            f"| `{name}` | {label} | {seconds:.1f} s | "
-            + " | ".join(f"{x / GB:.2f}" for x in parts)
-            + " |"
-        )
-    peak = f"at most {(held + most) / GB:.1f} GB, with the {held / GB:.1f} GB that stay"
-    yield f"| `{name}` | all {len(found)} | {total:.1f} s | {peak} | | |"
-    if held + most > MOST_BYTES:
-        sys.exit(f"{name} takes more than {MOST_BYTES / GB:.0f} GB.")
-
-
-def main() -> None:
-    os.environ |= ENVIRONMENT
-    jax.config.update("jax_platforms", "cpu")
-    card = absent_card()
-    print("| Job | Program | Compiling | Arguments, GB | Temporaries | Results |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
-    for name, job in JOBS.items():
-        for line in report(name, job, card) if job.shape else ():
-            print(line, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        most = max(most, sent + sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
+        print(f"{label}: {seconds:.1f} s, {sizes}")
+    return {
+        "card_programs": len(found),
+        "compile_seconds": total,
+        "held_bytes": held,
+        "card_bytes": held + most,
+    }

@@ -1,7 +1,11 @@
-"""The right coefficients, in float64 by NumPy and SciPy alone, and the error against them."""
+"""The right coefficients, in float64 by NumPy and SciPy alone, and the error against them.
+
+A peer's own environment imports this module, so it needs nothing else.
+"""
 
 import hashlib
 import os
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +14,52 @@ from scipy.sparse import hstack, issparse
 from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import expit, logsumexp, softmax
 
-from benchmarks.problem import Problem
+from benchmarks.case import Answer, Problem
 
 STEP_TOLERANCE = 1e-10
 MAX_NEWTON_STEPS = 200
+# Tridiagonalising takes 4/3·d³, divide and conquer about 4/3·d³, and transforming back 2·d³.
+EIGH = 14 / 3
 
 
-def coefficient_error(problem: Problem, coef: np.ndarray, fold: int | None) -> float:
-    """The worst relative 2-norm error over the probes and targets. Classes count as one target."""
-    right = cached_reference(problem, fold)
+def check_grid(problem: Problem, answer: Answer) -> dict[str, float]:
+    """The error at the probes, and the floor: the least time that any method could take."""
+    floor = _least_operations(problem) / _product_rate(problem)
+    if (fold := answer.figures.get("fold")) is not None:
+        train = problem.splits()[fold][0]
+        problem = problem._replace(X=problem.X[train], y=problem.y[train])
+    error = coefficient_error(problem, problem.lams[problem.probes], answer.coef())
+    return {"error": error, "floor_seconds": floor}
+
+
+def _least_operations(problem: Problem) -> float:
+    """Linear: the Gram matrix, its factorisations and the held-out predictions.
+
+    Other families: one gradient of every lane, which is X·Θ and Xᵀ·R on all rows.
+    """
+    rows, features = problem.X.shape
+    columns = len(problem.lams) * problem.outputs
+    splits = [] if problem.folds is None else problem.splits()
+    if problem.family != "linear":
+        return 4.0 * problem.X.size * columns * (len(splits) + 1)
+    side = min(rows, features)
+    gram = rows * features * side  # Half a general product, by symmetry.
+    sides = [side, *(min(len(train), features) for train, _ in splits)]
+    predictions = sum(len(test) * min(len(train), features) for train, test in splits)
+    return gram + EIGH * sum(d**3 for d in sides) + 2.0 * (predictions or rows * side) * columns
+
+
+def _product_rate(problem: Problem) -> float:
+    """Operations a second in NumPy's square matrix product, at its best of five."""
+    size = min(2000, max(problem.X.shape))
+    A = np.random.default_rng(0).random((size, size)).astype(problem.X.dtype)
+    B, product = A.copy(), A.copy()
+    return 2 * size**3 / min(timeit.repeat(lambda: np.matmul(A, B, out=product), number=1))
+
+
+def coefficient_error(problem: Problem, lams: np.ndarray, coef: np.ndarray) -> float:
+    """The worst relative 2-norm error over `lams` and the targets. Classes count as one target."""
+    right = cached_reference(problem.family, problem.X, problem.y, np.asarray(lams))
     coef = np.reshape(coef, right.shape)
     axis: int | tuple[int, int] = 1
     if problem.family == "softmax":
@@ -26,18 +67,16 @@ def coefficient_error(problem: Problem, coef: np.ndarray, fold: int | None) -> f
     return float(np.max(np.linalg.norm(coef - right, axis=axis) / np.linalg.norm(right, axis=axis)))
 
 
-def cached_reference(problem: Problem, fold: int | None) -> np.ndarray:
-    """``reference`` at the probes, kept in the user's cache folder under a hash of its input."""
-    rows = slice(None) if fold is None else problem.splits()[fold][0]
-    arrays = problem.X[rows], problem.y[rows], problem.lams[problem.probes]
-    digest = hashlib.sha256(problem.family.encode())
+def cached_reference(family: str, *arrays: np.ndarray) -> np.ndarray:
+    """`reference`, kept in the user's cache folder under a hash of its input."""
+    digest = hashlib.sha256(family.encode())
     for array in arrays:
         digest.update(np.ascontiguousarray(array.data if issparse(array) else array).data)
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxreg-benchmarks")
     path = folder / f"{digest.hexdigest()[:32]}.npy"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        np.save(path, reference(problem.family, *arrays))
+        np.save(path, reference(family, *arrays))
     return np.load(path)
 
 
@@ -70,7 +109,7 @@ def _newton(family: str, A: np.ndarray, Y: np.ndarray, lam: float, theta: np.nda
 
     def objective(theta: np.ndarray) -> float:
         eta = A @ theta
-        return _cumulant(family, eta).sum() - np.vdot(Y, eta) + (penalty * theta**2).sum() / 2
+        return cumulant(family, eta).sum() - np.vdot(Y, eta) + (penalty * theta**2).sum() / 2
 
     for _ in range(MAX_NEWTON_STEPS):
         mean = _mean(family, A @ theta)
@@ -85,7 +124,7 @@ def _newton(family: str, A: np.ndarray, Y: np.ndarray, lam: float, theta: np.nda
     raise RuntimeError(f"the {family} reference did not converge at lam={lam:g}")
 
 
-def _cumulant(family: str, eta: np.ndarray) -> np.ndarray:
+def cumulant(family: str, eta: np.ndarray) -> np.ndarray:
     if family == "linear":
         return eta**2 / 2
     if family == "softmax":

@@ -1,71 +1,82 @@
-"""The fresh process that times one library on one problem: ``python -m benchmarks.worker FOLDER``.
+"""The fresh process that does one job: ``python -m benchmarks.worker FOLDER``.
 
-It reads ``job.json``, names what it is doing in ``phase``, and leaves ``outcome.json`` and
-``coef.npy``. A peer's own environment runs it, so it needs nothing but NumPy.
+The runner leaves the job in the folder. The worker names what it is doing in ``phase``, and leaves
+``outcome.json``. A peer's own environment runs it, so it needs nothing but NumPy.
 """
 
-import importlib
 import json
+import pickle
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.problem import Answer, Problem
+from benchmarks.case import Answer, Contender, Entry, Unavailable, require
 
 # Calls are repeated until they have taken this long. A slower one with no JIT runs once.
 REPEAT_SECONDS = 5.0
 
 
-def measure(folder: Path) -> dict[str, Any]:
-    job = json.loads((folder / "job.json").read_text())
-    try:
-        adapter = importlib.import_module(f"benchmarks.libraries.{job['adapter']}")
-        version = adapter.version()
-    except ModuleNotFoundError as missing:
-        return {"status": "skipped", "note": f"{missing.name} is not installed"}
-    problem = Problem.load(Path(job["problem"]))
-    call = partial(adapter.run, problem, **job["settings"])
+def save(thing: Any, path: Path) -> None:
+    with path.open("wb") as file:
+        pickle.dump(thing, file, protocol=4)  # NumPy 1 cannot read NumPy 2's arrays in protocol 5.
 
-    loaded, compiled = _peak_bytes(), _compiled_programs()
-    (folder / "phase").write_text("call 1")
-    first, answer = _timed(call)
-    programs = len(compiled)
-    warm: list[float] = []
-    if job["compiles"] or first < REPEAT_SECONDS:
-        while len(warm) < job["warm_calls"] and sum(warm) < REPEAT_SECONDS:
+
+def load(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)
+
+
+def make_data(make: Callable[[bool], Any], quick: bool, path: Path, folder: Path) -> Entry:
+    save(make(quick), path)
+    return {"status": "ok"}
+
+
+def measure(
+    contender: Contender, data_file: Path, check_file: Path | None, warm_calls: int, folder: Path
+) -> Entry:
+    """Time the contender, and only then load the check, whose imports would count as memory."""
+    entry = {"status": "ok", "version": _import(contender.needs)}
+    data = load(data_file)
+    argument = contender.prepare(data) if contender.prepare else data
+    entry |= {"loaded_bytes": _memory("VmRSS"), "loaded_private_bytes": _memory("RssAnon")}
+
+    def timed(number: int) -> tuple[float, Answer]:
+        (folder / "phase").write_text(f"call {number}")
+        start = time.perf_counter()
+        answer = contender.run(argument)
+        return answer.seconds or time.perf_counter() - start, answer
+
+    compiled, warm = _compiled_programs(), []
+    first, answer = timed(1)
+    entry |= {"first_seconds": first, "programs": len(compiled)}
+    if contender.compiles or first < REPEAT_SECONDS:
+        while len(warm) < warm_calls and sum(warm) < REPEAT_SECONDS:
             del answer  # Or two results would count towards the peak.
-            (folder / "phase").write_text(f"call {len(warm) + 2}")
-            seconds, answer = _timed(call)
+            seconds, answer = timed(len(warm) + 2)
             warm.append(seconds)
-    peak = _peak_bytes()
+    entry["warm_seconds"] = statistics.median(warm) if warm else None
+    entry["peak_bytes"] = _memory("VmHWM")
 
-    (folder / "phase").write_text("reading")
-    np.save(folder / "coef.npy", answer.read_coef())
-    return {
-        "status": "ok",
-        "version": version,
-        "first_seconds": first,
-        "warm_seconds": statistics.median(warm) if warm else None,
-        "calls": 1 + len(warm),
-        "programs": programs,
-        "loaded_bytes": loaded,
-        "peak_bytes": peak,
-        "best_lam": float(np.median(answer.best_lam)),
-        "converged": answer.converged,
-        "fold": answer.fold,
-        **{name: float(value) for name, value in answer.checks().items()},
-    }
+    (folder / "phase").write_text("checking")
+    if answer.lam is not None:
+        entry["lam"] = np.median(answer.lam)
+    return entry | answer.figures | (load(check_file)(data, answer) if check_file else {})
+
+
+def _import(modules: tuple[str, ...]) -> str:
+    """Import the modules, and give the version of the first one's package."""
+    packages = [sys.modules[require(name).__name__.partition(".")[0]] for name in modules]
+    return getattr(packages[0], "__version__", "") if packages else ""
 
 
 def _compiled_programs() -> list[str]:
-    """A list that grows by one whenever JAX, if the library uses it, compiles a program."""
+    """A list that grows by one whenever JAX, if the contender uses it, compiles a program."""
     events: list[str] = []
 
     def note(event: str, seconds: float, **_: Any) -> None:
@@ -77,30 +88,23 @@ def _compiled_programs() -> list[str]:
     return events
 
 
-def _timed(call: Callable[[], Answer]) -> tuple[float, Answer]:
-    start = time.perf_counter()
-    answer = call()
-    seconds = time.perf_counter() - start
-    return seconds if answer.seconds is None else answer.seconds, answer
-
-
-def _peak_bytes() -> int:
-    """Linux's high-water mark of resident memory, else 0. ``ru_maxrss`` includes the parent's."""
+def _memory(field: str) -> int:
+    """Bytes as Linux gives them, else 0. `ru_maxrss` would include the parent's peak."""
     status = Path("/proc/self/status")
-    found = re.search(r"VmHWM:\s+(\d+) kB", status.read_text()) if status.exists() else None
+    found = re.search(rf"{field}:\s+(\d+) kB", status.read_text()) if status.exists() else None
     return 1024 * int(found[1]) if found else 0
 
 
 def main(folder: Path) -> None:
     try:
-        outcome = measure(folder)
+        outcome = load(folder / "job")(folder)
+    except Unavailable as reason:
+        outcome = {"status": "skipped", "note": str(reason)}
     except Exception as error:
-        if not isinstance(error, MemoryError) and not re.search(
-            "out of memory|RESOURCE_EXHAUSTED", str(error), re.IGNORECASE
-        ):
+        if not re.search("MemoryError|out of memory|RESOURCE_EXHAUSTED", repr(error), re.I):
             raise
         outcome = {"status": "out of memory", "note": "an allocation failed"}
-    (folder / "outcome.json").write_text(json.dumps(outcome))
+    (folder / "outcome.json").write_text(json.dumps(outcome, default=lambda x: x.tolist()))
 
 
 if __name__ == "__main__":

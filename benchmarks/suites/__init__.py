@@ -1,0 +1,29 @@
+"""The registry: every suite, with the most important first, so that a run cut short is useful."""
+
+from benchmarks.suites import calls, figures, gpu, grids, jobs, raw_tables, real, streaming, tuning
+
+SUITES = {
+    suite.name: suite
+    for suite in (
+        real.SEARCHES,
+        calls.LOOPS,
+        raw_tables.TABLES,
+        raw_tables.ADDITIVE,
+        real.FITS,
+        grids.GRIDS,
+        jobs.JOBS,
+        calls.PREDICT,
+        grids.SPARSE,
+        grids.AWKWARD,
+        streaming.STREAMING,
+        tuning.TALL,
+        figures.ALO,
+        figures.SPECTRA,
+        tuning.OVERFITTING,
+        grids.SCALING,
+        grids.FLOAT32,
+        tuning.ENCODING,
+        gpu.GPU,
+        gpu.H100,
+    )
+}
