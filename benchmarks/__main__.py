@@ -16,7 +16,7 @@ from benchmarks.suites import SUITES
 
 DEVICE = "import jax; d = jax.devices()[0]; print(d.platform, d.device_kind)"
 ENDINGS = (
-    "All of jaxreg's runs finished, with right answers.",
+    "None of jaxreg's runs failed or was cut short.",
     "Something failed.",
     "Nothing failed, but some of jaxreg's runs were skipped or cut short.",
 )

@@ -104,7 +104,7 @@ def _job(name: str, warm: float, first: float | None = None) -> Case:
     targets = [
         Target(f"{warm:g} s", "seconds", warm),
         *([Target(f"first {first:g} s", "first_seconds", first)] if first else []),
-        faster(3, "seconds", of="sklearn"),
+        faster(3, "seconds", "sklearn", admits=lambda _, peer: peer["setting"].endswith("cuda")),
         Target("loss", "loss", 1.02, of="", required=True),
     ]
     return Case(name, data, contenders, check, tuple(targets), tolerance=1e-3, warm_calls=2)
