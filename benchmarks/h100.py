@@ -16,7 +16,7 @@ from jax.experimental import topologies
 
 import jaxreg
 from benchmarks.case import Problem
-from jaxreg.design import layout
+from jaxreg.design import budget, layout, memory, workspace
 from jaxreg.design.route import Route
 from jaxreg.runtime import programs
 

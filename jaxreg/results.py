@@ -15,7 +15,7 @@ from jaxreg.design.memory import check_result
 from jaxreg.engine.status import Status
 from jaxreg.inputs import checks, frames
 from jaxreg.inputs.metrics.multilabel import scorer_for
-from jaxreg.inputs.metrics.scorers import Given, Origin, as_given
+from jaxreg.inputs.metrics.scorers import Given, Provenance, as_given
 from jaxreg.inputs.response import encode
 from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import AnyFamily, resolve
@@ -162,7 +162,8 @@ class Model(HasStatus):
 
         rows = np.arange(data.y.shape[1])
         scores = score(
-            data, Origin(given, rows, 0, model, self._setup.features, self._offsets(offset, data))
+            data,
+            Provenance(given, rows, 0, model, self._setup.features, self._offsets(offset, data)),
         )
         if score.failure:
             warn(f"The metric is undefined here, so the score is NaN.{score.failure}")

@@ -26,7 +26,7 @@ from benchmarks.data import FOLDS, Shape, generate, interleaved_folds
 
 # himalaya's grids for each draw: two values a decade, around the best λ of the data.
 TALL_ALPHAS, WIDE_ALPHAS = np.logspace(-1, 3, 9), np.logspace(2, 6, 9)
-POOLING = "jaxreg.selection.tuning.pooling"  # No public option turns the pooling off.
+POOLING = "jaxreg.tuning.pooling"  # No public option turns the pooling off.
 
 
 class Task(NamedTuple):

@@ -184,7 +184,7 @@ class KernelSpectrum(Explicit, Axes):
         self.matrix = matrix[self.design.hosts.own] if on_host(matrix) else matrix
         self.index, self._amounts, self.free, self.is_free = index, amounts, free, kernel.is_free
         self.inverse, self.layout = kernel.inverse, kernel.design.layout.in_memory()
-        self.blur = np.concatenate([np.ones(len(free)), largest / values])
+        self.rounding_gain = np.concatenate([np.ones(len(free)), largest / values])
 
     @cached_property
     def _on_free(self) -> Host:
@@ -199,7 +199,7 @@ class KernelSpectrum(Explicit, Axes):
     @property
     def rounding(self) -> Host:
         """The kernel's rounding changes η alone: the gradient is exact in the rows' amounts."""
-        return np.stack([self.blur, np.ones(len(self.fit))])
+        return np.stack([self.rounding_gain, np.ones(len(self.fit))])
 
     def take(self, index: Host) -> Host:
         return self._on_host[as_slice(index)]
@@ -254,10 +254,10 @@ class KernelSpectrum(Explicit, Axes):
         return np.sqrt(rest**2 + (free**2).sum(axis=(-2, -1)))
 
     def inexact(self, lams: Host) -> Host:
-        return FACTORED * (self.blur * self.fit / self.curvature(lams)).max(axis=-1)
+        return FACTORED * (self.rounding_gain * self.fit / self.curvature(lams)).max(axis=-1)
 
     def inexact_axes(self) -> Host:
-        return FACTORED * self.blur
+        return FACTORED * self.rounding_gain
 
     def errors(self, coords: Host, lams: Host, squares: Host, exact: bool) -> Host:
         if exact:
@@ -265,7 +265,7 @@ class KernelSpectrum(Explicit, Axes):
         else:
             sizes = self._norm(coords, lams, self.penalty)[..., None] * self.ratios[0]
         # The kernel's rounding and y's act as a change of y, which each axis passes on by so much.
-        change = self._norm(coords, lams, self.blur**2) + np.sqrt(squares / self.fit[0])
+        change = self._norm(coords, lams, self.rounding_gain**2) + np.sqrt(squares / self.fit[0])
         gain = (self.units * self.fit / self.curvature(lams)[..., None, :]).max(axis=-1)
         inexact, errors = self.inexact(lams), FACTORED * gain * change[..., None]
         return np.where(inexact < 0.5, relative(errors, sizes) / (1 - inexact) + EPS, np.inf)

@@ -164,7 +164,7 @@ def _shrunk(call: Callable[[], T], shrinkage: int) -> T:
 
 @contextmanager
 def explaining_exhaustion() -> Iterator[None]:
-    """The budget is a forecast, and another program may take what was free."""
+    """The budget is an estimate, and another program may take what was free."""
     remedy = "Pass a smaller memory= in bytes, so that the work goes in smaller batches"
     try:
         yield

@@ -42,9 +42,9 @@ def orthogonal_spectrum(outer: Design, weight: Host, factor: Host) -> Spectrum:
         axes[0, 0] = 1
     penalty = np.concatenate([np.zeros(count), singular**-2.0])
     # Without squaring, an axis's rounding grows only with its length.
-    blur = total * np.maximum(_norms(axes), 1)
+    rounding_gain = total * np.maximum(_norms(axes), 1)
     basis = design.lift(axes.T).T
-    return Spectrum(outer, basis, np.full(len(penalty), total), penalty, whole, blur)
+    return Spectrum(outer, basis, np.full(len(penalty), total), penalty, whole, rounding_gain)
 
 
 def _norms(matrix: Host) -> Host:

@@ -106,14 +106,20 @@ def relative(errors: Host, sizes: Host) -> Host:
 class Spectrum(Axes):
     """Axes with an explicit `basis`, (the design's width, axes).
 
-    `blur` is each axis's rounding in the matrix that was diagonalised, over the machine's.
+    `rounding_gain` is each axis's rounding in the matrix that was diagonalised, over the machine's.
     """
 
     def __init__(
-        self, design: Design, basis: Host, fit: Host, penalty: Host, factor: Host, blur: Host
+        self,
+        design: Design,
+        basis: Host,
+        fit: Host,
+        penalty: Host,
+        factor: Host,
+        rounding_gain: Host,
     ) -> None:
         super().__init__(design, fit, penalty, factor)
-        self.basis, self.blur = basis, blur
+        self.basis, self.rounding_gain = basis, rounding_gain
 
     @cached_property
     def lengths(self) -> Host:
@@ -151,10 +157,10 @@ class Spectrum(Axes):
         return self.design.sizes(self.lift(coords))
 
     def inexact(self, lams: Host) -> Host:
-        return FACTORED * (self.blur / self.curvature(lams)).sum(axis=-1)
+        return FACTORED * (self.rounding_gain / self.curvature(lams)).sum(axis=-1)
 
     def inexact_axes(self) -> Host:
-        return FACTORED * self.blur / np.maximum(self.fit, 1e-300)
+        return FACTORED * self.rounding_gain / np.maximum(self.fit, 1e-300)
 
 
 class GramSpectrum(Spectrum):
@@ -166,7 +172,7 @@ class GramSpectrum(Spectrum):
 
     def inexact(self, lams: Host) -> Host:
         leak = lams[..., None] * self.penalty.max(initial=0)  # `eigh` rounds against the largest.
-        return FACTORED * ((self.blur + leak) / self.curvature(lams)).sum(axis=-1)
+        return FACTORED * ((self.rounding_gain + leak) / self.curvature(lams)).sum(axis=-1)
 
     def errors(self, coords: Host, lams: Host, squares: Host, exact: bool) -> Host:
         if exact:
@@ -176,10 +182,10 @@ class GramSpectrum(Spectrum):
             sizes = self._norm(coords, lams, self.penalty)[..., None] * self.ratios[0]
             scaled = self._norm(coords, lams, len(self.fit) * self.spread**2)
         # The rounding of the moments, and of `eigh`, pushes each axis. The pushes' effects add up.
-        give = self.lengths[:2] / self.curvature(lams)[..., None, :]
+        sensitivity = self.lengths[:2] / self.curvature(lams)[..., None, :]
         leak = (1 + lams * self.penalty.max(initial=0)) * self._norm(coords, lams, np.ones(1))
-        pushed = (give @ self.spread) * (scaled + np.sqrt(squares))[..., None]
-        errors = FACTORED * (pushed + give.sum(axis=-1) * leak[..., None])
+        pushed = (sensitivity @ self.spread) * (scaled + np.sqrt(squares))[..., None]
+        errors = FACTORED * (pushed + sensitivity.sum(axis=-1) * leak[..., None])
         inexact = self.inexact(lams)
         return np.where(inexact < 0.5, relative(errors, sizes) / (1 - inexact) + EPS, np.inf)
 

@@ -4,13 +4,12 @@ Its product with any change of J's gradient says how that moves the held-out los
 error that a rough fit leaves in the loss, and the loss's derivative in every penalty.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.design.passes import in_passes
-from jaxreg.engine.conjugate import conjugate_gradients
+from jaxreg.engine.hessian import MatrixFreeHessian
 from jaxreg.engine.lanes import Lanes, Objective
 from jaxreg.engine.minimise import Engine
 from jaxreg.engine.preconditioner import Curvature, Recipe
@@ -46,8 +45,7 @@ def _adjoint(
     curvature = curvature or recipe.measure(objective.loss, recipe.last(theta))
     solve, grad = recipe.factorise(curvature, theta.dtype).solve, sums.held_out_grad
     grad = grad * each(reduction < 1)
-    product = partial(objective.hessian_times, theta)
-    vector = conjugate_gradients(product, solve, grad, reduction, limit, ceiling)[0]
+    vector = MatrixFreeHessian(objective, theta, solve).solve(grad, reduction, limit, ceiling)
     sizes = dot(grad, vector), dot(grad, solve(grad))
     return Adjoint(vector, sums.held_out, dot(sums.grad, vector), *sizes, sums.grad, curvature)
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.design.passes import Data
-from jaxreg.engine.hessians import own_curvature
+from jaxreg.engine.curvature import own_curvature
 from jaxreg.engine.lanes import Lanes, Loss, Rows
 from jaxreg.model.families import Weights
 from jaxreg.runtime.arrays import F64, Host, Tensor, class_totals, namespace, weighted_sum
@@ -49,7 +49,7 @@ def _by_class(y: Host, weight: Host, classes: int) -> tuple[Host, Host]:
     return np.arange(classes, dtype=float)[None], np.stack(totals)
 
 
-class Problems:
+class FoldBatch:
     """Every fold of one target, then those of the next.
 
     `factor` is (problems, width): the penalty on each column at λ = 1. A row stands for so many

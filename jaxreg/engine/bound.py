@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxreg.design.frame import norms
 from jaxreg.design.passes import Data
-from jaxreg.engine.batch import Problems
-from jaxreg.engine.hessians import joint_hessians, joint_inverse, own_curvature
+from jaxreg.engine.batch import FoldBatch
+from jaxreg.engine.curvature import joint_hessians, joint_inverse, own_curvature
 from jaxreg.engine.lanes import Lanes, Loss, Rows, hessian_piece, predictors
 from jaxreg.runtime.arrays import EPS, F64, ROUNDING, Host, Tensor, each, namespace, weighted
 from jaxreg.runtime.sizes import batches
@@ -39,17 +39,17 @@ class Effort(IntEnum):
     THOROUGH = 2  # as many as there is room for, and B comes from all the rows
 
 
-class Split(NamedTuple):
+class Partition(NamedTuple):
     """How each lane divides its columns."""
 
     effort: Host
     leading: Host  # (lanes,): how many lead
     inverse_penalty: Host  # (lanes, width): 1 / ridge for the rest, and 0 for those
-    stretch: Host  # (lanes, 2): turns the rest's error in the penalty's norm into the two norms
+    norm_ratio: Host  # (lanes, 2): turns the rest's error in the penalty's norm into the two norms
     rounding_gain: Host  # (lanes, 2): the error that a gradient with entries of 1 leaves there
 
-    def only(self, some: Host) -> "Split":
-        return Split(*(part[some] for part in self))
+    def only(self, some: Host) -> "Partition":
+        return Partition(*(part[some] for part in self))
 
 
 class _Block(NamedTuple):
@@ -94,14 +94,14 @@ class Bound:
     Unless it is thorough, it takes this share of the rows.
     """
 
-    def __init__(self, problems: Problems, room: float, share: float = 1) -> None:
+    def __init__(self, problems: FoldBatch, room: float, share: float = 1) -> None:
         self.problems, self.frame, self._share = problems, problems.data.frame, share
         least = problems.factor.min(axis=0)
         self.order = np.argsort(least, kind="stable")
         self.factors, self.rank = least[self.order], np.argsort(self.order)
         self.most = int(np.sqrt(room / 32) / problems.classes)
 
-    def split(self, lanes: Lanes, tol: float, effort: Host) -> Split:
+    def split(self, lanes: Lanes, tol: float, effort: Host) -> Partition:
         curvature, thorough = self.problems.null.curvature[lanes.problem], effort == Effort.THOROUGH
         count = np.where(lanes.lam > 0, np.count_nonzero(self.factors == 0), len(self.rank))
         if effort.any():
@@ -116,11 +116,11 @@ class Bound:
         inverse_penalty = np.where(
             self.rank < count[:, None], 0, 1 / self.problems.ridge(lanes)[:, 0]
         )
-        stretch = np.sqrt(
+        norm_ratio = np.sqrt(
             np.stack([(inverse_penalty * unit**2).max(axis=1) for unit in self.frame.units], 1)
         )
-        rounding_gain = stretch * np.sqrt(inverse_penalty @ self.frame.rounding[1] ** 2)[:, None]
-        return Split(effort, count, inverse_penalty, stretch, rounding_gain)
+        rounding_gain = norm_ratio * np.sqrt(inverse_penalty @ self.frame.rounding[1] ** 2)[:, None]
+        return Partition(effort, count, inverse_penalty, norm_ratio, rounding_gain)
 
     def rounding(self, slopes: Host) -> Host:
         """Of a gradient's entry, for a column of unit size: Σ |w·slope·a| by Cauchy-Schwarz."""
@@ -154,14 +154,20 @@ class Bound:
         data = self.problems.data
         return data if self._share == 1 else data.sample(self._share * data.shape[0])[0]
 
-    def lead(self, split: Split) -> Host | None:
+    def lead(self, split: Partition) -> Host | None:
         """The leading columns, if these lanes have the same, and room for all their blocks."""
         count = split.leading[0]
         fits = len(split.leading) * count**2 <= self.most**2
         return np.sort(self.order[:count]) if fits and (split.leading == count).all() else None
 
     def relative(
-        self, lanes: Lanes, split: Split, theta: Host, grad: Host, slopes: Host, known: Any = None
+        self,
+        lanes: Lanes,
+        split: Partition,
+        theta: Host,
+        grad: Host,
+        slopes: Host,
+        known: Any = None,
     ) -> tuple[Host, Host]:
         """Each lane's relative error at most, and what that would be with a gradient of zero.
 
@@ -204,7 +210,7 @@ class Bound:
         theta: Host,
         grad: Host,
         slopes: Host,
-        split: Split,
+        split: Partition,
         lead: Any,
         block: _Block,
         share: float,
@@ -237,8 +243,8 @@ class Bound:
         if share == 1:  # Then β bounds the whole Hessian's coupling, which is sharper at a huge λ.
             e_b = np.minimum(e_b, g_b + growth * root_beta * (nu_a + 2 * nu_eta))
         e_a = growth * np.minimum(nu_a + nu_eta + root_beta * e_b, nu * np.hypot(1, root_beta))
-        stretch = np.sqrt(spread @ units[:, lead].T ** 2)
-        error = np.hypot(e_a[..., None] * stretch, e_b[..., None] * split.stretch)
+        norm_ratio = np.sqrt(spread @ units[:, lead].T ** 2)
+        error = np.hypot(e_a[..., None] * norm_ratio, e_b[..., None] * split.norm_ratio)
 
         zero = self.zero(lanes, self.problems.ridge(lanes))
         relative = error / np.maximum(self.frame.sizes(theta) - error, 0) + EPS

@@ -8,7 +8,7 @@ from jaxreg.design.axes import Principal
 from jaxreg.design.passes import Data
 from jaxreg.design.sparse import Compressed
 from jaxreg.design.spectral import Axes
-from jaxreg.engine.batch import Problems
+from jaxreg.engine.batch import FoldBatch
 from jaxreg.engine.lanes import Rows
 from jaxreg.engine.minimise import Engine
 from jaxreg.engine.plan import Plan, Shape
@@ -50,7 +50,7 @@ def engine_for(
     loss = shape.loss(problem.likelihood, exact, len(factor))
     repeats = problem.hosts.rows / shape.rows
     with np.errstate(all="ignore"):
-        problems = Problems(loss, problem.columns, exact, rows, factor, folds, repeats)
+        problems = FoldBatch(loss, problem.columns, exact, rows, factor, folds, repeats)
     if not problem.response.many and not np.isfinite(problems.null.value).any():
         raise ValueError(
             "family: the loss is NaN or infinite for this y, at η = 0 and at every other start "

@@ -31,16 +31,18 @@ def default_span(problem: Problem) -> Span:
     design, weight = problem.design, problem.weight
     factor = problem.factor(weight)[design.first :] * design.scale**2
     kept = (factor > 0) & ~design.blank
-    # The λ at which the penalty on a column matches the pull of one row.
-    pull = design.spread[kept] ** 2 / factor[kept] if kept.any() else np.ones(1)
+    # The λ at which the penalty on a column matches one row's curvature along it.
+    strength = design.spread[kept] ** 2 / factor[kept] if kept.any() else np.ones(1)
     # A weight of 2 must give the grid of the row written twice. Fractions count as whole rows.
     rows = max(problem.counted, problem.total)
-    pull = pull * typical_curvature(problem) * problem.total / rows
-    low = min(1e-2 * np.median(pull), pull.min()) * max(len(pull) / rows, 1)
+    strength = strength * typical_curvature(problem) * problem.total / rows
+    low = min(1e-2 * np.median(strength), strength.min()) * max(len(strength) / rows, 1)
     if problem.is_kernel:  # Below this, its rounding would exceed the default tol.
-        low = max(low, 1e-7 * rows * pull.sum())
-    steps = PER_DECADE * np.log10([max(low, 1e-12 * np.median(pull)), 10 * rows * pull.sum()])
-    least = PER_DECADE * (np.log10(max(pull.min(), 1e-250)) + 2 * np.log10(EPS))
+        low = max(low, 1e-7 * rows * strength.sum())
+    steps = PER_DECADE * np.log10(
+        [max(low, 1e-12 * np.median(strength)), 10 * rows * strength.sum()]
+    )
+    least = PER_DECADE * (np.log10(max(strength.min(), 1e-250)) + 2 * np.log10(EPS))
     return Span(int(least), int(np.floor(steps[0] + 1e-9)), int(np.ceil(steps[1] - 1e-9)))
 
 

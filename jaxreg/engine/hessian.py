@@ -1,18 +1,26 @@
-"""The Hessian at a fitted model, for its degrees of freedom, its errors and its rows' leverages."""
+"""The Hessian of m·J at a fit: H = Aᵀ·C·A + diag(ridge), where C has the rows' curvatures.
 
-from functools import cached_property
-from typing import Any
+Leave-one-out, degrees of freedom, standard errors, tuning and the adjoint all read it from here.
+For tall data A has the columns or their axes, and for wide data the kernel's, so H is never larger
+than X's shorter side. Where even that has no room, H is known only by its products.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.design.passes import Data
 from jaxreg.design.spectral import Axes
+from jaxreg.engine.conjugate import conjugate_gradients
+from jaxreg.engine.curvature import joint_hessians, joint_inverse, leverages
 from jaxreg.engine.grid import typical_curvature
-from jaxreg.engine.hessians import joint_hessians, joint_inverse, leverages
-from jaxreg.engine.lanes import Loss, hessian_piece
+from jaxreg.engine.lanes import Loss, Objective, hessian_piece
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.spectra import Spectra
-from jaxreg.runtime.arrays import F64, Host, Tensor, weighted
+from jaxreg.runtime.arrays import F64, Host, Tensor, namespace, weighted
 from jaxreg.runtime.programs import Tile, staged
 
 # The most classes × features for which softmax may form a whole Hessian.
@@ -21,7 +29,61 @@ JOINT_HESSIAN = 1500
 AXES_ERROR = 1e-6
 
 
-def _hessian(block: Any, rows: tuple[Tensor, Tensor]) -> Tensor:
+@dataclass(frozen=True, eq=False)
+class Hessian:
+    """The factorised form, class by class in the coordinates of `data`'s frame."""
+
+    data: Data
+    of_loss: Host  # Aᵀ·C·A
+    ridge: Host  # (width,)
+
+    @cached_property
+    def root(self) -> Host:
+        """R with RᵀR = H⁻¹. It is NaN if there is no inverse."""
+        with np.errstate(all="ignore"):
+            return joint_inverse(self.of_loss[None], self.ridge[None]).whitening[0]
+
+    def solve(self, vectors: Host) -> Host:
+        """H⁻¹ times each row."""
+        return vectors @ self.root.T @ self.root
+
+    @property
+    def log_det(self) -> float:
+        """R is triangular."""
+        return -2 * float(np.log(np.diagonal(self.root)).sum())
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        return float(((self.root @ self.of_loss) * self.root).sum())
+
+    @cached_property
+    def unit_leverages(self) -> Host:
+        """aᵀ·H⁻¹·a for each row a, which times its weighted curvature is its leverage."""
+        return self.data.join(self.data.map(staged(_leverages), F64, None, self.root))
+
+
+class MatrixFreeHessian(NamedTuple):
+    """The form that is known by its products, for each of some lanes, on the host or in a trace."""
+
+    objective: Objective
+    theta: Tensor
+    precondition: Callable[[Tensor], Tensor]
+
+    def solve(self, vectors: Tensor, reduction: Any, limit: int, ceiling: Any = None) -> Tensor:
+        """H⁻¹ times each lane's vector, as far as `conjugate_gradients` is asked to go."""
+        product = partial(self.objective.hessian_times, self.theta)
+        return conjugate_gradients(product, self.precondition, vectors, reduction, limit, ceiling)[
+            0
+        ]
+
+
+def step_without_row(unit_leverage: Tensor, slope: Tensor, curvature: Tensor) -> Tensor:
+    """How a row's η moves in one Newton step on the other rows. Its derivatives are weighted."""
+    left = 1 - unit_leverage * curvature
+    return unit_leverage * slope / namespace(left).where(left > 0, left, 0)
+
+
+def _of_loss(block: Any, rows: tuple[Tensor, Tensor]) -> Tensor:
     return joint_hessians(block, *rows)[0]
 
 
@@ -30,10 +92,11 @@ def _leverages(block: Any, _: None, root: Tensor) -> Tensor:
 
 
 class Hessians:
-    """Works in the axes of the data, where wide or collinear columns need no care."""
+    """Makes those of a problem's fits on all rows, in axes where collinear columns need no care."""
 
     axes: Axes
-    _allowed: float  # how inexact they may be at a new λ
+    weight: Host  # the rows', for the target that was last asked for
+    _allowed: float  # how inexact the axes may be at a new λ
 
     def __init__(self, problem: Problem) -> None:
         size = problem.columns * min(problem.design.shape)
@@ -44,70 +107,51 @@ class Hessians:
             )
         # The Hessian, its factor, its inverse and their products.
         problem.budget.memory.require(8 * 8 * size**2, "The Hessian", "or use fewer features")
-        self.problem, self.spectra = problem, Spectra(problem)
+        self.problem, self.spectra, self.weight = problem, Spectra(problem), np.zeros(0)
         self.loss = Loss(problem.likelihood, Tile.fitting(1, problem.columns, problem.rows))
-        self.weight = np.zeros(0)
+        self.typical = typical_curvature(problem)
 
     def _find_axes(self, target: int, lam: float) -> None:
         """Targets share their axes unless their weights differ."""
         problem = self.problem
         weight = problem.weights(np.ones(problem.rows), [target])[0]
-        lams = np.array([lam / self._typical * problem.unit[target] / problem.coef_unit[target]])
+        lams = np.array([lam / self.typical * problem.unit[target] / problem.coef_unit[target]])
         if problem.hosts.differ(weight, self.weight) or self.axes.inexact(lams) > self._allowed:
             self.weight, self.axes = weight, self.spectra.trusted(weight, lams, AXES_ERROR)
             self._allowed = AXES_ERROR if self.axes.inexact(lams) <= AXES_ERROR else np.inf
-            self.data = Data(
-                self.axes, problem.budget.copies, beside=problem.columns * self.axes.shape[1]
-            )
+            beside = problem.columns * self.axes.shape[1]
+            self.data = Data(self.axes, problem.budget.copies, beside=beside)
 
-    @cached_property
-    def _typical(self) -> float:
-        return typical_curvature(self.problem)
-
-    def at(self, eta: Host, target: int, lam: float, expected: bool = False) -> tuple[Host, Host]:
-        """That of the loss, and R for which RᵀR inverts that of the loss and the penalty.
-
-        They are in the coordinates of `self.axes`, class by class, for η (classes, rows). R is NaN
-        if there is no inverse. With `expected`, y is taken at its mean: Fisher's information.
-        """
+    @np.errstate(all="ignore")
+    def at(self, eta: Host, target: int, lam: float, expected: bool = False) -> Hessian:
+        """For η (classes, rows). With `expected`, y is taken at its mean: Fisher's information."""
         self._find_axes(target, lam)
-        hessian = np.diag(self.axes.fit)
-        with np.errstate(all="ignore"):
-            if not self.problem.likelihood.quadratic:
-                curvature = self.curvature(eta, target, expected)
-                rows = self.data.split((curvature, self.weight[None]), F64)
-                piece = hessian_piece(len(eta) * len(hessian))
-                hessian = np.asarray(self.data.sum(staged(_hessian), F64, rows, piece=piece))
-            return hessian, joint_inverse(hessian[None], lam * self.axes.penalty[None]).whitening[0]
+        matrix = np.diag(self.axes.fit)
+        if not self.problem.likelihood.quadratic:
+            rows = self.data.split((self._curvature(eta, target, expected), self.weight[None]), F64)
+            piece = hessian_piece(len(eta) * len(matrix))
+            matrix = np.asarray(self.data.sum(staged(_of_loss), F64, rows, piece=piece))
+        return Hessian(self.data, matrix, lam * self.axes.penalty)
 
-    def curvature(self, eta: Host, target: int, expected: bool) -> Host:
+    def _curvature(self, eta: Host, target: int, expected: bool) -> Host:
         """(1, classes, rows). A built-in family's is linear in y."""
         likelihood, y = self.problem.likelihood, self.problem.y([target])
         if expected and likelihood.rate and not likelihood.classifies:
             y = likelihood.means(eta)
         return self.loss.curvature(eta[None], y)
 
-    def degrees_of_freedom(self, eta: Host, target: int, lam: float) -> float:
-        hessian, root = self.at(eta, target, lam)
-        return float(((root @ hessian) * root).sum())
-
-    def reach(self, root: Host) -> Host:
-        """aᵀ·H⁻¹·a for each row a, from the R that `at` gave last."""
-        return self.data.join(self.data.map(staged(_leverages), F64, None, root))
-
     @np.errstate(all="ignore")
+    def curvatures(self, eta: Host, target: int, expected: bool = False) -> Host:
+        """(classes, rows): C's diagonal, or for softmax w·p, for the target last asked for."""
+        return weighted(self._curvature(eta, target, expected)[0], self.weight)
+
     def leverages(self, eta: Host, target: int, lam: float) -> Host:
         """(rows,), for a family with one η for each."""
-        reach = self.reach(self.at(eta, target, lam)[1])
-        return reach * weighted(self.curvature(eta, target, False)[0, 0], self.weight)
+        return self.at(eta, target, lam).unit_leverages * self.curvatures(eta, target)[0]
 
+    @np.errstate(all="ignore")
     def left_out(self, eta: Host, target: int, lam: float) -> Host:
         """Each row's η after one Newton step on the data without that row."""
-        reach, y = self.reach(self.at(eta, target, lam)[1]), self.problem.y([target])
-        with np.errstate(all="ignore"):
-            derivatives = (
-                self.loss.slope_and_loss(eta[None], y)[0],
-                self.loss.curvature(eta[None], y),
-            )
-            slope, curvature = (weighted(x[0], self.weight) for x in derivatives)
-            return eta + reach * slope / (1 - reach * curvature)
+        hessian, y = self.at(eta, target, lam), self.problem.y([target])
+        slope = weighted(self.loss.slope_and_loss(eta[None], y)[0][0], self.weight)
+        return eta + step_without_row(hessian.unit_leverages, slope, self.curvatures(eta, target))

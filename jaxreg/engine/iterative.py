@@ -26,7 +26,7 @@ from jaxreg.engine.problem import Problem
 from jaxreg.engine.solutions import LOSS_ERROR, Accuracy, Iterate, Piece, for_targets, is_deficient
 from jaxreg.engine.spectra import Spectra
 from jaxreg.engine.status import Status
-from jaxreg.engine.walk import Path
+from jaxreg.engine.walk import Walk
 from jaxreg.runtime.arrays import EPS, Host, assigned
 from jaxreg.runtime.sizes import batches, even
 
@@ -222,7 +222,7 @@ class _Batch:
         self.path = self._path(frames, self.rows, len(folds))
         self._ahead: Ahead | None = None
 
-    def _path(self, frames: Frames, rows: Rows, folds: int) -> Path:
+    def _path(self, frames: Frames, rows: Rows, folds: int) -> Walk:
         solver, problem, frame = self.solver, self.solver.problem, frames.exact.frame
         if isinstance(frame, Axes):
             factor = np.broadcast_to(frame.penalty, (len(rows.weight), frame.shape[1]))
@@ -233,7 +233,7 @@ class _Batch:
         share = 1 / len(solver.batches) if solver.keep else 1
         engine = engine_for(problem, solver.shape, frames, rows, factor, folds, share)
         most_kept = problem.room_for(solver.shape.size * len(factor), share / 3)
-        return Path(engine, solver.most_lanes, most_kept, solver.abreast)
+        return Walk(engine, solver.most_lanes, most_kept, solver.abreast)
 
     def _at(self, lam: float) -> tuple[Lanes, Host]:
         """Every problem at a node of the walk, and its rough θ."""
@@ -313,7 +313,7 @@ class _Batch:
 
     def _piece(
         self,
-        path: Path,
+        path: Walk,
         goal: Goal,
         fold: int,
         target: int,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.design.frame import root_sums
-from jaxreg.engine.hessians import joint_hessians
+from jaxreg.engine.curvature import joint_hessians
 from jaxreg.model.families import Likelihood
 from jaxreg.model.objective import cost
 from jaxreg.model.penalty import penalty_grad

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.engine.conjugate import conjugate_gradients
-from jaxreg.engine.hessians import joint_inverse, joint_step
+from jaxreg.engine.curvature import joint_inverse, joint_step
 from jaxreg.engine.lanes import Objective, Sums
 from jaxreg.engine.preconditioner import Curvature, Preconditioner, Recipe
 from jaxreg.engine.step import STALL, Descent, Point, advance, begin, rounding
@@ -63,11 +63,11 @@ class LossTarget(NamedTuple):
     cosine: Tensor  # that an error in θ may make with the loss's gradient by chance
 
 
-class Forecast(NamedTuple):
-    """The bound on the error in each norm will be about `stretch` · √Σ weights·grad²."""
+class ExpectedBound(NamedTuple):
+    """The bound on the error in each norm will be about `norm_ratio` · √Σ weights·grad²."""
 
     weights: Tensor  # (lanes, 1, width)
-    stretch: Tensor  # (lanes, norms)
+    norm_ratio: Tensor  # (lanes, norms)
 
 
 class Target(NamedTuple):
@@ -81,7 +81,7 @@ class Target(NamedTuple):
     negative: Tensor  # the size of its cost's negative terms, which cancel
     passes: Tensor  # the most that it may take
     loss: LossTarget | None = None
-    forecast: Forecast | None = None
+    expected_bound: ExpectedBound | None = None
 
 
 class Anchor(NamedTuple):
@@ -129,7 +129,7 @@ class Ended(NamedTuple):
     bound: Any = None  # the bound's sums there, if the loop's program took them
 
 
-class Solver(NamedTuple):
+class Stepper(NamedTuple):
     method: Method
     objective: Objective
     target: Target
@@ -231,9 +231,9 @@ class Solver(NamedTuple):
         """How many times its target each lane's error is, where θ's norms are `sizes`."""
         target, (best, step, *_), xp = self.target, state.descent, namespace(sizes)
         error = self.objective.norms(step)
-        if target.forecast is not None:
-            weights, stretch = target.forecast
-            bound = dot(best.grad * weights, best.grad)[:, None] ** 0.5 * stretch
+        if target.expected_bound is not None:
+            weights, norm_ratio = target.expected_bound
+            bound = dot(best.grad * weights, best.grad)[:, None] ** 0.5 * norm_ratio
             error = xp.maximum(error, bound)
         distance = (error / (target.tol[:, None] * sizes + target.floor)).max(axis=1)
         others = (decrement / target.gap / abs(best.value - target.least)) ** 0.5
@@ -286,12 +286,12 @@ def _is_tame(first: Tensor, target: Target) -> Tensor:
 
 
 def _started(
-    solver: Solver,
+    solver: Stepper,
     recipe: Recipe | None,
     curvature: Curvature | None,
     guess: Tensor,
     anchor: Anchor | None,
-) -> tuple[Solver, State]:
+) -> tuple[Stepper, State]:
     """With one preconditioner for all its steps, and after the first pass."""
     (method, objective, target, *_), xp = solver, namespace(guess)
     wanted, guided = target.passes > 0, target.loss is not None
@@ -321,7 +321,7 @@ def solve(
     The `curvature` is measured at the guesses, unless it is given. A program of Newton's steps
     measures it at each. The exact method needs no `recipe`.
     """
-    solver = Solver(method, objective, target, recipe, pause)
+    solver = Stepper(method, objective, target, recipe, pause)
     if method == Method.LBFGS or on_host(guess):
         solver, state = _started(solver, recipe, curvature, guess, anchor)
     else:

@@ -4,6 +4,7 @@ L-BFGS comes first. A lane that it does not finish takes Newton's steps. Where t
 same problem then starts with them at every lower λ, which can only be harder.
 """
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxreg.design.frame import root_sums
 from jaxreg.design.passes import in_passes
-from jaxreg.engine.batch import Problems
+from jaxreg.engine.batch import FoldBatch
 from jaxreg.engine.bound import Bound
 from jaxreg.engine.lanes import Lanes, Objective
 from jaxreg.engine.loop import CHANGED, Anchor, Ended, LossTarget, Method, Outcome, Target, solve
@@ -67,7 +68,7 @@ class Engine:
     """`tick` is called between passes."""
 
     def __init__(
-        self, problems: Problems, plan: Plan, max_iter: int, tick: Callable[[], object]
+        self, problems: FoldBatch, plan: Plan, max_iter: int, tick: Callable[[], object]
     ) -> None:
         self.problems, self.plan, self.max_iter = problems, plan, max_iter
         self.runner = Runner(problems, plan, tick)
@@ -75,6 +76,14 @@ class Engine:
         self.curvatures = Curvatures(self.runner, plan.room / 4)
         # For each problem, the highest λ at which L-BFGS ran out of passes.
         self.newton_below = np.full(len(problems.factor), -np.inf if plan.lbfgs_passes else np.inf)
+
+    def with_factor(self, factor: Host) -> "Engine":
+        """For other penalties. What has been learnt of the loss's curvature carries over."""
+        problems = copy.copy(self.problems)
+        problems.factor = factor
+        engine = Engine(problems, self.plan, self.max_iter, self.runner.tick)
+        engine.curvatures.kept, engine.newton_below = self.curvatures.kept, self.newton_below
+        return engine
 
     def starts_with_newton(self, lanes: Lanes) -> Host:
         return lanes.lam <= self.newton_below[lanes.problem]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.design.axes import Turn
-from jaxreg.engine.hessians import own_curvature
+from jaxreg.engine.curvature import own_curvature
 from jaxreg.engine.lanes import Loss, Rows, predictors
 from jaxreg.runtime.arrays import (
     Tensor,

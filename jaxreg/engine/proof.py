@@ -7,7 +7,7 @@ import numpy as np
 from jaxreg.design.frame import norms
 from jaxreg.engine.bound import Bound, Effort
 from jaxreg.engine.lanes import Lanes
-from jaxreg.engine.loop import Ended, Forecast, Outcome, Target
+from jaxreg.engine.loop import Ended, ExpectedBound, Outcome, Target
 from jaxreg.engine.status import GOING, Status
 from jaxreg.runtime.arrays import EPS, Host, centred
 
@@ -49,10 +49,12 @@ class Proof:
         weights = split.inverse_penalty if lead is None else split.inverse_penalty.copy()
         if bound.frame.intercept:
             weights[:, 0] = 2 * min(bound.problems.classes, 2) * weights.sum(axis=1)
-        stretch = np.concatenate([2 * split.stretch, np.zeros((len(place), 1))], axis=1)
+        norm_ratio = np.concatenate([2 * split.norm_ratio, np.zeros((len(place), 1))], axis=1)
         tol = self.aimed[place] / np.where(split.leading > bound.frame.intercept, SWAMPED, 1)
         floor = target.floor * (self.aimed[place] / self.tol)[:, None]
-        target = target._replace(tol=tol, floor=floor, forecast=Forecast(weights[:, None], stretch))
+        target = target._replace(
+            tol=tol, floor=floor, expected_bound=ExpectedBound(weights[:, None], norm_ratio)
+        )
         return target, None if lead is None else (split.inverse_penalty, lead)
 
     def check(

@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.design.axes import Principal
 from jaxreg.design.blocks import blocks_of
 from jaxreg.design.passes import Data
-from jaxreg.engine.batch import FLOAT32_RANGE, Problems
+from jaxreg.engine.batch import FLOAT32_RANGE, FoldBatch
 from jaxreg.engine.lanes import Lanes, Objective, Rows
 from jaxreg.engine.loop import Anchor, Ended, LossTarget, Method, Target
 from jaxreg.engine.plan import LEADING, Plan
@@ -36,7 +36,7 @@ class Runner:
     in the frame of the problems. Only principal axes make the two frames differ.
     """
 
-    def __init__(self, problems: Problems, plan: Plan, tick: Callable[[], object]) -> None:
+    def __init__(self, problems: FoldBatch, plan: Plan, tick: Callable[[], object]) -> None:
         self.problems, self.plan, self.tick = problems, plan, tick
         self.axes = frame if isinstance(frame := plan.rough.frame, Principal) else None
         # Each shape of a device's arrays is a program.

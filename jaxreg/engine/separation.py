@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.engine.batch import Problems
+from jaxreg.engine.batch import FoldBatch
 from jaxreg.engine.lanes import Lanes, Loss, Rows, predictors
 from jaxreg.runtime.arrays import Host, Tensor, namespace, weighted_sum
 
@@ -28,7 +28,7 @@ def _movement(
     return weighted_sum(size, rows.weight), weighted_sum(size * rise, rows.weight)
 
 
-def falls_for_ever(problems: Problems, lanes: Lanes, theta: Host, direction: Host) -> Host:
+def falls_for_ever(problems: FoldBatch, lanes: Lanes, theta: Host, direction: Host) -> Host:
     """Tries the free part of the step, and that of θ itself, which separates where all rows can."""
     free, found = problems.ridge(lanes) == 0, np.zeros(len(theta), bool)
     slope = np.sqrt(problems.null.slopes / problems.total)[lanes.problem]

@@ -18,7 +18,7 @@ from jaxreg.design.dense import DenseBlock
 from jaxreg.design.traced import Columns
 from jaxreg.engine.batch import intercept_sums
 from jaxreg.engine.conjugate import conjugate_gradients
-from jaxreg.engine.hessians import joint_inverse, joint_step, own_curvature
+from jaxreg.engine.curvature import joint_inverse, joint_step, own_curvature
 from jaxreg.engine.lanes import Loss, Objective, Rows, Sums, predictors
 from jaxreg.engine.loop import Method, Outcome, Target, solve
 from jaxreg.engine.plan import LEADING
@@ -133,13 +133,13 @@ class Traced:
         size = each(jnp.sqrt((slope**2).sum(axis=(1, 2)))) * self.columns.rounding
         rounding = 4 * self.eps * size * centred(noise(*self.shape[1:])).astype(theta.dtype)
         both = jnp.where(each(wanted), jnp.stack([centred(sums.grad), rounding]), 0)
-        (step, blur), solved = jax.vmap(inverse, (0, None))(both, None)
+        (step, rounding_error), solved = jax.vmap(inverse, (0, None))(both, None)
 
         # Where θ is zero, what rounding moves it by stands in for its size.
         push = (abs(slope) + abs(weighted(eta, curvature))).sum(axis=(1, 2))
         level = curvature.sum(axis=2).max(axis=1)
         zero = 16 * self.eps * each(push) / (each(level) + objective.ridge)
-        moved = objective.norms(abs(step) + abs(blur))
+        moved = objective.norms(abs(step) + abs(rounding_error))
         error = moved / (objective.norms(theta) + objective.norms(zero) / tol)
         return step, jnp.where(
             solved.all(axis=0), jnp.where(moved == 0, 0, error).max(axis=1), jnp.inf

@@ -45,7 +45,7 @@ class Node(NamedTuple):
     loss: Host  # held out, or NaN where it did not converge
 
 
-class Path:
+class Walk:
     """What is known along λ for an engine's problems.
 
     At most `most_lanes` are stepped together, and `most_kept` λ are remembered. A walk takes so

@@ -69,7 +69,7 @@ def node(
         beside = numbers_beside(guess, len(split[1]))
         arguments = objective.loss, objective.problem, ended.theta, *split
         return ended._replace(bound=objective.blocks.sum(block_sums, *arguments, beside=beside))
-    if method != Method.LBFGS or target.forecast is not None:
+    if method != Method.LBFGS or target.expected_bound is not None:
         return ended
     score: Any = partial(objective.held_out, guess)
     held_out = jax.lax.cond((target.passes > 0).any(), lambda: ended.held_out, score)

@@ -29,7 +29,7 @@ class PenaltyAxes(NamedTuple):
         change = matrix - jax.lax.stop_gradient(matrix)
         return jnp.diag(self.values) + matmul(self.vectors.T, matmul(change, self.vectors))
 
-    def error(self, lams: Array, pulls: Array) -> Array:
+    def error(self, lams: Array, curvatures: Array) -> Array:
         """(targets,): about what the eigenvalues' rounding does, against the data's curvature."""
         ridge, eps = lams[:, None] * jnp.abs(self.values), jnp.finfo(lams.dtype).eps
-        return eps * ridge.max(axis=1) / (pulls + ridge).min(axis=1)
+        return eps * ridge.max(axis=1) / (curvatures + ridge).min(axis=1)

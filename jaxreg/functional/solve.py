@@ -198,7 +198,7 @@ def _solve(
     tol: Array,
 ) -> Array | tuple[Array, Status]:
     (m, n), targets = data.X.shape, data.y.shape[1:]
-    blur = error_of_minimum(likelihood, data, lam)
+    rounding_error = error_of_minimum(likelihood, data, lam)
     turn = PenaltyAxes.of(data.factor) if data.factor.ndim == 2 else None
     if turn:
         matrix, data = (
@@ -226,13 +226,13 @@ def _solve(
     valid &= (is_label(likelihood, classes, rows.y) | (rows.weight == 0)).all(axis=1)
     valid &= given.lams > 0 if n >= m else given.lams >= 0
     if turn:
-        pulls = (
+        curvatures = (
             data.weight.sum()
             * jnp.where(scaled.spread > 0, scaled.spread, 1) ** 2
             * (likelihood.max_curvature or 1)
         )
-        error += turn.error(given.lams, pulls)
-    error = stop_gradient(jnp.where(valid, error + blur, jnp.nan))
+        error += turn.error(given.lams, curvatures)
+    error = stop_gradient(jnp.where(valid, error + rounding_error, jnp.nan))
     converged = error <= tol
     theta = scaled.in_user_units(theta).at[..., 0].add(shift)
     if turn:

@@ -33,11 +33,11 @@ NUDGE = 1e-2
 def _loose(problem: Problem, lams: Host) -> Host:
     """Which λ may leave too little noise, by a bound from the Hessian's diagonal."""
     design = problem.design
-    pull = (
+    curvature = (
         design.widen(design.spread / design.scale) ** 2 * problem.total * typical_curvature(problem)
     )
     ridge = lams[:, None] * problem.factor(problem.weight)
-    spent = np.divide(pull, pull + ridge, out=0 * ridge, where=pull > 0).sum(axis=1)
+    spent = np.divide(curvature, curvature + ridge, out=0 * ridge, where=curvature > 0).sum(axis=1)
     return spent > SPENT * problem.counted
 
 

@@ -32,7 +32,7 @@ VARIES = "how the shrunken estimate varies, not where the truth is"
 PERMUTED = {"rows": "", "shifts": " by circular shifts", "groups": " of whole groups"}
 
 
-class Summary(NamedTuple):
+class Overview(NamedTuple):
     heading: list[str]
     facts: dict[str, str]
 
@@ -59,12 +59,12 @@ def html(result: Any) -> str:
 
 
 @singledispatch
-def summary(result: Any) -> Summary:
+def summary(result: Any) -> Overview:
     raise TypeError(f"No summary is registered for {type(result).__name__}.")
 
 
 @summary.register
-def _(fit: Fit) -> Summary:
+def _(fit: Fit) -> Overview:
     setup, facts = fit._setup, {"lam": _span(fit.lam)} | _classes(fit._setup)
     if setup.fit_intercept:
         facts["intercept"] = _span(fit.intercept)
@@ -72,22 +72,22 @@ def _(fit: Fit) -> Summary:
     if fit.coef.ndim == 1:
         facts["coef"] = _by_feature(fit, lambda j: _number(fit.coef[j]))
     facts["converged"] = _converged(fit.status)
-    return Summary(_fitted(fit), facts)
+    return Overview(_fitted(fit), facts)
 
 
 @summary.register
-def _(sweep: Sweep) -> Summary:
+def _(sweep: Sweep) -> Overview:
     # The shape comes from the intercepts, because reading `coef` would expand a factored sweep.
     setup, outputs = sweep._setup, sweep.intercept.shape[1:]
     facts = {"lams": _span(sweep.lams)} | _classes(setup)
     facts["coef"] = f"shape {(len(sweep), len(setup.penalty_factor), *outputs)}"
     facts["train_loss"] = f"{naming.loss_name(setup)} {_range(sweep.train_loss)}"
     facts["converged"] = _converged(sweep.status)
-    return Summary(_model(setup, int(np.prod(outputs))), facts)
+    return Overview(_model(setup, int(np.prod(outputs))), facts)
 
 
 @summary.register
-def _(cv: CrossValidation) -> Summary:
+def _(cv: CrossValidation) -> Overview:
     setup, count = cv._setup, cv.mean_loss[0].size
     best = np.broadcast_to((cv.lams[:, None] == cv.best_lam).argmax(axis=0), count)
 
@@ -118,15 +118,15 @@ def _(cv: CrossValidation) -> Summary:
         if cv.loss is None
         else counted(len(cv.loss), "consecutive " * setup.consecutive_folds + "fold")
     )
-    return Summary([*_model(setup, count), scheme] + ["no refit"] * (cv.best is None), facts)
+    return Overview([*_model(setup, count), scheme] + ["no refit"] * (cv.best is None), facts)
 
 
 @summary.register
-def _(descent: Descent) -> Summary:
+def _(descent: Descent) -> Overview:
     # JAX also fills a pytree with tracers, shapes and axis numbers.
     concrete = (isinstance(x, np.ndarray | jax.Array) and is_known(x) for x in descent)
     if not all(concrete) or np.ndim(descent.costs) != np.ndim(descent.lam) + 1:
-        return Summary(["no values"], {key: repr(x) for key, x in descent._asdict().items()})
+        return Overview(["no values"], {key: repr(x) for key, x in descent._asdict().items()})
     theta, costs = np.asarray(descent.theta), np.asarray(descent.costs)
     few = theta.ndim == 1 and len(theta) <= 2 * MOST_ITEMS
     facts = {
@@ -140,11 +140,11 @@ def _(descent: Descent) -> Summary:
         if not np.all(np.isfinite(last) & (last <= first + 1e-3 * np.abs(first))):
             facts["costs"] += " (DIVERGING: lower the learning rate)"
     facts["grad_norm"] = _range(descent.grad_norm)
-    return Summary([counted(costs.shape[-1], "step")], facts)
+    return Overview([counted(costs.shape[-1], "step")], facts)
 
 
 @summary.register
-def _(tuning: Tuning) -> Summary:
+def _(tuning: Tuning) -> Overview:
     groups, targets = tuning.feature_groups, np.size(tuning.mean_loss)
     shown = zip(groups[:MOST_ITEMS], tuning.lams, strict=False)
     average = ", averaged over targets" * (targets > 1)
@@ -156,11 +156,11 @@ def _(tuning: Tuning) -> Summary:
         "converged": _converged(tuning.status),
     }
     heading = [*_model(tuning._setup, targets), counted(len(groups), "group")]
-    return Summary(heading + _folds(tuning._setup), facts)
+    return Overview(heading + _folds(tuning._setup), facts)
 
 
 @summary.register
-def _(draws: Bootstrap) -> Summary:
+def _(draws: Bootstrap) -> Overview:
     fit = draws.fit
 
     def interval(j: int) -> str:
@@ -173,11 +173,11 @@ def _(draws: Bootstrap) -> Summary:
     if fit.coef.ndim == 1:
         facts["interval"] = f"95%, {_by_feature(fit, interval, most=2)}"
     facts["converged"] = _converged(draws.status)
-    return Summary([*_fitted(fit), counted(len(draws.coef), "draw")], facts)
+    return Overview([*_fitted(fit), counted(len(draws.coef), "draw")], facts)
 
 
 @summary.register
-def _(errors: StandardErrors) -> Summary:
+def _(errors: StandardErrors) -> Overview:
     fit = errors.fit
     facts = {"fit": f"lam {_span(fit.lam)}" + ", NOT converged" * (not np.all(fit.converged))}
     if fit._setup.fit_intercept:
@@ -197,11 +197,11 @@ def _(errors: StandardErrors) -> Summary:
         if errors.shrinkage
         else VARIES
     )
-    return Summary([*_fitted(fit), f"{errors.kind} errors"], facts)
+    return Overview([*_fitted(fit), f"{errors.kind} errors"], facts)
 
 
 @summary.register
-def _(test: PermutationTest) -> Summary:
+def _(test: PermutationTest) -> Overview:
     name = short(test.metric, 40) if test.metric else f"minus {naming.loss_name(test._setup)}"
     status = np.append(test.null_status, test.status)
     facts = {
@@ -213,7 +213,7 @@ def _(test: PermutationTest) -> Summary:
     }
     heading = _model(test._setup, np.size(test.score))
     count = counted(len(test.null_scores), "permutation") + PERMUTED[test.permute]
-    return Summary([*heading, count, *_folds(test._setup)], facts)
+    return Overview([*heading, count, *_folds(test._setup)], facts)
 
 
 def _folds(setup: Setup) -> list[str]:

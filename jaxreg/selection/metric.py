@@ -9,7 +9,7 @@ from jaxreg.engine.batch import FAR
 from jaxreg.engine.held_out import Scoring, Tiles
 from jaxreg.engine.problem import Problem
 from jaxreg.inputs.metrics.multilabel import scorer_for
-from jaxreg.inputs.metrics.scorers import Origin, Scorer, Sink
+from jaxreg.inputs.metrics.scorers import Provenance, Scorer, Sink
 from jaxreg.inputs.options import Options
 from jaxreg.model.metrics import Scored
 from jaxreg.runtime.arrays import Host, namespace
@@ -49,7 +49,7 @@ def scoring_into(sink: Sink) -> Scoring:
 
 def for_metric(
     source: Tiles, tiles: list[Scored], lams: slice, some: slice
-) -> tuple[Scored, Origin]:
+) -> tuple[Scored, Provenance]:
     """One group's tiles for all the hosts' rows, in the caller's terms: with y's own unit and
     classes, and without the class weights.
     """
@@ -78,6 +78,6 @@ def for_metric(
         offset = problem.likelihood.from_unit(hosts.gather(offset, axis=2), unit)
         offset = problem.for_all_classes(offset, 0, axis=0) if len(offset) > 1 else offset
     features = problem.setup.features
-    origin = Origin(problem.given, hosts.gather(rows), targets.start, known, features, offset)
+    origin = Provenance(problem.given, hosts.gather(rows), targets.start, known, features, offset)
     eta = problem.likelihood.from_unit(eta, unit)
     return Scored(eta, np.multiply(y, unit, order="C"), weight[None]), origin

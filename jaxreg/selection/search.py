@@ -54,7 +54,7 @@ class Searched(NamedTuple):
     pieces: list[Piece]  # of the fit on all rows, if it was asked for, as accurate as the folds
 
 
-class _Walk:
+class _Search:
     """The curves at the points so far. A point is the number k of λ = 10^(k / PER_DECADE)."""
 
     def __init__(self, validation: Validation, per_target: bool, refit: bool) -> None:
@@ -255,7 +255,7 @@ class _Walk:
 
 def search(validation: Validation, per_target: bool, refit: bool = False) -> Searched:
     validation.score_accuracy = FLAT
-    walk, solver = _Walk(validation, per_target, refit), validation.solver()
+    walk, solver = _Search(validation, per_target, refit), validation.solver()
     with np.errstate(invalid="ignore", divide="ignore"):
         end, reason = walk.down()
         while misled := solver.audit(float(lattice(end - 1.5))):

@@ -13,26 +13,26 @@ from jaxreg.engine.batch import FAR
 from jaxreg.engine.closed_form import ClosedForm
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solutions import Accuracy
-from jaxreg.engine.solvers import causes, solver_for, warn_deficient
+from jaxreg.engine.solvers import solver_for, warn_deficient
 from jaxreg.engine.status import Status
 from jaxreg.inputs.kernels import refuse_kernel
 from jaxreg.inputs.options import Options, fitting_function
 from jaxreg.inputs.preparation import prepared, remembered
 from jaxreg.results import Fit, holds, plain
 from jaxreg.runtime.arrays import Host
-from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
 from jaxreg.selection.choice import check_losses, choose
 from jaxreg.selection.search import search as search_grid
 from jaxreg.selection.splits import count_of
 from jaxreg.selection.validation import Validation
+from jaxreg.tuning.cautions import warn_optimistic, warn_restless, warn_unseen_levels
+from jaxreg.tuning.criteria import HeldOut
 from jaxreg.tuning.groups import Bands, read_groups
-from jaxreg.tuning.linear import Refit
-from jaxreg.tuning.pooling import UNCOUNTED, effective_rows
-from jaxreg.tuning.result import GroupFactors, Tuning
-from jaxreg.tuning.routes import Routes
+from jaxreg.tuning.moments import ByMoments
+from jaxreg.tuning.pooling import UNCOUNTED, Single, effective_rows, needs_pooling, pooled_search
+from jaxreg.tuning.result import GroupFactors, Refit, Tuning
+from jaxreg.tuning.search import Found, search
+from jaxreg.tuning.shared.search import shared_kernels, tuned_together
 
-# With fewer held-out rows than this for each λ, the search fits their noise.
-ROWS_PER_GROUP = 10
 # Tuning takes about as long as so many searches for one λ.
 SEARCHES = 4
 
@@ -52,7 +52,7 @@ def tune_penalties(
 
     The search starts at `cross_validate`'s best single λ and follows the loss's gradient in log λ
     to a local minimum, so it never ends worse. A group's λ multiplies its `penalty_factor`. Many
-    groups are pulled towards each other, and many targets of wide data share some λ.
+    groups' λ are drawn towards each other, and many targets of wide data share some λ.
 
     Args:
         feature_groups: One label per feature, or a dict from each group's label to its columns.
@@ -79,27 +79,25 @@ def tune_penalties(
     labels, membership = read_groups(feature_groups, remembered(problem))
     validation = Validation(problem, cv, groups, seed)
     problem = validation.problem
-    _warn_unseen_levels(validation)
-    bands = Bands(problem, membership)
+    warn_unseen_levels(validation)
     final = _blank(problem)
     with problem.tracking(problem.targets, "target"):
-        done = partial(problem.progress.advance, unit="target")
-        single_lam, single_loss, single_status, rows = _best_single(validation, len(labels))
-        start = np.tile(single_lam[:, None], len(labels))
-        routes = Routes(validation, cv, bands, rows)
-        lams, rested, n_iter = routes.search(start, single_loss, final, done)
-        moved = (lams != start).any(axis=1)
+        single = _best_single(validation, len(labels))
+        lams, rested, n_iter = _tuned(
+            HeldOut.of(validation, cv), Bands(problem, membership), single, final
+        )
+        moved = (lams != single.lam[:, None]).any(axis=1)
         _refit(validation, moved & ~final.verified, lams, membership, final)
-        failure = np.where(moved, final.worst, single_status)
+        failure = np.where(moved, final.worst, single.status)
         # The search's own losses were not verified. If they misled it, the start stands.
-        back = np.flatnonzero(~(moved & final.verified & (final.loss <= single_loss)))
-        lams[back] = start[back]
+        back = np.flatnonzero(~(moved & final.verified & (final.loss <= single.loss)))
+        lams[back] = single.lam[back, None]
         if len(back):
-            final.store(back, _at_single(problem.only(back), single_lam[back], single_loss[back]))
+            final.store(back, _at_single(problem.only(back), single.lam[back], single.loss[back]))
     status = np.maximum(failure, final.status)
     restless = (status == Status.CONVERGED) & ~rested
     status = np.where(restless, Status.MAX_ITER, status)
-    _warn_unconverged(problem, status, restless)
+    warn_restless(problem, status, restless)
 
     def shaped(values: Host) -> Any:
         return values if problem.response.many else plain(values[0])
@@ -110,8 +108,8 @@ def tune_penalties(
         membership=membership,
         lams=lams,
         mean_loss=shaped(problem.reported(final.loss)),
-        single_lam=shaped(single_lam),
-        single_loss=shaped(problem.reported(single_loss)),
+        single_lam=shaped(single.lam),
+        single_loss=shaped(problem.reported(single.loss)),
         converged=shaped(status == Status.CONVERGED),
         n_iter=shaped(n_iter),
         best=_best(problem, final, lams, membership),
@@ -120,10 +118,32 @@ def tune_penalties(
     )
 
 
-def _best_single(validation: Validation, groups: int) -> tuple[Host, Host, Host, Host]:
-    """Each target's λ as `cross_validate` finds it, its loss to `tol`, its folds' status, and its
-    effective number of held-out rows.
-    """
+def _tuned(held_out: HeldOut, bands: Bands, single: Single, final: Refit) -> Found:
+    """Every target's λ. The final fits that come cheaply are stored in `final`."""
+    problem, parts = held_out.problem, []
+    report = partial(problem.progress.advance, unit="target")
+    pooling = needs_pooling(int(bands.movable.sum()), single.rows)
+    if kernels := shared_kernels(held_out, bands, pooling):
+        for found, moved, fits in tuned_together(kernels, single, report):
+            parts.append(found)
+            if fits:
+                final.store(moved, fits)
+    for part, criterion in () if kernels else held_out.criteria(bands):
+        own = Single(*(field[part] for field in single))
+        if pooling:
+            found = pooled_search(criterion, bands, own, problem.likelihood.classifies, report)
+        else:
+            start = np.tile(own.lam[:, None], len(bands))
+            found = search(criterion, start, *bands.limits(start), report)
+        if isinstance(criterion, ByMoments):
+            final.store(part, criterion.refit(found.lams))
+        parts.append(found)
+        del criterion  # Or two would count against the memory.
+    return Found(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _best_single(validation: Validation, groups: int) -> Single:
+    """Each target's λ as `cross_validate` finds it, with its loss to `tol`."""
     validation = copy.copy(validation)  # So that its solver's matrices go when this returns.
     grid, curves, *_ = search_grid(validation, per_target=True)
     check_losses(validation, grid, curves)
@@ -139,8 +159,8 @@ def _best_single(validation: Validation, groups: int) -> tuple[Host, Host, Host,
     if groups > UNCOUNTED:
         axes = solver.kernel_axes() if isinstance(solver, ClosedForm) else None
         rows = effective_rows(validation.problem, grid[best], held_out, axes)
-    _warn_optimistic(held_out, float(np.median(rows)), groups)
-    return grid[best], validation.mean_loss(curves)[at], curves.status.max(axis=0)[at], rows
+    warn_optimistic(held_out, float(np.median(rows)), groups)
+    return Single(grid[best], validation.mean_loss(curves)[at], curves.status.max(axis=0)[at], rows)
 
 
 def _is_deficient(problem: Problem, lam: Host) -> bool:
@@ -148,27 +168,6 @@ def _is_deficient(problem: Problem, lam: Host) -> bool:
     folds = all_rows(problem.rows)
     solver = solver_for(problem.only(slice(0, 1)), folds, lam, False)
     return any(piece.deficient for piece in solver.solve(lam[None], range(1), Accuracy.TOL))
-
-
-def _warn_unseen_levels(validation: Validation) -> None:
-    """Of a column of levels that the folds keep apart, as when it is also `groups`."""
-    problem, folds = validation.problem, validation.folds
-    encoding = problem.setup.encoding
-    if encoding is None or problem.rotation or validation.by_rows:
-        return
-    sides = np.array(
-        [np.array(folds.pair(k)) * problem.weight > 0 for k in range(min(folds.size, 10))]
-    )
-    X = problem.workspace.own_rows
-    for part, span in zip(encoding.parts, encoding.spans, strict=True):
-        if len(part.columns) == 1 and encoding.columns[part.columns[0]].levels:
-            counts = problem.hosts.sum(sides.reshape(-1, problem.rows) * 1.0 @ X[:, span])
-            if not (counts[::2] * counts[1::2]).any():
-                warn(
-                    f"No held-out row has a level of {part.label!r} that its fold trains on, as "
-                    "when that column is also groups. So its λ is tuned for new levels only. To "
-                    "tune it for known levels, let the folds share them."
-                )
 
 
 def _blank(problem: Problem) -> Refit:
@@ -235,27 +234,3 @@ def _held_out_rows(validation: Validation) -> int:
     for k in range(validation.folds.size):
         held_out |= validation.folds.pair(k)[1] > 0
     return int(validation.problem.hosts.total(validation.problem.weight[held_out] > 0))
-
-
-def _warn_optimistic(rows: int, effective: float, count: int) -> None:
-    if count > 1 and effective < ROWS_PER_GROUP * count:
-        worth = f", worth {effective:.0f} to so flexible a model" * (effective < 0.8 * rows)
-        warn(
-            f"{count} groups are tuned on only {rows} held-out rows{worth}, so the λ will fit "
-            "those rows' noise and mean_loss will be optimistic. Judge the model beside that of "
-            "single_lam on rows that the tuning has not seen, or merge some groups."
-        )
-
-
-def _warn_unconverged(problem: Problem, status: Host, restless: Host) -> None:
-    if not status.any():
-        return
-    names = problem.response.names or range(problem.targets)
-    failed = listed(names[t] for t in np.flatnonzero(status))
-    warn(
-        f"The tuning did not converge{f' for target {failed}' * problem.response.many}: the result "
-        "is no worse than the best single λ. "
-        + "The search had not come to rest when its steps ran out. " * bool(restless.any())
-        + causes(problem, status[~restless]),
-        ConvergenceWarning,
-    )

@@ -113,15 +113,15 @@ class Bands:
         stiffness = problem.total * typical_curvature(problem)
         # Too little to change the loss, but free columns that are collinear stay solvable.
         self.floor = 1e-9 * stiffness * design.widen(self.free[design.first :])
-        # The λ at which a column's penalty matches its pull on the loss.
+        # The λ at which a column's penalty matches the loss's curvature along it.
         size = stiffness * design.widen(design.spread / design.scale) ** 2
-        self.pull, self._wide = size / np.where(self.free, np.inf, factor), problem.by_kernel
+        self.strength, self._wide = size / np.where(self.free, np.inf, factor), problem.by_kernel
         # The columns that stay out of a kernel: the free ones, and a few that would swamp it.
         self.apart = self.free.copy()
         if self._wide:
-            ranked = np.sort(self.pull)[::-1]
+            ranked = np.sort(self.strength)[::-1]
             rest = ranked[problem.hosts.rows // 4 :].sum()
-            self.apart |= self.pull > 1e3 * (rest or np.inf)
+            self.apart |= self.strength > 1e3 * (rest or np.inf)
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -141,20 +141,22 @@ class Bands:
     @property
     def movable(self) -> Host:
         """Which groups have anything to penalise."""
-        return self.total(self.pull) > 0
+        return self.total(self.strength) > 0
 
     def scale(self) -> Host:
-        """The pull of a movable group's average column."""
-        return self.total(self.pull) / self.total((self.pull > 0) * 1.0).clip(1)
+        """The `strength` of a movable group's average column."""
+        return self.total(self.strength) / self.total((self.strength > 0) * 1.0).clip(1)
 
     def span(self) -> tuple[Host, Host]:
         """The range of each movable λ: from no restraint, to a group that is shut off."""
-        whole = self.total(self.pull)
+        whole = self.total(self.strength)
         weakest = np.minimum.reduceat(
-            np.where(self.pull > 0, self.pull, np.inf)[self._order], self._starts
+            np.where(self.strength > 0, self.strength, np.inf)[self._order], self._starts
         )
         # A kernel adds up its columns, so there the strongest ones set the rounding.
-        low = np.maximum(1e-10 * weakest, 1e-8 * self.total(self.pull * ~self.apart) * self._wide)
+        low = np.maximum(
+            1e-10 * weakest, 1e-8 * self.total(self.strength * ~self.apart) * self._wide
+        )
         return low, 1e8 * whole
 
     def limits(self, start: Host) -> tuple[Host, Host]:

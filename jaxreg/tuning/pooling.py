@@ -1,12 +1,14 @@
-"""A pull of the groups' log λ towards each other, so that they do not fit the folds' noise.
+"""A prior that draws the groups' log λ together, so that they do not fit the folds' noise.
 
-It is a prior, in units of deviance, with heavy tails so that a group can still be shut off. It is
+It is in units of deviance, with heavy tails so that a group can still be shut off. It is
 firmer the more groups there are for each effective row. Also, a free search gains about half a unit
 per group even where the groups are alike. What it gains beyond that measures how much they differ,
-and the pull is in inverse proportion, as the precision of a prior fitted to the data would be.
+and the prior's precision is in inverse proportion, as if it had been fitted to the data.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,22 +18,31 @@ from jaxreg.engine.problem import Problem
 from jaxreg.engine.spectra import Spectra
 from jaxreg.runtime.arrays import Host
 from jaxreg.tuning.groups import Bands
-from jaxreg.tuning.search import Objective
+from jaxreg.tuning.search import Criterion, Found, search
 
 # So few groups are tuned freely, and so are any with so many effective rows each. Their λ can
 # overfit by about groups / effective rows of the loss.
 FEW_GROUPS, AMPLE_ROWS = 10, 200
-# The gain per group that noise alone brings, and the pull at one unit more.
-CHANCE, PULL = 0.5, 2.0
-# The least pull, for each group per effective row. As for Stein's estimate, three go uncounted.
+# The gain per group that noise alone brings, and the precision at one unit more.
+CHANCE, PRECISION = 0.5, 2.0
+# The least precision for each group per effective row. As in Stein's estimate, three go uncounted.
 # Halving or doubling it trades some error where the groups are alike for some where they differ.
 CROWDING, UNCOUNTED = 20.0, 3
-# A pull that leaves the λ as good as equal.
+# A precision that leaves the λ as good as equal.
 FIRMEST = 100.0
 # The degrees of freedom of the prior, which is Student's.
 TAILS = 4.0
 # Groups whose columns' variances differ by more than this are taken to be in different units.
 UNLIKE = 100.0
+
+
+class Single(NamedTuple):
+    """The best single λ of each target, from which tuning starts."""
+
+    lam: Host
+    loss: Host  # held out
+    status: Host  # of its folds
+    rows: Host  # the effective number of held-out rows
 
 
 def effective_rows(problem: Problem, lams: Host, held_out: int, axes: Axes | None) -> Host:
@@ -62,20 +73,20 @@ class Prior:
         self.movable = bands.movable
         self.count, scale = int(self.movable.sum()), bands.scale()[self.movable]
         self.unlike = self.count > 0 and scale.max() > UNLIKE * scale.min()
-        self.columns = np.count_nonzero(bands.pull)
+        self.columns = np.count_nonzero(bands.strength)
         self.unit = scale if self.unlike else np.ones(self.count)
-        self.sizes = bands.total(bands.pull)[self.movable] / self.unit
+        self.sizes = bands.total(bands.strength)[self.movable] / self.unit
 
     def least(self, rows: Host) -> Host:
         return CROWDING * max(self.count - UNCOUNTED, 0) / rows
 
-    def optimism(self, pull: Host, rows: Host) -> Host:
-        """By how much deviance a search with this pull flatters itself: twice its freedom.
+    def optimism(self, precision: Host, rows: Host) -> Host:
+        """By how much deviance a search with this precision flatters itself: twice its freedom.
 
         A column tells about a quarter of a unit of its group's log λ, and a row at most a half.
         """
         known = np.minimum(self.columns / 4, rows / 2) / max(self.count, 1)
-        return 2 * max(self.count - UNCOUNTED, 0) * known / (known + pull + 1e-300)
+        return 2 * max(self.count - UNCOUNTED, 0) * known / (known + precision + 1e-300)
 
     def __call__(self, lams: Host) -> tuple[Host, Host]:
         """Its value at λ (..., groups), and its gradient in the movable groups' log λ."""
@@ -93,21 +104,47 @@ class Prior:
         lams[..., self.movable] = self.unit / (share * variances + (1 - share) * mean)
         return lams
 
-    def pull(self, gain: Host, rows: Host) -> Host:
+    def precision(self, gain: Host, rows: Host) -> Host:
         """After a free search that gained so much deviance."""
         excess = np.nan_to_num(gain / max(self.count, 1)) - CHANCE
-        return np.maximum(PULL / np.maximum(excess, PULL / FIRMEST), self.least(rows))
+        return np.maximum(PRECISION / np.maximum(excess, PRECISION / FIRMEST), self.least(rows))
 
 
 @dataclass
 class Pooled:
-    """An objective with the prior added, times each target's strength."""
+    """An criterion with the prior added, times each target's strength."""
 
-    objective: Objective
+    criterion: Criterion
     prior: Prior
     strength: Host
 
     def __call__(self, lams: Host, targets: Host) -> tuple[Host, Host]:
-        (loss, grad), (value, slope) = self.objective(lams, targets), self.prior(lams)
+        (loss, grad), (value, slope) = self.criterion(lams, targets), self.prior(lams)
         grad[:, self.prior.movable] += self.strength[targets, None] * slope
         return loss + self.strength[targets] * value, grad
+
+
+def pooled_search(
+    criterion: Criterion,
+    bands: Bands,
+    single: Single,
+    classifies: bool,
+    report: Callable[[int], object],
+) -> Found:
+    """A free search shows how much the groups differ, and then one with the prior finds the λ.
+
+    That starts afresh, as the first may end in a pit that only noise dug, unless the groups' units
+    make the single λ no guide.
+    """
+    prior, (lam, loss, _, rows), every = Prior(bands), single, np.arange(len(single.lam))
+    start = np.tile(lam[:, None], len(bands))
+    free = search(criterion, start, *bands.limits(start), lambda count: None)
+    least = criterion(free.lams, every)[0]
+    dispersion = np.abs(least) if prior.unlike else np.sqrt(np.abs(least * loss))
+    unit = np.where(classifies, 0.5, dispersion) / rows
+    precision = prior.precision((loss - least) / (unit + 1e-300), rows)
+    pooled, first = Pooled(criterion, prior, unit * precision), free.lams if prior.unlike else start
+    found = search(pooled, first, *bands.limits(start), report)
+    chance = loss - criterion(found.lams, every)[0] < unit * prior.optimism(precision, rows)
+    found.lams[chance] = start[chance]
+    return found._replace(n_iter=free.n_iter + found.n_iter)

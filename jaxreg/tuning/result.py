@@ -1,10 +1,11 @@
 """What `tune_penalties` returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.engine.status import Status
 from jaxreg.inputs.setup import Setup
 from jaxreg.results import Fit, HasBest, plain
 from jaxreg.runtime.arrays import Host
@@ -67,3 +68,22 @@ class Tuning(HasBest):
         return self.best._by_features(
             X, {key: np.flatnonzero(self.membership == k) for k, key in groups}
         )
+
+
+class Refit(NamedTuple):
+    """Some targets at their final λ."""
+
+    loss: Host  # (targets,): held out
+    coef: Host  # (targets, classes, features), on all rows
+    intercept: Host  # (targets, classes)
+    status: Host  # (targets,): on all rows
+    worst: Host  # (targets,): the status of some fold, if one did not converge
+    n_iter: Host  # (targets,)
+
+    @property
+    def verified(self) -> Host:
+        return self.worst == Status.CONVERGED
+
+    def store(self, targets: slice | Host, found: "Refit") -> None:
+        for array, part in zip(self, found, strict=True):
+            array[targets] = part

@@ -14,8 +14,8 @@ import numpy as np
 from jaxreg.engine.step import History
 from jaxreg.runtime.arrays import Host
 
-# From λ (targets, groups) and the targets' places, to their loss and its gradient in log λ.
-Objective = Callable[[Host, Host], tuple[Host, Host]]
+# From λ (targets, groups) and the targets' places, to their value and its gradient in log λ.
+Criterion = Callable[[Host, Host], tuple[Host, Host]]
 
 MOST_STEPS = 200
 HISTORY = 8
@@ -33,7 +33,7 @@ class Found(NamedTuple):
     n_iter: Host
 
 
-class _Walk(NamedTuple):
+class _Moving(NamedTuple):
     """The targets that are still moving."""
 
     target: Host
@@ -43,7 +43,7 @@ class _Walk(NamedTuple):
     loss: Host
     grad: Host
     peak: Host  # the largest that each group's gradient has been
-    bend: Host  # each group's curvature
+    curvature: Host  # each group's curvature
     stride: Host  # grows for a group whose gradient keeps its sign
     leap: Host  # the way to the edge of a plateau, for a group that is leaving one
     length: Host  # shrinks while steps fail
@@ -53,7 +53,7 @@ class _Walk(NamedTuple):
 
 
 def search(
-    objective: Objective, start: Host, low: Host, high: Host, report: Callable[[int], object]
+    criterion: Criterion, start: Host, low: Host, high: Host, report: Callable[[int], object]
 ) -> Found:
     """Minimise from λ = `start` (targets, groups), within limits. No target's loss ever rises.
 
@@ -61,9 +61,9 @@ def search(
     """
     count, groups = start.shape
     found = Found(start.copy(), np.zeros(count, bool), np.ones(count, int))
-    loss, grad = objective(start, np.arange(count))
+    loss, grad = criterion(start, np.arange(count))
     ring = np.zeros((count, HISTORY, groups))
-    walk = _Walk(
+    walk = _Moving(
         np.arange(count),
         *(np.log(low), np.log(high), np.log(start), loss, grad, np.abs(grad), np.abs(grad)),
         *(np.ones_like(grad), 0 * start, np.ones(count), np.zeros(count, int), ring, ring),
@@ -71,11 +71,11 @@ def search(
     going = np.isfinite(loss) & np.isfinite(grad).all(axis=1)
     while True:
         report(int((~going).sum()))
-        walk = _Walk(*(part[going] for part in walk))
+        walk = _Moving(*(part[going] for part in walk))
         if not going.any():
             return found
         trial = np.clip(walk.point + _step(walk), walk.low, walk.high)
-        walk = _judge(walk, trial, *objective(np.exp(trial), walk.target))
+        walk = _judge(walk, trial, *criterion(np.exp(trial), walk.target))
         moved = (walk.point == trial).all(axis=1)
         found.lams[walk.target[moved]] = np.exp(trial[moved])
         found.rested[walk.target] = walk.idle >= PATIENCE
@@ -92,12 +92,12 @@ def _ratio(a: Host | float, b: Host) -> Host:
     return np.where(b > 1e-300, a, 0) / np.maximum(b, 1e-300)
 
 
-def _step(walk: _Walk) -> Host:
+def _step(walk: _Moving) -> Host:
     free = np.where(walk.grad > 0, walk.point > walk.low, walk.point < walk.high)
-    # What a step taught about a group holds only while that group stays within a unit of it.
+    # What a step showed about a group holds only while that group stays within a unit of it.
     current = free[:, None] & (np.abs(walk.moves.cumsum(axis=1)) < 1)
     grad, moves, changes = walk.grad * free, walk.moves * current, walk.changes * current
-    diagonal = _ratio(walk.stride, walk.bend)
+    diagonal = _ratio(walk.stride, walk.curvature)
 
     history = History.empty(grad[:, None], HISTORY)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -112,7 +112,7 @@ def _step(walk: _Walk) -> Host:
     return walk.length[:, None] * np.where(np.abs(walk.leap) > np.abs(step), walk.leap, step)
 
 
-def _judge(walk: _Walk, trial: Host, loss: Host, grad: Host) -> _Walk:
+def _judge(walk: _Moving, trial: Host, loss: Host, grad: Host) -> _Moving:
     """Keep the trial point if it is better. Learn from its gradient either way."""
     finite = np.isfinite(loss) & np.isfinite(grad).all(axis=1)
     better = finite & (loss < walk.loss)
@@ -138,9 +138,9 @@ def _judge(walk: _Walk, trial: Host, loss: Host, grad: Host) -> _Walk:
         loss=kept(loss, walk.loss),
         grad=kept(grad, walk.grad),
         peak=kept(np.maximum(walk.peak, np.abs(grad)), walk.peak),
-        bend=kept(
-            np.maximum(walk.bend * fading, np.abs(grad)),
-            np.maximum(walk.bend, np.abs(grad) * fading),
+        curvature=kept(
+            np.maximum(walk.curvature * fading, np.abs(grad)),
+            np.maximum(walk.curvature, np.abs(grad) * fading),
         ),
         stride=np.where(
             steady, np.minimum(1.5 * walk.stride, LONGEST), (walk.stride / 2).clip(0.25, 1)

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxreg.design.memory import check_result
 from jaxreg.design.processes import fitting_scope
-from jaxreg.engine.hessian import Hessians
+from jaxreg.engine.hessian import Hessian, Hessians
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solutions import is_deficient
 from jaxreg.inputs.frames import warn_reordered
 from jaxreg.inputs.kernels import refuse_kernel
 from jaxreg.inputs.options import flag
 from jaxreg.results import Fit, holder_hint, model_of, plain
-from jaxreg.runtime.arrays import Host, weighted
+from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
 from jaxreg.runtime.sizes import even, slices
 from jaxreg.uncertainty import covariance
@@ -158,30 +158,29 @@ class _Errors:
                 f"fit is not the minimum for this data{self._name(targets[~at.stationary])}. Pass "
                 "the X, y, sample_weight and offset that were fitted."
             )
-        loss, root = hessians.at(at.eta[:, 0], first, lam, self.kind == "model")
-        if not np.isfinite(root).all():
+        hessian = expected = hessians.at(at.eta[:, 0], first, lam, self.kind == "model")
+        if not np.isfinite(root := hessian.root).all():
             raise ValueError(
                 f"The Hessian at the fit is singular{self._name(targets)}: the loss is flat along "
                 "some unpenalised direction. Use a positive λ and penalty factor, or bootstrap."
             )
         axes = hessians.axes
         self.deficient |= is_deficient(axes, np.array(lam))
-        self.freedom[targets] = ((root @ loss) * root).sum()
-        expected = loss, root
+        self.freedom[targets] = hessian.degrees_of_freedom
         if (
             self.kind != "model"
             and problem.likelihood.dispersed
             and not problem.likelihood.quadratic
         ):
             expected = hessians.at(at.eta[:, 0], first, lam, expected=True)
-        dispersion = self._dispersion(hessians, targets, at, *expected)
+        dispersion = self._dispersion(hessians, targets, at, expected)
 
         if self.kind == "model":
-            terms = covariance.model_terms(root, loss, dispersion)
+            terms = covariance.model_terms(root, hessian.of_loss, dispersion)
         else:
-            terms = self._sandwich(hessians, first, at, root)
+            terms = self._sandwich(hessians, hessian, first, at)
         if self.shrinkage:
-            terms = chain(terms, covariance.penalty_terms(root, lam * axes.penalty, dispersion))
+            terms = chain(terms, covariance.penalty_terms(root, hessian.ridge, dispersion))
         unseen = self.shrinkage and Unseen.exists(axes, lam)
         prior = Unseen(problem, axes, hessians.weight, lam) if unseen else None
         if self.whole:
@@ -204,24 +203,21 @@ class _Errors:
             with np.errstate(invalid="ignore"):
                 self.priors[targets] = np.outer(dispersion, level_priors(setup.encoding, factor))
 
-    def _sandwich(self, hessians: Hessians, target: int, at: AtFit, root: Host) -> Terms:
-        problem, axes = hessians.problem, hessians.axes
-        with np.errstate(all="ignore"):
-            curvature = hessians.curvature(at.eta[:, 0], target, expected=False)[0]
-            curvature = weighted(np.maximum(curvature, 0), hessians.weight)
+    def _sandwich(self, hessians: Hessians, hessian: Hessian, target: int, at: AtFit) -> Terms:
+        problem, axes, root = hessians.problem, hessians.axes, hessian.root
+        curvature = np.maximum(hessians.curvatures(at.eta[:, 0], target), 0)
         if self.grouped or problem.columns > 1:
             copies = np.ones(problem.rows) if self.grouped else self.copies
             slope = at.slope[:, 0]
             return covariance.group_terms(problem, axes, root, slope, curvature, self.units, copies)
-        reach = hessians.reach(root)
+        reach = hessian.unit_leverages
         return covariance.row_terms(
             problem, axes, root, at.slope[0], curvature[0], reach, self.copies
         )
 
-    def _dispersion(
-        self, hessians: Hessians, targets: Host, at: AtFit, loss: Host, root: Host
-    ) -> Host:
+    def _dispersion(self, hessians: Hessians, targets: Host, at: AtFit, hessian: Hessian) -> Host:
         # With S the matrix that smooths y, the residuals keep tr (I − S)² degrees of freedom.
+        loss, root = hessian.of_loss, hessian.root
         shrunk = np.eye(len(loss)) - root @ loss @ root.T
         left = self.copies.sum() - len(loss) + (shrunk**2).sum()
         if not self.problem.likelihood.dispersed:
@@ -234,8 +230,8 @@ class _Errors:
                 + " With frequency_weights, sample_weight must be counts."
                 * bool(np.any(self.copies % 1))
             )
-        variance = hessians.curvature(at.eta[:, 0], targets[0], expected=True)[0, 0]
-        pearson = at.slope[0] ** 2 @ _reciprocal(hessians.weight * variance) / left
+        variance = hessians.curvatures(at.eta[:, 0], targets[0], expected=True)[0]
+        pearson = at.slope[0] ** 2 @ _reciprocal(variance) / left
         self.dispersion[targets], self.left[targets] = pearson, left
         return pearson
 

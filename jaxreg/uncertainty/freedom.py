@@ -111,5 +111,5 @@ def degrees_of_freedom(
                     eta[..., problem.present], 1 / problem.unit[:, None]
                 )
                 for t, lam in zip(targets, np.broadcast_to(own[i], len(targets)), strict=True):
-                    counts[i, t] = hessians.degrees_of_freedom(eta[:, t].T, t, lam)
+                    counts[i, t] = hessians.at(eta[:, t].T, t, lam).degrees_of_freedom
     return counts.reshape(np.shape(model.converged))[()]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.engine.hessians import own_curvature
+from jaxreg.engine.curvature import own_curvature
 from jaxreg.engine.lanes import Loss
 from jaxreg.engine.problem import Problem
 from jaxreg.results import Fit

@@ -21,7 +21,7 @@ from jaxreg.engine import minimise
 from jaxreg.inputs.metrics.scorers import scorer
 from jaxreg.model import metrics
 from jaxreg.model.families import resolve
-from jaxreg.tuning import wide
+from jaxreg.tuning import kernels as wide
 
 pytestmark = any_best_lam
 

@@ -16,7 +16,7 @@ from traffic import traffic
 
 import jaxreg
 from jaxreg.design import layout
-from jaxreg.engine.walk import Path
+from jaxreg.engine.walk import Walk
 
 pytestmark = any_best_lam
 FOLDS = 5
@@ -50,7 +50,7 @@ def call(job, **more):
 @contextmanager
 def watched(**route):
     """The traffic, with the launches of each node of the walk. X gets no spare rows."""
-    add = Path._add
+    add = Walk._add
 
     def noted(*args):
         before, found = len(log.launches), add(*args)
@@ -60,7 +60,7 @@ def watched(**route):
     with (
         routes.forced("device", **route),
         mock.patch.object(layout, "PADDED", 0),
-        mock.patch.object(Path, "_add", noted),
+        mock.patch.object(Walk, "_add", noted),
         traffic() as log,
     ):
         log.nodes = []

@@ -12,8 +12,11 @@ from scipy import sparse
 import jaxreg
 from jaxreg.inputs.preparation import prepare
 from jaxreg.selection.validation import Validation
-from jaxreg.tuning import api, routes, together
+from jaxreg.tuning import api
+from jaxreg.tuning.criteria import HeldOut
 from jaxreg.tuning.groups import Bands
+from jaxreg.tuning.shared import kernels as together
+from jaxreg.tuning.shared.search import shared_kernels
 
 M, N = 43, 66
 LABELS = np.arange(M) % 4 - (np.arange(M) % 8 == 0)
@@ -82,8 +85,8 @@ def test_the_loss_and_its_gradient_are_those_of_refits(cv, pairs, options):
     X[:, 5] *= 1e6  # It stays apart from the kernel.
     options = options | every_option()
     problem = prepare(X, Y, options)
-    found = routes.Routes(Validation(problem, cv, None, 0), cv, Bands(problem, bands), np.ones(1))
-    batch = together.Together(found._group_kernels(), slice(0, 5))
+    held_out = HeldOut.of(Validation(problem, cv, None, 0), cv)
+    batch = together.Together(shared_kernels(held_out, Bands(problem, bands), False), slice(0, 5))
     loss, grad, hessian, leverage, _ = batch.expand(np.tile(LAMS, (5, 1)), np.arange(5), False)
 
     def true(lams):

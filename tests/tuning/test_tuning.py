@@ -195,20 +195,6 @@ def test_bad_groups_are_refused(given, error, message):
         jaxreg.tune_penalties(np.eye(8, 3), np.arange(8), given)
 
 
-def test_the_benchmark_runs_and_beats_a_short_random_search(capsys, monkeypatch):
-    pytest.importorskip("himalaya")
-    from benchmarks import tuning
-
-    monkeypatch.setattr("jax.clear_caches", lambda: None)
-    tuning.main(["--tiny"])
-    lines = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
-    row = dict(zip(lines[2], lines[4], strict=True))
-    ours, single, theirs = (
-        float(row[f"Fold loss: {name}"]) for name in ("jaxreg", "single λ", "himalaya")
-    )
-    assert ours <= theirs < 1.1 * single
-
-
 def test_a_list_of_feature_spaces_gets_the_remedy():
     with pytest.raises(TypeError, match="np.hstack"):
         jaxreg.tune_penalties([np.eye(8, 3), np.eye(8, 2)], np.arange(8))

@@ -9,8 +9,8 @@ from banded import held_out_loss, label_pairs, make_bands, one_step_loss
 
 from jaxreg.inputs.preparation import prepare
 from jaxreg.selection.validation import Validation
+from jaxreg.tuning.criteria import HeldOut
 from jaxreg.tuning.groups import Bands
-from jaxreg.tuning.routes import Routes
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -25,8 +25,8 @@ def evaluate(X, y, bands, cv, lams=LAMS, scratch=None, **options):
         budget = problem.budget._replace(scratch=scratch, copies=0, spare_squares=0)
         problem = replace(problem, workspace=replace(problem.workspace, budget=budget))
     found = []
-    routes = Routes(Validation(problem, cv, None, 0), cv, Bands(problem, bands), np.ones(1))
-    for part, objective in routes.objectives():
+    held_out = HeldOut.of(Validation(problem, cv, None, 0), cv)
+    for part, objective in held_out.criteria(Bands(problem, bands)):
         every = np.arange(part.stop - part.start)
         objective(np.tile(lams * [100, 3, 0.02], (len(every), 1)), every)
         found.append(objective(np.tile(lams, (len(every), 1)), every))

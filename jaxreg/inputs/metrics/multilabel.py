@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.design.memory import check_result
-from jaxreg.inputs.metrics.scorers import UNDEFINED, Origin, Scorer, Sink, scorer
+from jaxreg.inputs.metrics.scorers import UNDEFINED, Provenance, Scorer, Sink, scorer
 from jaxreg.model.families import Likelihood
 from jaxreg.model.metrics import Scored
 from jaxreg.runtime.arrays import Host
@@ -63,7 +63,7 @@ class Average(Scorer):
         self.function, self.sign, self.likelihood = function, sign, likelihood
         self.labels, self.weighted, self.soft = labels, weighted, function.func.__name__ in SOFT
 
-    def __call__(self, data: Scored, origin: Origin) -> Host:
+    def __call__(self, data: Scored, origin: Provenance) -> Host:
         scores = np.empty(data.eta.shape[1:3])
         self.into(scores)(data, origin, np.arange(len(scores)))
         return scores
@@ -74,7 +74,7 @@ class Average(Scorer):
         guesses: dict[tuple[int, int], Host] = {}
         seen = np.zeros(scores.shape, bool)
 
-        def add(data: Scored, origin: Origin, lams: Host) -> None:
+        def add(data: Scored, origin: Provenance, lams: Host) -> None:
             eta, y, (weight,) = jax.device_get(data)
             kept = np.flatnonzero(weight)
             kept = kept if self.weighted else np.repeat(kept, weight[kept].astype(int))

@@ -16,7 +16,7 @@ Coefficients = Callable[[], tuple[Host, Host]]
 Features = Callable[[Any], Any]
 
 
-class Regressor:
+class FoldRegressor:
     """One target at one λ. For the scored rows `X`, η (classes or 1, rows) is already known."""
 
     def __init__(
@@ -71,7 +71,7 @@ class Regressor:
         return Tags(estimator_type=kind, target_tags=TargetTags(required=True))
 
 
-class Classifier(Regressor):
+class FoldClassifier(FoldRegressor):
     def __init__(self, classes: Host, *args: Any) -> None:
         super().__init__(*args)
         self.classes_ = classes

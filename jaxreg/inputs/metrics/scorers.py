@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxreg.engine.problem import Response
 from jaxreg.inputs import checks, frames
-from jaxreg.inputs.metrics.predictor import Classifier, Features, Regressor
+from jaxreg.inputs.metrics.predictor import Features, FoldClassifier, FoldRegressor
 from jaxreg.model.families import Likelihood, resolve
 from jaxreg.model.metrics import Scored, explained, named
 from jaxreg.runtime.arrays import Host
@@ -61,7 +61,7 @@ def as_given(X: Any, y: Any, response: Response) -> Given:
     return Given(np.asarray(X) if isinstance(X, list | tuple) else X, y)
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """Where some scored predictions come from."""
 
     given: Given
@@ -73,14 +73,14 @@ class Origin(NamedTuple):
     offset: Host | None  # (classes or 1, targets or 1, rows)
 
 
-class Weights(Enum):
+class Weighting(Enum):
     NONE = auto()  # A row's weight is then how often it is held out.
     PASSED = auto()
     IGNORED = auto()  # but for 0
 
 
 # Takes predictions and their places among the λ, and writes their scores.
-Sink = Callable[[Scored, Origin, Host], None]
+Sink = Callable[[Scored, Provenance, Host], None]
 
 
 class Scorer:
@@ -92,13 +92,13 @@ class Scorer:
         self.name = name
         self.failure = ""  # what the metric said where it was undefined, as a sentence
 
-    def __call__(self, data: Scored, origin: Origin) -> Host:
+    def __call__(self, data: Scored, origin: Provenance) -> Host:
         raise NotImplementedError
 
     def into(self, scores: Host) -> Sink:
         """For one fold's `scores` (λ, targets)."""
 
-        def add(data: Scored, origin: Origin, lams: Host) -> None:
+        def add(data: Scored, origin: Provenance, lams: Host) -> None:
             scores[lams, origin.first : origin.first + len(data.y)] = self(data, origin)
 
         return add
@@ -130,7 +130,7 @@ def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: 
             return found
         theirs = metrics.get_scorer(metric)
         weights = _weights_for(theirs, metric, weighted)
-        if weights is Weights.PASSED and not suits(metric, sample_weight=1.0):
+        if weights is Weighting.PASSED and not suits(metric, sample_weight=1.0):
             raise TypeError(
                 f"metric={metric!r} cannot be weighted. Drop sample_weight, or change it."
             )
@@ -146,12 +146,12 @@ def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: 
     )
 
 
-def _weights_for(theirs: Any, name: str, weighted: bool) -> Weights:
-    """For one of scikit-learn's. Weights have no bearing on a maximum, and a scorer may decline."""
+def _weights_for(theirs: Any, name: str, weighted: bool) -> Weighting:
+    """For one of scikit-learn's. Weighting have no bearing on a maximum, and a scorer may decline."""
     routing = theirs.get_metadata_routing() if hasattr(theirs, "set_score_request") else None
     declined = routing is not None and routing.score.requests.get("sample_weight") is False
     ignored = declined or "max_error" in name
-    return Weights.NONE if not weighted else Weights.IGNORED if ignored else Weights.PASSED
+    return Weighting.NONE if not weighted else Weighting.IGNORED if ignored else Weighting.PASSED
 
 
 def _suits(likelihood: Likelihood, labels: Host | None, name: str, **weight: float) -> bool:
@@ -159,13 +159,13 @@ def _suits(likelihood: Likelihood, labels: Host | None, name: str, **weight: flo
     from sklearn.metrics import get_scorer
 
     y, linear = np.arange(1, 5) / 3, resolve("linear")
-    estimator = Regressor(linear, None, y[None], None, None)
+    estimator = FoldRegressor(linear, None, y[None], None, None)
     if labels is not None:
         if _suits(linear, None, name):
             return False
         y = np.repeat(labels[:4], 2)
         eta = np.eye(len(y) // 2).repeat(2, axis=1)[int(not likelihood.joint) :]
-        estimator = Classifier(labels[:4], likelihood, None, eta, None, None)
+        estimator = FoldClassifier(labels[:4], likelihood, None, eta, None, None)
     weights = {key: np.full(len(y), value) for key, value in weight.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Clustering metrics expects discrete")
@@ -191,9 +191,9 @@ def _from_callable(
         p.name for p in parameters.values() if p.default is p.empty and "VAR" not in p.kind.name
     ]
     count = 3 if len(set(needed) - {"sample_weight"}) == 3 else 2
-    weights = Weights.PASSED if weighted or "sample_weight" in needed else Weights.NONE
+    weights = Weighting.PASSED if weighted or "sample_weight" in needed else Weighting.NONE
     weights = _weights_for(inner, name, weighted) if theirs else weights
-    weighted = weights is Weights.PASSED
+    weighted = weights is Weighting.PASSED
     try:
         signature.bind(*[None] * count, **({"sample_weight": None} if weighted else {}))
     except TypeError:
@@ -227,7 +227,7 @@ class _Ours(Scorer):
         super().__init__(name)
         self.function = np.errstate(all="ignore")(staged(function, likelihood))
 
-    def __call__(self, data: Scored, origin: Origin) -> Host:
+    def __call__(self, data: Scored, origin: Provenance) -> Host:
         return self.function(data)
 
 
@@ -236,7 +236,7 @@ class _Explained(Scorer):
         super().__init__("d2")
         self.likelihood = likelihood
 
-    def __call__(self, data: Scored, origin: Origin) -> Host:
+    def __call__(self, data: Scored, origin: Provenance) -> Host:
         return explained(self.likelihood, jax.device_get(data), origin.offset, True, origin.first)
 
 
@@ -249,7 +249,7 @@ class _Called(Scorer):
         metric: Any,
         likelihood: Likelihood,
         classes: Host | None,
-        weights: Weights,
+        weights: Weighting,
         own: bool = True,
     ) -> None:
         super().__init__(name)
@@ -258,17 +258,17 @@ class _Called(Scorer):
         self.theirs = type(metric).__module__.startswith("sklearn.")
         self.as_passed = own  # until the metric turns out to need arrays
 
-    def lanes(self, eta: Host, origin: Origin, t: int) -> list[Callable[..., Any]]:
+    def lanes(self, eta: Host, origin: Provenance, t: int) -> list[Callable[..., Any]]:
         """For each λ of one target's η (classes, λ, rows), the metric as a function of y."""
         raise NotImplementedError
 
-    def __call__(self, data: Scored, origin: Origin) -> Host:
+    def __call__(self, data: Scored, origin: Provenance) -> Host:
         data = jax.device_get(data)
         weights, scores = np.broadcast_to(data.weight, data.y.shape), np.empty(data.eta.shape[1:3])
         for t, (values, weight) in enumerate(zip(data.y, weights, strict=True)):
-            times = weight.astype(int) if self.weights is Weights.NONE else (weight > 0) * 1
+            times = weight.astype(int) if self.weights is Weighting.NONE else (weight > 0) * 1
             kept = np.repeat(np.arange(len(weight)), times)
-            extra = {"sample_weight": weight[kept]} if self.weights is Weights.PASSED else {}
+            extra = {"sample_weight": weight[kept]} if self.weights is Weighting.PASSED else {}
             values, own = values[kept], origin._replace(rows=origin.rows[kept])
             plain = values if self.classes is None else self.classes[values.astype(int)]
             passed = self.as_passed and origin.given.y is not None
@@ -338,7 +338,7 @@ class _Function(_Called):
         *common, self.soft = args
         super().__init__(name, *common)
 
-    def lanes(self, eta: Host, origin: Origin, t: int) -> list[Callable[..., Any]]:
+    def lanes(self, eta: Host, origin: Provenance, t: int) -> list[Callable[..., Any]]:
         if self.soft:
             guesses = self.likelihood.means(eta)
             guesses = np.moveaxis(guesses, 0, -1) if self.likelihood.joint else guesses[0]
@@ -350,7 +350,7 @@ class _Function(_Called):
 class _Protocol(_Called):
     """A scorer of (estimator, X, y)."""
 
-    def lanes(self, eta: Host, origin: Origin, t: int) -> list[Callable[..., Any]]:
+    def lanes(self, eta: Host, origin: Provenance, t: int) -> list[Callable[..., Any]]:
         X = origin.given.X
         # scikit-learn's scorers only hand X back.
         X = (
@@ -359,7 +359,7 @@ class _Protocol(_Called):
             else frames.take(X, origin.rows)
         )
         features = origin.features if origin.offset is None else None  # Other rows have no offset.
-        kind: Any = Regressor if self.classes is None else partial(Classifier, self.classes)
+        kind: Any = FoldRegressor if self.classes is None else partial(FoldClassifier, self.classes)
 
         def lane(i: int) -> Callable[..., Any]:
             model = partial(origin.model, i, t) if origin.model else None

@@ -11,7 +11,7 @@ from scipy import sparse
 from jaxreg.inputs import checks, frames
 from jaxreg.inputs.tables import columns as reading
 from jaxreg.inputs.tables.columns import Column
-from jaxreg.inputs.tables.parts import Part, Term, parts_of
+from jaxreg.inputs.tables.parts import FeatureRun, Term, parts_of
 from jaxreg.model.terms import Interaction, Polynomial, Smooth
 from jaxreg.runtime.arrays import F32, F64, Host
 from jaxreg.runtime.feedback import listed
@@ -32,7 +32,7 @@ class Encoding:
         return {"columns": self.columns, "terms": self.terms, "named": self.named}
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[FeatureRun]:
         return parts_of(self.columns, self.terms, self.named)
 
     @cached_property

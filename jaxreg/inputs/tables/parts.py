@@ -23,14 +23,14 @@ class Term(NamedTuple):
     far: Sequence[float] = ()  # a smooth's values beyond that span
 
 
-class Entries(NamedTuple):
+class RowEntries(NamedTuple):
     """The few features of each row that are not 0."""
 
     values: Host  # (rows, entries)
     places: Host  # (rows or 1, entries), rising
 
 
-class Part(NamedTuple):
+class FeatureRun(NamedTuple):
     """A run of features. Those that belong together have one label."""
 
     label: Any
@@ -38,17 +38,17 @@ class Part(NamedTuple):
     width: int
     entries: int  # in each row
     names: Callable[[], list[str]]
-    make: Callable[[list[Any]], Entries]  # from the cleaned columns
+    make: Callable[[list[Any]], RowEntries]  # from the cleaned columns
     scaled: Any  # for all its features or each: whether `standardize` applies
     tuned: bool = True  # whether it gets its own λ by default
     free: int = 0  # how many of its first features have no penalty
 
 
-def _whole(values: Host) -> Entries:
-    return Entries(values, np.arange(values.shape[1])[None])
+def _whole(values: Host) -> RowEntries:
+    return RowEntries(values, np.arange(values.shape[1])[None])
 
 
-def _of_column(column: Column, j: int, title: str) -> Part:
+def _of_column(column: Column, j: int, title: str) -> FeatureRun:
     """The column as it stands, with its gaps."""
     levels, gaps = column.levels, column.gaps
 
@@ -57,24 +57,28 @@ def _of_column(column: Column, j: int, title: str) -> Part:
         gap = f"{title}[missing]"
         return own + [f"{title}[(missing)]" if gap in own else gap] * gaps
 
-    def make(values: list[Any]) -> Entries:
+    def make(values: list[Any]) -> RowEntries:
         if levels is None:
             return _whole(np.column_stack(values[j][: 1 + gaps]))
-        return Entries(values[j][:, None] >= 0, values[j].clip(0)[:, None])
+        return RowEntries(values[j][:, None] >= 0, values[j].clip(0)[:, None])
 
     if levels is None:
         scaled = np.arange(column.width) == 0
-        return Part(column.name, [j], column.width, column.width, names, make, scaled, tuned=False)
-    return Part(column.name, [j], column.width, 1, names, make, False)
+        return FeatureRun(
+            column.name, [j], column.width, column.width, names, make, scaled, tuned=False
+        )
+    return FeatureRun(column.name, [j], column.width, 1, names, make, False)
 
 
-def _of_gaps(label: Any, columns: list[int], j: int, title: str) -> Part:
+def _of_gaps(label: Any, columns: list[int], j: int, title: str) -> FeatureRun:
     """Those of a column that a term has replaced."""
     names = [f"{title}[missing]"]
-    return Part(label, columns, 1, 1, names.copy, lambda x: _whole(x[j][1][:, None]), False, False)
+    return FeatureRun(
+        label, columns, 1, 1, names.copy, lambda x: _whole(x[j][1][:, None]), False, False
+    )
 
 
-def _smooth(term: Term, label: Any, title: str) -> Part:
+def _smooth(term: Term, label: Any, title: str) -> FeatureRun:
     (j,), span, basis = term.columns, term.span, term.basis
     assert span is not None and basis is not None
     ends = [f"at {value!r}".removesuffix(".0") for value in term.far]
@@ -84,13 +88,13 @@ def _smooth(term: Term, label: Any, title: str) -> Part:
         curves = (f"curve {k}" for k in range(1, basis.shape[1]))
         return [f"{title}[{name}]" for name in ("line", *curves, *ends)]
 
-    def make(values: list[Any]) -> Entries:
+    def make(values: list[Any]) -> RowEntries:
         return _whole(terms.spline_features(values[j][0].astype(float), *span, basis, term.far))
 
-    return Part(label, [j], width, width, names, make, False, free=1)
+    return FeatureRun(label, [j], width, width, names, make, False, free=1)
 
 
-def _polynomial(term: Term, label: Any, titles: list[str]) -> Part:
+def _polynomial(term: Term, label: Any, titles: list[str]) -> FeatureRun:
     width = math.comb(len(term.columns) + term.degree, term.degree) - 1
 
     def names() -> list[str]:
@@ -99,33 +103,33 @@ def _polynomial(term: Term, label: Any, titles: list[str]) -> Part:
             for each in terms.monomials(len(titles), term.degree)
         ]
 
-    def make(values: list[Any]) -> Entries:
+    def make(values: list[Any]) -> RowEntries:
         columns = [values[j][0].astype(float) for j in term.columns]
         return _whole(terms.polynomial_features(columns, term.degree))
 
-    return Part(label, term.columns, width, width, names, make, True)
+    return FeatureRun(label, term.columns, width, width, names, make, True)
 
 
-def _interaction(a: Part, b: Part, label: str) -> Part:
+def _interaction(a: FeatureRun, b: FeatureRun, label: str) -> FeatureRun:
     def names() -> list[str]:
         second = b.names()
         return [f"{x}:{y}" for x in a.names() for y in second]
 
-    def make(values: list[Any]) -> Entries:
+    def make(values: list[Any]) -> RowEntries:
         (x, i), (y, j) = a.make(values), b.make(values)
         places = i[:, :, None].astype(np.int64) * b.width + j[:, None]
         products = x[:, :, None].astype(float) * y[:, None]
-        return Entries(products.reshape(len(x), -1), places.reshape(len(places), -1))
+        return RowEntries(products.reshape(len(x), -1), places.reshape(len(places), -1))
 
     scaled: Any = False
     if np.any(a.scaled) or np.any(b.scaled):  # A product of 0/1 features is one too.
         scaled = np.logical_or.outer(*(np.broadcast_to(x.scaled, x.width) for x in (a, b))).ravel()
-    return Part(
+    return FeatureRun(
         label, a.columns + b.columns, a.width * b.width, a.entries * b.entries, names, make, scaled
     )
 
 
-def parts_of(columns: list[Column], fitted: list[Term], named: bool) -> list[Part]:
+def parts_of(columns: list[Column], fitted: list[Term], named: bool) -> list[FeatureRun]:
     """In the order of the columns, with a term in place of its first, and interactions last."""
     titles = [str(column.name) if named else f"x{j}" for j, column in enumerate(columns)]
     plain = [_of_column(column, j, titles[j]) for j, column in enumerate(columns)]

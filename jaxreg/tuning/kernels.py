@@ -25,7 +25,7 @@ from jaxreg.tuning.groups import Bands
 WORTH_KEEPING = 8
 
 
-class Kernel(NamedTuple):
+class Mixed(NamedTuple):
     matrix: Host
     inverse: Host  # (width,): R⁻¹, and 0 for the columns apart
     ridge: Host  # their own penalties
@@ -49,7 +49,7 @@ class Kernels:
         self.room *= width >= WORTH_KEEPING * len(bands)
         self.kept: dict[int, tuple[Host, Host]] = {}
 
-    def at(self, lams: Host, fold: int, weight: Host) -> Kernel:
+    def at(self, lams: Host, fold: int, weight: Host) -> Mixed:
         """For a fold with these training weights. Only standardising makes it the fold's own."""
         key, bands = fold * self.problem.standardize, self.bands
         factor, parts = self.kept.get(key) or (self.problem.factor(weight), None)
@@ -63,9 +63,9 @@ class Kernels:
             matrix = kernel_matrix(self.problem.design, inverse)
         else:
             matrix = np.tensordot(1 / lams, parts, 1)
-        return Kernel(matrix, inverse, ridge[bands.apart])
+        return Mixed(matrix, inverse, ridge[bands.apart])
 
-    def gradient(self, kernel: Kernel, left: Host, right: Host, direct: Host) -> Host:
+    def gradient(self, kernel: Mixed, left: Host, right: Host, direct: Host) -> Host:
         """(groups,), from pairs α and γ (pairs, rows), and Σ θⱼ·vⱼ for the columns apart."""
         total, own = np.zeros(len(kernel.inverse)), self.problem.hosts.own
         for some in batches(len(left), self.problem.room_for(8 * len(total), 1 / 8)):
@@ -80,7 +80,7 @@ class Kernels:
 class Root(Explicit):
     """The columns apart, then L with L·Lᵀ = K: the same model as tall data with a plain ridge."""
 
-    def __init__(self, kernels: Kernels, kernel: Kernel) -> None:
+    def __init__(self, kernels: Kernels, kernel: Mixed) -> None:
         m, self.count = kernels.apart.shape
         lower, order, rank, _ = linalg.lapack.dpstrf(kernel.matrix, lower=True)
         self.pivots, lower = order[:rank] - 1, np.tril(lower[:, :rank])
@@ -112,15 +112,15 @@ class Root(Explicit):
 
     def amounts(self, theta: Host) -> Host:
         """(vectors, rows): the α of each θ."""
-        pull = (theta * self.ridge).reshape(-1, theta.shape[-1])[:, self.axes]
-        amounts = np.zeros((len(pull), len(self.matrix)))
+        penalty_grad = (theta * self.ridge).reshape(-1, theta.shape[-1])[:, self.axes]
+        amounts = np.zeros((len(penalty_grad), len(self.matrix)))
         amounts[:, self.pivots] = linalg.solve_triangular(
-            self.triangle, pull.T, lower=True, trans="T", check_finite=False
+            self.triangle, penalty_grad.T, lower=True, trans="T", check_finite=False
         ).T
         return amounts
 
 
-class KernelRidge:
+class ByKernel:
     """One linear target, at one Cholesky factorisation of the training rows' kernel per fold.
 
     It needs no kernel of each group, so it serves where `Together` has too many.

@@ -17,9 +17,9 @@ from jaxreg.runtime.arrays import F32, F64, Host, Tensor, noise
 from jaxreg.runtime.programs import fetched, staged
 from jaxreg.runtime.sizes import batches, cycled
 from jaxreg.tuning.groups import Bands
-from jaxreg.tuning.linear import Refit
-from jaxreg.tuning.residuals import Mixture, Runs, expanded, fitted, smoother
-from jaxreg.tuning.sharing import Expansion
+from jaxreg.tuning.result import Refit
+from jaxreg.tuning.shared.residuals import Mixture, Runs, expanded, fitted, smoother
+from jaxreg.tuning.shared.rounds import Expansion
 
 # Each target's model of its loss has groups² numbers.
 MOST_GROUPS = 128
@@ -33,7 +33,7 @@ MILD = 1e4
 SAMPLES = 4
 
 
-class _Rows(NamedTuple):
+class _FoldRows(NamedTuple):
     """Those that some folds share, with the folds' held-out rows last."""
 
     order: Host
@@ -42,22 +42,22 @@ class _Rows(NamedTuple):
     train: Host  # the weights that `standardize` goes by, of this process's rows
 
 
-def _shared_rows(problem: Problem, labels: Host) -> _Rows:
+def _shared_rows(problem: Problem, labels: Host) -> _FoldRows:
     weight, labels = problem.hosts.gather(problem.weight), problem.hosts.gather(labels)
     index = np.flatnonzero(weight)
     sizes = np.bincount(labels[index] + 1)
     sizes[0] = 0
     index = index[np.lexsort((labels[index], sizes[labels[index] + 1]))]
     runs = zip(*(x.tolist() for x in np.unique(sizes[sizes > 0], return_counts=True)), strict=True)
-    return _Rows(index, weight[index] ** 0.5, tuple(run[::-1] for run in runs), problem.weight)
+    return _FoldRows(index, weight[index] ** 0.5, tuple(run[::-1] for run in runs), problem.weight)
 
 
-def _own_rows(problem: Problem, pair: tuple[Host, Host]) -> _Rows:
+def _own_rows(problem: Problem, pair: tuple[Host, Host]) -> _FoldRows:
     """Of one fold. A row that it both trains on and holds out comes twice."""
     both = problem.hosts.gather(problem.weight * pair, axis=1)
     side, index = np.nonzero(both)
     runs = ((1, int(side.sum())),) if side.any() else ()
-    return _Rows(index, both[side, index] ** 0.5, runs, problem.weight * pair[0])
+    return _FoldRows(index, both[side, index] ** 0.5, runs, problem.weight * pair[0])
 
 
 class _Stack(NamedTuple):
@@ -120,7 +120,7 @@ class GroupKernels:
         products = 2 * m**2 * min(targets, m) * (len(self.bands) * (min(folds, 10) + 1) + 3)
         return int((products + 1e11 / len(self.rows)) / (4 * m**3 + 3e8))
 
-    def stack(self, rows: _Rows, rough: bool) -> _Stack:
+    def stack(self, rows: _FoldRows, rough: bool) -> _Stack:
         stack = self.kept.get(id(rows)) or self._stack(rows)
         if len(self.kept) < self.room - 1 or len(self.rows) == 1:
             self.kept[id(rows)] = stack
@@ -128,7 +128,7 @@ class GroupKernels:
             stack.kernels[F32] = stack.kernels[F64].astype(F32)
         return stack
 
-    def _stack(self, rows: _Rows) -> _Stack:
+    def _stack(self, rows: _FoldRows) -> _Stack:
         design, bands, m = self.problem.design, self.bands, len(rows.order)
         factor = self.problem.factor(rows.train)
         inverse = 1 / np.where(bands.apart, np.inf, factor)
@@ -182,14 +182,14 @@ class Together:
 
         self.problem.design.layout.map(run, range(min(self.kernels.at_once, len(points))))
 
-    def _tiles(self, rows: _Rows, y: Host, dtype: Any) -> Iterator[tuple[slice, Tensor]]:
+    def _tiles(self, rows: _FoldRows, y: Host, dtype: Any) -> Iterator[tuple[slice, Tensor]]:
         """A few targets at a time. On a device, repeats round their number up."""
         layout = self.problem.design.layout
         for some in batches(len(y), len(rows.order) / (len(self.kernels.bands) + 3) + 1):
             own = y[some] if layout.on_host else y[some][cycled(len(y[some]))]
             yield some, layout.put(own.astype(dtype, copy=False))
 
-    def _weighted(self, rows: _Rows, targets: Host) -> Host:
+    def _weighted(self, rows: _FoldRows, targets: Host) -> Host:
         return self.y[targets][:, rows.order] * rows.root
 
     @np.errstate(all="ignore")
@@ -198,7 +198,7 @@ class Together:
         count, groups = len(lams), lams.shape[1] + 1
         sums = [np.zeros((count, *x)) for x in ((), (groups,), (groups, groups), (2, groups))]
 
-        def work(rows: _Rows, stack: _Stack, point: Host, places: Host) -> None:
+        def work(rows: _FoldRows, stack: _Stack, point: Host, places: Host) -> None:
             mixture = self.kernels.mixture(stack, point, False, rough)
             found, y = staged(smoother, rows.runs)(mixture), self._weighted(rows, targets[places])
             for some, tile in self._tiles(rows, y, mixture.shares.dtype):
@@ -224,7 +224,7 @@ class Together:
         loss, drift, sound = np.zeros(count), np.zeros(count), np.zeros(count, bool)
         theta = np.zeros((count, 1, design.shape[1]))
 
-        def work(rows: _Rows, stack: _Stack, point: Host, places: Host) -> None:
+        def work(rows: _FoldRows, stack: _Stack, point: Host, places: Host) -> None:
             y, whole = self._weighted(rows, targets[places]), rows is self.kernels.rows[-1]
             y = np.vstack([y, noise(SAMPLES * whole, len(rows.order))])
             found, own = self._fitted(rows, stack, point, y), slice(len(places))
@@ -252,21 +252,21 @@ class Together:
             loss, coef, (intercept + shift) * unit, status[0], status[1], np.ones(count, int)
         )
 
-    def _fitted(self, rows: _Rows, stack: _Stack, point: Host, y: Host) -> _Fitted:
+    def _fitted(self, rows: _FoldRows, stack: _Stack, point: Host, y: Host) -> _Fitted:
         mixture = self.kernels.mixture(stack, point, True)
         found = staged(smoother, rows.runs)(mixture)
         norm, inverse_norm, collinear = fetched(found[-3:])
         parts = []
         for some, tile in self._tiles(rows, y, F64):
-            *own, reach = fetched(staged(fitted, rows.runs)(mixture.apart, found, tile))
+            *own, block_norm = fetched(staged(fitted, rows.runs)(mixture.apart, found, tile))
             parts.append([part[: len(y[some])] for part in own])
         loss, residuals, direct, change = map(np.concatenate, zip(*parts, strict=True))
         size = np.linalg.norm(y, axis=1)
         change += FACTORED * (norm * np.linalg.norm(residuals, axis=1) + collinear * size)
-        drift = reach**0.5 * change / (size + 1e-300) + FACTORED * reach * inverse_norm
+        drift = block_norm**0.5 * change / (size + 1e-300) + FACTORED * block_norm * inverse_norm
         return _Fitted(loss, residuals, direct, change, drift)
 
-    def _lift(self, rows: _Rows, stack: _Stack, point: Host, found: _Fitted) -> Host:
+    def _lift(self, rows: _FoldRows, stack: _Stack, point: Host, found: _Fitted) -> Host:
         """θ (vectors, 1, width), of a fit on all the rows."""
         bands, hosts = self.kernels.bands, self.problem.hosts
         amounts = np.zeros((len(found.loss), hosts.rows))

@@ -11,20 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.design.passes import Data, in_passes
+from jaxreg.design.passes import in_passes
 from jaxreg.engine.adjoint import adjoint
-from jaxreg.engine.build import Frames, engine_for, shape_of
-from jaxreg.engine.hessians import joint_inverse, leverages
+from jaxreg.engine.curvature import leverages
+from jaxreg.engine.hessian import Hessian, step_without_row
 from jaxreg.engine.lanes import Lanes, Loss, Rows, hessian_piece, hessian_sums, predictors
-from jaxreg.engine.minimise import Goal
-from jaxreg.engine.problem import Problem
+from jaxreg.engine.minimise import Engine, Goal
 from jaxreg.engine.status import Status
 from jaxreg.model.families import Likelihood
 from jaxreg.runtime.arrays import F64, Host, Tensor, weighted
 from jaxreg.runtime.programs import by_tiles, staged
 
-# The error that a fit aims at, and the one that will do where rounding stops it first.
-AIM, ENOUGH = Goal(1e-6), Goal(1e-4)
+# The error of a fit. The adjoint takes out its first-order effect on a fold's loss. Leave-one-out
+# has no such correction, so it aims at the second, unless rounding stops it first.
+ENOUGH, FINE = Goal(1e-4), Goal(1e-6)
 ADJOINT_REDUCTION = 1e-3
 
 
@@ -46,10 +46,9 @@ def _one_step(likelihood: Likelihood, inputs: Array, y: Array) -> tuple[Array, A
     """
 
     def total(inputs: Array) -> tuple[Array, Array]:
-        eta, reach = inputs[:1], inputs[1:]
-        gap = 1 - reach * likelihood.curvature(eta, y)
-        step = reach * likelihood.slope_and_loss(eta, y)[0] / jnp.where(gap > 0, gap, 0)
-        losses = likelihood.held_out_loss(eta + step, y)
+        eta = inputs[:1]
+        slope, _, curvature = likelihood.derivatives(eta, y)
+        losses = likelihood.held_out_loss(eta + step_without_row(inputs[1:], slope, curvature), y)
         return losses.sum(), losses
 
     slopes, losses = jax.grad(total, has_aux=True)(inputs)
@@ -77,56 +76,51 @@ def _through_hessian(block: Any, parts: Tensor, matrix: Tensor) -> Tensor:
     return block.combine(parts[3] * (block.predict(matrix) * block.dense().matrix.T).sum(axis=0))
 
 
-class Fits:
-    """`ridge` (folds, width) is the first penalty that will be asked for."""
+class Fits(NamedTuple):
+    """Some folds at their minima."""
 
-    def __init__(self, problem: Problem, data: Data, rows: Rows, ridge: Host) -> None:
-        count = len(ridge)
-        self.engine = engine_for(
-            problem,
-            shape_of(problem, count),
-            Frames(data, data, None),
-            rows,
-            ridge,
-            count,
-            fixed=False,
-        )
-        self.problems = self.engine.problems
-        self.lanes = Lanes(np.arange(count), np.ones(count), count)
+    engine: Engine
+    lanes: Lanes
+    theta: Host
 
-    def minimise(self, ridge: Host, guess: Host | None) -> Host | None:
-        """θ for the penalties (folds, width), or None if some fold did not converge."""
-        self.problems.factor = ridge
-        for goal in (AIM, ENOUGH):
-            start = self.engine.start(self.lanes.problem, False, guess)
-            guess, status, *_ = self.engine.minimise(self.lanes, start, goal)
+    @staticmethod
+    def found(engine: Engine, guess: Host | None, left_out: bool) -> "Fits | None":
+        """None if some fold does not converge."""
+        count = len(engine.problems.factor)
+        lanes = Lanes(np.arange(count), np.ones(count), count)
+        for goal in (FINE, ENOUGH)[not left_out :]:
+            start = engine.start(lanes.problem, False, guess)
+            guess, status, *_ = engine.minimise(lanes, start, goal)
             if (status == Status.CONVERGED).all():
-                return guess
+                return Fits(engine, lanes, guess)
         return None
 
-    def held_out(self, theta: Host) -> Sensitivity:
-        problems, engine = self.problems, self.engine
-        found = adjoint(engine, self.lanes, theta, False, ADJOINT_REDUCTION, engine.max_iter)
-        loss = problems.reported(self.lanes.problem, found.held_out) @ problems.held_out_total
-        return Sensitivity(float(loss), theta, problems.likelihood.measure.scale * found.vector)
+    def held_out(self) -> Sensitivity:
+        (engine, lanes, theta), problems = self, self.engine.problems
+        found = adjoint(engine, lanes, theta, False, ADJOINT_REDUCTION, engine.max_iter)
+        losses = problems.reported(lanes.problem, found.held_out - found.error)
+        scale = problems.likelihood.measure.scale
+        return Sensitivity(float(losses @ problems.held_out_total), theta, scale * found.vector)
 
     @in_passes()
-    def left_out(self, theta: Host) -> Sensitivity:
+    def left_out(self) -> Sensitivity:
         """Leave-one-out by one Newton step from the fit on all rows, which is the only fold.
 
         λ acts through θ, and through H⁻¹ in the rows' leverages: d(H⁻¹) = −H⁻¹·dH·H⁻¹.
         """
-        problems, data, piece = self.problems, self.problems.data, hessian_piece(theta.size)
-        hessian = problems.sum(hessian_sums, self.lanes, theta, piece=piece, beside=theta.size)
-        root = joint_inverse(hessian, problems.factor).whitening[0]
-        term, inverse = staged(_left_out_rows, problems.loss), root.T @ root
-        parts = data.map(term, F64, problems.split(), theta, root, piece=piece)
-        slope, in_inverse = map(
-            np.asarray, data.sum(staged(_through_inverse), F64, parts, piece=piece)
+        (engine, lanes, theta), piece = self, hessian_piece(self.theta.size)
+        problems, data = engine.problems, engine.problems.data
+        (matrix,) = problems.sum(hessian_sums, lanes, theta, piece=piece, beside=theta.size)
+        hessian, term = (
+            Hessian(data, matrix, problems.factor[0]),
+            staged(_left_out_rows, problems.loss),
         )
-        in_hessian = inverse @ in_inverse @ inverse
+        parts = data.map(term, F64, problems.split(), theta, hessian.root, piece=piece)
+        sums = data.sum(staged(_through_inverse), F64, parts, piece=piece)
+        slope, in_inverse = map(np.asarray, sums)
+        in_hessian = hessian.solve(hessian.solve(in_inverse).T)
         if not problems.likelihood.quadratic:
             slope = slope - data.sum(staged(_through_hessian), F64, parts, in_hessian, piece=piece)
-        left = np.vstack([theta[0], np.eye(len(root))])
-        right = np.vstack([slope @ inverse, in_hessian])
+        left = np.vstack([theta[0], np.eye(len(matrix))])
+        right = np.vstack([hessian.solve(slope), in_hessian])
         return Sensitivity(float(data.total(parts)[0]), left[None], right[None])

@@ -25,6 +25,7 @@ from jaxreg.engine.status import Status
 from jaxreg.runtime.arrays import EPS, Host
 from jaxreg.runtime.sizes import PRODUCT_ROWS, even, in_cache, row_blocks, slices
 from jaxreg.tuning.groups import Bands
+from jaxreg.tuning.result import Refit
 
 # From this many targets on, conjugate gradients beat a factorisation for each.
 MANY = 8
@@ -32,25 +33,6 @@ MANY = 8
 ACCURACY = 1e-4
 # The error of a correction is a random sample, so it is multiplied by this.
 SAFETY = 10.0
-
-
-class Refit(NamedTuple):
-    """Some targets at their final λ."""
-
-    loss: Host  # (targets,): held out
-    coef: Host  # (targets, classes, features), on all rows
-    intercept: Host  # (targets, classes)
-    status: Host  # (targets,): on all rows
-    worst: Host  # (targets,): the status of some fold, if one did not converge
-    n_iter: Host  # (targets,)
-
-    @property
-    def verified(self) -> Host:
-        return self.worst == Status.CONVERGED
-
-    def store(self, targets: slice | Host, found: "Refit") -> None:
-        for array, part in zip(self, found, strict=True):
-            array[targets] = part
 
 
 class Fold(NamedTuple):
@@ -87,7 +69,7 @@ def targets_that_fit(problem: Problem, folds: Folds, groups: int) -> int:
     return even(problem.targets, problem.room_for(numbers, 1 / 4))
 
 
-class BandedRidge:
+class ByMoments:
     """Some targets. Folds that do not fit in memory are summed again when they are needed."""
 
     def __init__(self, problem: Problem, folds: Folds, bands: Bands, targets: slice) -> None:

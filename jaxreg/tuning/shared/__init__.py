@@ -1,0 +1,1 @@
+"""Wide banded ridge for many targets, which share a few sets of λ and their factorisations."""
