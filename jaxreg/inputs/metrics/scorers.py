@@ -147,7 +147,7 @@ def scorer(metric: Any, likelihood: Likelihood, classes: Host | None, weighted: 
 
 
 def _weights_for(theirs: Any, name: str, weighted: bool) -> Weighting:
-    """For one of scikit-learn's. Weighting have no bearing on a maximum, and a scorer may decline."""
+    """For one of scikit-learn's. Weights have no bearing on a maximum, and a scorer may decline."""
     routing = theirs.get_metadata_routing() if hasattr(theirs, "set_score_request") else None
     declined = routing is not None and routing.score.requests.get("sample_weight") is False
     ignored = declined or "max_error" in name
