@@ -16,7 +16,7 @@ from sklearn.base import clone
 from together import on_hosts
 
 import jaxreg
-from benchmarks import raw_tables
+from benchmarks.suites import raw_tables
 from jaxreg import estimators
 from jaxreg.design import merging
 from jaxreg.inputs.preparation import prepare
