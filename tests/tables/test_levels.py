@@ -326,7 +326,8 @@ def test_rows_share_a_pattern_only_if_every_column_is_equal():
 @pytest.mark.parametrize("name", ["ames", "credit"])
 def test_a_real_table_in_one_call_is_scikit_learns_pipeline(name, data_dir):
     job = raw_tables.load(name)
-    assert raw_tables.pipeline_gap(job, jaxreg.fit(job.X, job.y, 5.0, **job.options)) < 1e-5
+    model = jaxreg.fit(job.X, job.y, 5.0, family=job.family, **job.options)
+    assert raw_tables.pipeline_gap(job, model) < 1e-5
 
 
 @pytest.mark.parametrize(
