@@ -6,7 +6,7 @@ from jaxreg.design.memory import check_result
 from jaxreg.engine.batch import FAR
 from jaxreg.engine.held_out import mean_loss
 from jaxreg.engine.problem import Problem
-from jaxreg.engine.solutions import Piece, RidgePath
+from jaxreg.engine.solutions import Piece, RidgePath, outer_index
 from jaxreg.engine.status import Status
 from jaxreg.inputs.preparation import remembered
 from jaxreg.results import Factored, Sweep, holds
@@ -19,9 +19,8 @@ class SweepBuilder:
         self.problem, self.scored = problem, scored
         shape = count, problem.targets
         # A linear sweep keeps its coefficients factored.
-        kept = (
-            min(count, 1 + min(problem.X.shape) / problem.targets) if problem.closed_form else count
-        )
+        factored = problem.closed_form and not problem.is_mixed
+        kept = min(count, 1 + min(problem.X.shape) / problem.targets) if factored else count
         size = (kept * problem.X.shape[1] + 4 * count) * problem.targets * problem.columns
         check_result(8 * size, "The coefficients", "Use fewer λ or targets, or refit=False.")
         self.coef: Host | Factored | None = None
@@ -32,7 +31,7 @@ class SweepBuilder:
 
     def add(self, piece: Piece) -> None:
         problem, path = self.problem, piece.path
-        where = piece.lams, piece.targets
+        where = piece.where
         self.status[where], self.n_iter[where] = piece.status, piece.n_iter
         if problem.tol < problem.finest:
             self.status[where] = np.where(piece.converged, Status.ROUNDING, piece.status)
@@ -40,28 +39,27 @@ class SweepBuilder:
         if self.scored:
             self.train_loss[where] = mean_loss(problem, piece, np.ones(problem.rows))
         count, targets = self.status.shape
-        whole = isinstance(path, RidgePath) and len(piece.lams) == count
+        whole = isinstance(path, RidgePath) and len(piece.lams) == count and not problem.is_mixed
         if whole and (count - 1) * targets > path.frame.shape[1] and self._add_factored(piece):
             return
         coef, n = self._expanded(), problem.X.shape[1]
         most = problem.room_for(4 * n * problem.columns)
         count, targets = piece.status.shape
         for some in batches(targets, most):
-            chosen = slice(piece.targets.start + some.start, piece.targets.start + some.stop)
+            chosen = piece.among(some)
             unit = problem.coef_unit[chosen, None]
             for part in batches(count, most / (some.stop - some.start)):
                 found, intercept = problem.design.in_user_units(
                     path.frame.lift(path.at(part, some))
                 )
-                found = found.transpose(0, 3, 1, 2) * unit
-                if not holds(coef.dtype, found, axis=1):
+                found, own = found * unit[..., None], outer_index(piece.lams[part], chosen)
+                if not holds(coef.dtype, found, axis=3):
                     self.coef = coef = coef.astype(np.float64)
-                coef[piece.lams[part], :, chosen] = found
+                np.moveaxis(coef, 1, 3)[own] = found
                 intercept = (intercept + path.shift[some, None]) * unit
                 if coef.dtype != found.dtype:  # Or a column's mean would magnify their rounding.
-                    lost = found - coef[piece.lams[part], :, chosen]
-                    intercept += np.einsum("lntk,n->ltk", lost, problem.design.origin)
-                self.intercept[piece.lams[part], chosen] = intercept
+                    intercept += (found - found.astype(coef.dtype)) @ problem.design.origin
+                self.intercept[own] = intercept
 
     def _expanded(self) -> Host:
         """The coefficients as an array (λ, features, targets, classes), with those found so far."""

@@ -8,20 +8,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.sparse import issparse
 
 from jaxreg.design.memory import check_result
 from jaxreg.engine.status import Status
 from jaxreg.inputs import checks, frames
+from jaxreg.inputs.gaps import as_target_weights, encoded
 from jaxreg.inputs.metrics.multilabel import scorer_for
 from jaxreg.inputs.metrics.scorers import Given, Provenance, as_given
-from jaxreg.inputs.response import encode
 from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import AnyFamily, resolve
 from jaxreg.model.metrics import Scored, explained
-from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.arrays import Host, matmul, namespace, on_host
 from jaxreg.runtime.feedback import listed, warn
+from jaxreg.runtime.programs import numpy_rules
 from jaxreg.runtime.shown import VIEWS, Shown
 from jaxreg.runtime.sizes import PRODUCT_ROWS, at_a_time, slices
 
@@ -92,15 +95,41 @@ class Model(HasStatus):
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Host:
         """The linear predictor η: (rows,), or (rows, outputs) for classes or targets."""
+        if any(isinstance(x, jax.core.Tracer) for x in (X, offset)):
+            return self._traced(X, offset)
         frames.warn_reordered(X=X, offset=offset)
         return self._predictor(self._setup.features(X), offset)
 
-    def _predictor(self, X: Any, offset: Any) -> Host:
-        intercept = np.asarray(self.intercept)
+    def _require_offset(self, offset: Any) -> None:
         if self._setup.has_offset and offset is None:
             raise ValueError(
                 "This model was fitted with an offset, so pass offset= for these rows."
             )
+
+    @numpy_rules()
+    def _traced(self, X: Any, offset: Any) -> Any:
+        """Under a transform of JAX's. X is (..., features), since `vmap` may take the rows away."""
+        self._require_offset(offset)
+        if self._setup.encoding or self._setup.kernel:
+            raise TypeError(
+                "X is traced, but this fit makes its features with NumPy, from levels, gaps, terms "
+                "or a kernel. Under jit, grad or vmap, use a fit of plain numeric columns."
+            )
+        X, coef = jnp.asarray(X), np.moveaxis(self.coef, self._leading, 0)
+        if X.shape[-1:] != coef.shape[:1]:
+            raise ValueError(f"X has shape {X.shape}, but the fit has {len(coef)} features.")
+        dtype, rows = jnp.promote_types(jnp.result_type(X, float), np.float32), X.shape[:-1]
+        eta = matmul(X.astype(dtype), jnp.asarray(coef.reshape(len(coef), -1), dtype))
+        eta = eta.reshape(rows + coef.shape[1:]) + jnp.asarray(self.intercept, dtype)
+        eta = jnp.moveaxis(eta, len(rows), 0) if self._leading else eta
+        if offset is None:
+            return eta
+        by_row = coef.ndim > 1 + self._leading and jnp.ndim(offset) == len(rows)
+        return eta + (jnp.asarray(offset)[..., None] if by_row else jnp.asarray(offset))
+
+    def _predictor(self, X: Any, offset: Any) -> Host:
+        intercept = np.asarray(self.intercept)
+        self._require_offset(offset)
         m, outputs = X.shape[0], intercept.shape[self._leading :]
         offset = checks.as_offset(self._setup.in_order(offset), m, int(np.prod(outputs)))
         coef = np.moveaxis(self.coef, self._leading, 0)
@@ -116,9 +145,9 @@ class Model(HasStatus):
         return eta
 
     def _mean(self, eta: Host) -> Host:
-        likelihood = resolve(self.family)
+        likelihood, xp = resolve(self.family), namespace(eta)
         if likelihood.joint:
-            return np.moveaxis(likelihood.means(np.moveaxis(eta, -1, 0)), 0, -1)
+            return xp.moveaxis(likelihood.means(xp.moveaxis(eta, -1, 0)), 0, -1)
         return likelihood.means(eta[None])[0]
 
     def predict(self, X: Any, *, offset: Any = None) -> Host:
@@ -126,15 +155,18 @@ class Model(HasStatus):
         eta = self.decision_function(X, offset=offset)
         if self.classes is None:
             return self._mean(eta)
-        joint = resolve(self.family).joint
-        return self.classes[eta.argmax(axis=-1) if joint else (eta > 0).astype(int)]
+        places = eta.argmax(axis=-1) if resolve(self.family).joint else (eta > 0).astype(int)
+        if not on_host(eta) and self.classes.dtype.kind not in "biuf":
+            raise TypeError("JAX has no arrays of such labels. Trace predict_proba instead.")
+        return namespace(eta).asarray(self.classes)[places]
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Host:
         """(rows, classes). With several logistic targets, (rows, targets, 2)."""
         if self.classes is None:
             raise ValueError("predict_proba is for the logistic and softmax families. Use predict.")
         eta = self.decision_function(X, offset=offset)
-        return self._mean(eta if resolve(self.family).joint else np.stack([-eta, eta], axis=-1))
+        joint = resolve(self.family).joint
+        return self._mean(eta if joint else namespace(eta).stack([-eta, eta], axis=-1))
 
     def score(
         self, X: Any, y: Any, metric: Any = None, *, sample_weight: Any = None, offset: Any = None
@@ -160,10 +192,12 @@ class Model(HasStatus):
             own = slice(None) if likelihood.joint else slice(t, t + 1)
             return fit.coef.reshape(len(fit.coef), -1).T[own], np.ravel(fit.intercept)[own]
 
-        rows = np.arange(data.y.shape[1])
+        every, rows = map(np.arange, data.y.shape)
         scores = score(
             data,
-            Provenance(given, rows, 0, model, self._setup.features, self._offsets(offset, data)),
+            Provenance(
+                given, rows, every, model, self._setup.features, self._offsets(offset, data)
+            ),
         )
         if score.failure:
             warn(f"The metric is undefined here, so the score is NaN.{score.failure}")
@@ -191,12 +225,13 @@ class Model(HasStatus):
             eta.transpose(2, 0, 1)[:, :, None] if likelihood.joint else eta.transpose(0, 2, 1)[None]
         )
         y = frames.by_labels(y, names) if frames.is_frame(y) else y
-        response = encode(likelihood, y, m, self.classes)
+        weight, shares = as_target_weights(sample_weight, m, names)
+        y, response = encoded(likelihood, y, weight, shares, self.classes)
         truth = response.values.T.astype(np.float64)
         if len(truth) != eta.shape[2]:
             raise ValueError(f"y has {len(truth)} targets, but the fit has {eta.shape[2]}.")
         given = as_given(X, y, response)
-        return Scored(eta, truth, checks.as_weights(sample_weight, m)[None]), given
+        return Scored(eta, truth, weight[None] if shares is None else weight * shares.T), given
 
     def _shaped(self, scores: Host, per_target: bool = True) -> Any:
         scores = scores if self._setup.many and per_target else scores[:, 0]
@@ -224,6 +259,11 @@ class Fit(Model):
     _setup: Setup
     status: Any = None
     _leading = 0
+
+    @property
+    def theta(self) -> Host:
+        """[θ₀, θ₁, …], as `cost` takes it: (1 + features[, outputs]), in float64."""
+        return np.concatenate([np.asarray(self.intercept, np.float64)[None], self.coef])
 
     def contributions(self, X: Any) -> dict[Any, Host]:
         """Each column's or term's part of η. With the intercept and any offset, they sum to it.

@@ -20,6 +20,7 @@ from jaxreg.runtime.sizes import TEMPORARY, batches
 
 # A variance from sums of squares keeps its digits while it is at least this share of them.
 CANCELLATION = 1e-4
+OR_NO_WEIGHT = " Or give each gap a weight of 0, as with sample_weight=~np.isnan(y)."
 
 
 class Rotation(NamedTuple):
@@ -54,7 +55,7 @@ class Design(Frame):
         rotation: Rotation | None = None,
     ) -> None:
         self.layout: Source = source
-        self.hosts = source.hosts
+        self.hosts, self.weight = source.hosts, weight
         self.intercept = intercept
         self.first = int(intercept)  # The column of A that holds X's first.
         self.shape = (self.hosts.rows, source.shape[1] + self.first)
@@ -219,7 +220,7 @@ class KernelDesign(Design):
 
     def __init__(self, source: Source, weight: Host, intercept: bool, slack: float) -> None:
         self.layout, self.hosts, self.intercept, self.slack = source, source.hosts, intercept, slack
-        self.first, m = int(intercept), len(source.X)
+        self.first, self.weight, m = int(intercept), weight, len(source.X)
         self.shape, self.rotation, self.blank = (m, m + self.first), None, np.zeros(m, bool)
         # As if the rows' spread in the kernel's space were shared equally by the columns.
         share = weight / weight.sum()
@@ -241,5 +242,8 @@ def _column_sums(squares: bool, block: Any, amounts: Tensor) -> list[Tensor]:
 def describe_non_finite(name: str, value: float, place: str) -> str:
     if np.isnan(value):
         how = ", as missing='mean' does" * (name == "X")
-        return f"{name} has a missing value (NaN) at {place}. Impute it{how}, or drop the row."
+        return (
+            f"{name} has a missing value (NaN) at {place}. Impute it{how}, or drop the row."
+            + OR_NO_WEIGHT * (name == "y")
+        )
     return f"{name} has an infinite value ({value}) at {place}. Replace it, or drop the row."

@@ -64,8 +64,7 @@ class Tiles:
         problem, path, index = self.problem, self.piece.path, as_slice(part.rows)
         rows = path.rows(part.rows) if rows is None else rows
         for lams, some in groups:
-            first = self.piece.targets.start
-            targets = slice(first + some.start, first + some.stop)
+            targets = self.piece.among(some)
             eta = path.predictor(lams, some)(rows)
             offset = problem.offsets(targets, index)
             weight = part.masked(problem.weights(self.multiplicity, targets, index))
@@ -121,7 +120,7 @@ def tally(
 
 def worst_row(problem: Problem, piece: Piece, multiplicity: Host, target: int) -> int:
     """The held-out row of the greatest loss, among all the hosts', at the piece's first λ."""
-    tiles, t = Tiles(problem, piece, multiplicity), target - piece.targets.start
+    tiles, t = Tiles(problem, piece, multiplicity), np.r_[piece.targets].searchsorted(target)
     losses = np.full(problem.rows, -np.inf)
     for part in tiles.parts:
         (tile,) = jax.device_get(list(tiles.tiles(part, [(slice(0, 1), slice(t, t + 1))])))

@@ -80,23 +80,19 @@ def batches_of(problem: Problem, folds: Folds, apart: bool) -> list[tuple[slice,
     most = problem.budget.folds_that_fit(problem.hosts.most, share)
     most = min(most_lanes(problem, folds.size), most)
     count = 1 if apart else even(folds.size, most)
-    by_target = apart and problem.class_weight is not None
+    by_target = apart and problem.weighs_by_target
     targets = batches(problem.targets, 1 if by_target else most / count)
     return list(product(targets, batches(folds.size, count)))
 
 
 class Iterative:
-    """For so many λ, or with None for a search.
+    """For so many λ, or with None for a search."""
 
-    `near` (targets, classes, width) may give a start in the design's coordinates, or NaN.
-    """
-
-    def __init__(
-        self, problem: Problem, folds: Folds, count: int | None, near: Host | None = None
-    ) -> None:
+    def __init__(self, problem: Problem, folds: Folds, count: int | None) -> None:
         self.problem, self.folds, self.count, budget = problem, folds, count, problem.budget
         lanes = folds.size * problem.targets * max((count or 1) / ABREAST, 1)
         self.shape, m = shape_of(problem, lanes), problem.hosts.most
+        near = problem.init if count == 1 else None  # A walk finds closer starts by itself.
         self.near = None if near is None else problem.occupied.narrowed(near)
         factor = problem.occupied.narrowed(problem.design.widen(problem.penalty_factor))
         self.free = np.flatnonzero(factor == 0)
@@ -227,7 +223,7 @@ class _Batch:
         if isinstance(frame, Axes):
             factor = np.broadcast_to(frame.penalty, (len(rows.weight), frame.shape[1]))
         else:
-            factor = problem.occupied.narrowed(problem.factors(rows.weight))
+            factor = problem.occupied.narrowed(problem.factors(rows.weight, self.targets))
         if isinstance(frame, Whitened):  # A penalty keeps a blank column's coefficient at 0.
             factor = assigned(factor.copy(), (..., frame.blank), 1)
         share = 1 / len(solver.batches) if solver.keep else 1

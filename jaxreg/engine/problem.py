@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from hashlib import sha256
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,9 +45,7 @@ class Problem:
     response: Response
     sample_weight: Host  # (rows,)
     weight: Host  # the same, with the class weights of a single target
-    class_weight: (
-        Host | None
-    )  # (targets, 2): each one's weight on its rows of y = 0, and the others
+    class_weight: Host | None  # (targets, 2): each one's weight where y = 0, and elsewhere
     offset: Host | None  # (rows, 1 or outputs)
     fit_intercept: bool
     penalty_factor: Host  # (features,)
@@ -63,6 +62,12 @@ class Problem:
     rotation: Rotation | None = None  # for a penalty matrix
     strictness: float = 1  # so many times below `tol` a solver must then aim
     kernel_slack: float | None = None  # for a kernel, how indefinite rounding may make it
+    # Where the targets differ in them: (rows, targets), each one's share of a row's weight, and
+    # (features, targets), each one's factors. `penalty_factor` then has the least.
+    target_weight: Host | None = None
+    target_factor: Host | None = None
+    init: Host | None = None  # (targets, classes, width): θ to start from, or NaN
+    kernels: list[Any] | None = None  # the last kernel of X, for problems that may share it
 
     @cached_property
     def design(self) -> Design:
@@ -85,15 +90,70 @@ class Problem:
         """The same problem for some of its targets."""
         offset, by_class, (values, *_) = self.offset, self.class_weight, self.response
         several = offset is not None and offset.shape[1] > len(self.present)
-        return self._on_same_design(
+        twin = self._on_same_design(
             response=self.response._replace(values=values[:, targets], unit=self.unit[targets]),
             offset=np.asarray(offset)[:, targets] if several else offset,
             class_weight=by_class if by_class is None or len(by_class) == 1 else by_class[targets],
+            target_weight=None if self.target_weight is None else self.target_weight[:, targets],
+            target_factor=None if self.target_factor is None else self.target_factor[:, targets],
+            init=None if self.init is None else self.init[targets],
         )
+        return twin._as_target(0) if twin.targets == 1 and twin.is_mixed else twin
+
+    def reweighted(self, multiplicity: Host) -> Problem:
+        """With each row counted so many times. The design and the classes stay those of all."""
+        _ = self.design, self.present
+        weight, own = self.weight * multiplicity, self.sample_weight * multiplicity
+        twin = self._on_same_design(weight=weight, sample_weight=own)
+        for name in ("total", "counted"):
+            vars(twin).pop(name, None)
+        return twin
+
+    def sharing_kernel(self) -> Problem:
+        """The same, such that the problems that are made from it build X's kernel only once."""
+        _ = self.design
+        return self if self.kernels is not None else self._on_same_design(kernels=[])
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the targets differ in their rows' weights or their penalty factors."""
+        return self.target_weight is not None or self.target_factor is not None
+
+    def _as_target(self, t: int) -> Problem:
+        """With this target's weights and factors for all."""
+        _, weight, factor = self.design, self.target_weight, self.target_factor
+        twin = self if weight is None else self.reweighted(weight[:, t])
+        factor = self.penalty_factor if factor is None else factor[:, t]
+        return twin._on_same_design(penalty_factor=factor, target_weight=None, target_factor=None)
+
+    def alike(self) -> Iterator[tuple[Host, Problem]]:
+        """Each set of targets that share their weights and factors, and the problem with those."""
+        if not self.is_mixed:
+            yield np.arange(self.targets), self
+            return
+        shared, sets = self.sharing_kernel(), dict[bytes, list[int]]()
+        arrays = [self.target_weight, self.target_factor]
+        for t in range(self.targets):
+            own = b"".join(x[:, t].tobytes() for x in arrays if x is not None)
+            sets.setdefault(sha256(own).digest(), []).append(t)
+        numbers = np.empty(self.targets, int)
+        for k, targets in enumerate(sets.values()):
+            numbers[targets] = k
+        numbers = np.unique(self.hosts.gather(numbers[None]), axis=1, return_inverse=True)[
+            1
+        ].ravel()
+        for k in range(numbers.max() + 1):
+            some = np.flatnonzero(numbers == k)
+            yield some, shared._as_target(some[0])
 
     def with_factors(self, multiplier: Host) -> Problem:
         """With each feature's penalty times this."""
         return self._on_same_design(penalty_factor=self.penalty_factor * multiplier)
+
+    def starting_from(self, coef: Host, intercept: Any, usable: Any = True) -> Problem:
+        """With a start for the targets that have a `usable` one, from a `Fit`'s fields."""
+        theta = np.where(np.reshape(usable, (-1, 1, 1)), self.theta_of(coef, intercept), np.nan)
+        return self._on_same_design(init=theta)
 
     def in_family(self, family: AnyFamily) -> Problem:
         """The same data, which must be in y's own unit, in another family."""
@@ -290,15 +350,23 @@ class Problem:
 
     def weights(self, multiplicity: Host, targets: Any, rows: Any = slice(None)) -> Host:
         """(targets or 1, rows), for a fold that counts each row so many times."""
-        weight = (self.weight[rows] * multiplicity[rows])[None]
+        weight = (self.weight[rows] * multiplicity[rows])[None] * self.shares(targets, rows)
         if self.class_weight is None:
             return weight
         by_class = np.broadcast_to(self.class_weight, (self.targets, 2))[targets]
         return weight * np.where(self.y(targets, rows), by_class[:, 1:], by_class[:, :1])
 
+    def shares(self, targets: Any, rows: Any = slice(None)) -> Any:
+        """(targets, rows) or 1: these targets' shares of the rows' weights."""
+        return 1 if self.target_weight is None else _pick(self.target_weight, rows, targets).T
+
+    @property
+    def weighs_by_target(self) -> bool:
+        return self.class_weight is not None or self.target_weight is not None
+
     def totals(self, multiplicity: Host) -> Host:
         """(targets or 1,): the sum of `weights` over this process's rows."""
-        each = 1 if self.class_weight is None else self.targets
+        each = self.targets if self.weighs_by_target else 1
         runs = batches(self.rows, self.budget.room / each)
         sums = [self.weights(multiplicity, slice(None), run).sum(axis=1) for run in runs]
         return np.sum(sums, axis=0)
@@ -324,7 +392,7 @@ class Problem:
         Its Gram matrix, if that is known, saves a pass.
         """
         design, variance = self.design, self.design.variance
-        if self.standardize and self.hosts.differ(weight, self.weight):
+        if self.standardize and self.hosts.differ(weight, design.weight):
             if gram is None or not design.intercept:
                 variance = design.moments(weight)[1]
             else:
@@ -332,8 +400,8 @@ class Problem:
                 variance = design.variance_from(means, squares, weight)
         return self._factor(variance)
 
-    def factors(self, weights: Host) -> Host:
-        """(folds, width): the same for several folds."""
+    def factors(self, weights: Host, targets: slice = slice(None)) -> Host:
+        """(problems, width): the same for several folds of these targets, target by target."""
         if not self.standardize or len(weights) == 1:
             return np.broadcast_to(self.factor(weights[0]), (len(weights), self.design.shape[1]))
         return np.stack(list(map(self._factor, self.design.variances(weights))))

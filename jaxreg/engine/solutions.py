@@ -76,7 +76,7 @@ class Piece(NamedTuple):
 
     fold: int
     lams: Host  # places in the grid
-    targets: slice
+    targets: Any  # a slice, or rising numbers
     path: Path
     status: Host  # (λ, targets)
     n_iter: Host  # (λ, targets)
@@ -87,15 +87,26 @@ class Piece(NamedTuple):
     def converged(self) -> Host:
         return self.status == Status.CONVERGED
 
+    @property
+    def where(self) -> tuple[Any, Any]:
+        """Its index in an array (λ, targets)."""
+        return outer_index(self.lams, self.targets)
+
+    def among(self, some: slice) -> Any:
+        """Some of its targets, in the form of `targets`."""
+        if not isinstance(self.targets, slice):
+            return self.targets[some]
+        own = range(self.targets.start, self.targets.stop)[some]
+        return slice(own.start, own.stop)
+
     def only(self, lams: Any, targets: slice = slice(None)) -> "Piece":
         """Some of an iterative piece's λ and targets."""
         assert self.loss is not None
-        own = range(self.targets.start, self.targets.stop)[targets]
         coords, status, n_iter, loss = (
             x[lams, targets] for x in (self.path.coords, self.status, self.n_iter, self.loss)
         )
         path = replace(self.path, coords=coords, shift=self.path.shift[targets])
-        where = self.lams[lams], slice(own.start, own.stop)
+        where = self.lams[lams], self.among(targets)
         return Piece(self.fold, *where, path, status, n_iter, self.deficient, loss)
 
 
@@ -133,6 +144,10 @@ class Solver(Protocol):
 
     def prove_below(self, lam: float) -> None:
         """From now on, prove the fits up to this λ where only their loss is asked for."""
+
+
+def outer_index(lams: Host, targets: Any) -> tuple[Any, Any]:
+    return (lams, targets) if isinstance(targets, slice) else (lams[:, None], targets)
 
 
 def for_targets(lams: Host, targets: Any) -> Host:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxreg.design.folds import Folds
+from jaxreg.engine.by_targets import ByTargets
 from jaxreg.engine.closed_form import ClosedForm
 from jaxreg.engine.iterative import Iterative
 from jaxreg.engine.kernel_folds import ByBlocks
@@ -15,26 +16,24 @@ from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
 
 
-def solver_for(
-    problem: Problem, folds: Folds, lams: Host | None, scored: bool = True, near: Host | None = None
-) -> Solver:
-    """For these λ, or with None for a search. `scored` asks for the held-out losses too.
-
-    `near` (targets, classes, width) may give a start, or NaN for none.
-    """
+def solver_for(problem: Problem, folds: Folds, lams: Host | None, scored: bool = True) -> Solver:
+    """For these λ, or with None for a search. `scored` asks for the held-out losses too."""
+    # A lane has weights of its own anyway, but a factorisation and the axes serve only one kind.
+    if problem.target_factor is not None or (problem.is_mixed and problem.closed_form):
+        return ByTargets(problem, folds, lambda own: solver_for(own, folds, lams, scored))
     if problem.closed_form and problem.is_kernel and folds.labels is not None and folds.size > 1:
         return ByBlocks(problem, folds)
     if problem.closed_form:
         return ClosedForm(problem, folds, scored)
-    return Iterative(problem, folds, None if lams is None else len(lams), near)
+    return Iterative(problem, folds, None if lams is None else len(lams))
 
 
 def solve_lanes(
-    problem: Problem, folds: Folds, lams: Host, scored: bool = False, near: Host | None = None
+    problem: Problem, folds: Folds, lams: Host, scored: bool = False
 ) -> Iterator[Piece]:
     """Every lane to `tol`. `lams` is (λ, 1), distinct and rising, or (1, targets)."""
     with problem.tracking(folds.size * len(lams) * problem.targets):
-        solver = solver_for(problem, folds, lams, scored, near)
+        solver = solver_for(problem, folds, lams, scored)
         for piece in solver.solve(lams, range(folds.size), Accuracy.TOL):
             yield piece
             problem.tick(piece.status.size)

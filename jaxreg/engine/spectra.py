@@ -24,7 +24,12 @@ class Spectra:
 
     @cached_property
     def _kernel(self) -> Kernel:
-        return Kernel(self.design, self.problem.factor(self.problem.weight))
+        factor, kept = self.problem.factor(self.problem.weight), self.problem.kernels
+        kept = [] if kept is None else kept
+        if not (kept and np.array_equal(kept[0].factor, factor)):
+            kept.clear()
+            kept.append(Kernel(self.design, factor))
+        return kept[0]
 
     def fast(self, weights: list[Host], grams: list[Host | None], lams: Host) -> list[Axes | None]:
         """From each fold's Gram matrix, or for wide data its kernel. They suit these λ best."""

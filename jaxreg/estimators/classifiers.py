@@ -18,6 +18,7 @@ from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
 from jaxreg.inputs import checks
 from jaxreg.inputs.conversion import converted
 from jaxreg.inputs.frames import warn_reordered
+from jaxreg.inputs.gaps import as_weights
 from jaxreg.inputs.response import class_weights, encode
 from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import resolve
@@ -44,7 +45,7 @@ class Classifier(ClassifierMixin, Estimator):
         """The accuracy."""
         warn_reordered(X=X, y=y, sample_weight=sample_weight)
         labels = self.predict(X, offset=offset)
-        weight = checks.as_weights(sample_weight, len(labels))
+        weight = as_weights(sample_weight, len(labels))
         return accuracy_score(y, labels, sample_weight=weight)
 
 
@@ -64,7 +65,7 @@ class Logistic(Classifier):
             return None
         X, family = arguments["X"], arguments["family"]
         response = encode(resolve(family), arguments["y"], X.shape[0])
-        weight = checks.as_weights(arguments["sample_weight"], X.shape[0])
+        weight = as_weights(arguments["sample_weight"], X.shape[0])
         totals = class_totals(response.values[:, 0], weight, 2)
         by_class = class_weights(arguments["class_weight"], response, weight, ALONE)
         present = (totals if by_class is None else totals * by_class[0]) > 0

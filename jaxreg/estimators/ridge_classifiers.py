@@ -16,6 +16,7 @@ from jaxreg.estimators.base import ByHeldOutLoss, OneLambda
 from jaxreg.estimators.classifiers import Classifier
 from jaxreg.inputs import checks
 from jaxreg.inputs.frames import is_in_time, warn_reordered
+from jaxreg.inputs.gaps import as_weights
 from jaxreg.inputs.options import whole_number
 from jaxreg.inputs.response import encode
 from jaxreg.inputs.setup import Setup
@@ -69,9 +70,7 @@ class BySquares(Classifier):
             labels = codes if response.many else classes[codes[:, 0]]
             factor = compute_sample_weight(class_weight, labels)
             factor = checks.finite("class_weight", factor, "row", signed=False)
-            arguments["sample_weight"] = factor * checks.as_weights(
-                given["sample_weight"], len(codes)
-            )
+            arguments["sample_weight"] = factor * as_weights(given["sample_weight"], len(codes))
         if response.many or len(classes) == 2:
             positive = codes if response.many else codes[:, 0]
         else:

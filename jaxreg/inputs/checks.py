@@ -12,7 +12,7 @@ import numpy as np
 from narwhals.dependencies import is_into_series
 from scipy import sparse
 
-from jaxreg.design.design import describe_non_finite
+from jaxreg.design.design import OR_NO_WEIGHT, describe_non_finite
 from jaxreg.design.hosts import ALONE, Hosts
 from jaxreg.design.kinds import Split
 from jaxreg.design.placement import stays_on_device
@@ -52,7 +52,8 @@ def as_array(name: str, value: Any) -> Host:
         raise TypeError(f"{name} is a lazy frame. Pass {name}.collect().")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         row = np.argwhere(value.mask)[0][0]
-        raise ValueError(f"{name} has a masked value at row {row}. Impute it, or drop the row.")
+        remedy = "Impute it, or drop the row." + OR_NO_WEIGHT * (name == "y")
+        raise ValueError(f"{name} has a masked value at row {row}. {remedy}")
     if hasattr(value, "detach"):  # a torch tensor, whose shortest floats NumPy lacks
         short = "bfloat16" in str(value.dtype) or "float8" in str(value.dtype)
         value = value.detach().float() if short else value.detach()
@@ -142,14 +143,18 @@ def as_labels(name: str, value: Any, m: int, hosts: Hosts = ALONE) -> tuple[Host
     # NumPy turns a list's NaN into the text "nan" when the other labels are text.
     items = value if isinstance(value, list | tuple) else array if array.dtype == object else ()
     for row, item in enumerate(items):
-        absent = type(item).__name__ in ("NoneType", "NAType", "NaTType")
-        if absent or (isinstance(item, float | np.generic) and item != item):
+        if is_absent(item):
             raise ValueError(f"{name} has a missing label at row {row}. Fill it, or drop the row.")
     labels, codes = _distinct(name, array)
     if not hosts.has_all_rows:
         own, (labels, _) = labels, _distinct(name, hosts.gather(labels))
         codes = np.searchsorted(labels, own.astype(labels.dtype))[codes]
     return (np.array(labels.tolist()) if labels.dtype == object else labels), codes
+
+
+def is_absent(item: Any) -> bool:
+    null = type(item).__name__ in ("NoneType", "NAType", "NaTType")
+    return null or bool(isinstance(item, float | np.generic) and item != item)
 
 
 def _distinct(name: str, labels: Host) -> tuple[Host, Host]:
@@ -233,17 +238,10 @@ def finite_rows(X: Any, rows: slice, names: Names) -> Any:
 
 
 def row_weights(sample_weight: Any, m: int) -> Host:
+    """(rows, targets or 1)."""
     weight = finite("sample_weight", sample_weight, signed=False)
-    return check_rows("sample_weight", np.full(m, weight) if weight.ndim == 0 else weight, m)
-
-
-def as_weights(sample_weight: Any, m: int, hosts: Hosts = ALONE) -> Host:
-    if sample_weight is None:
-        return np.ones(m)
-    weight = row_weights(sample_weight, m)
-    if not hosts.any(weight.any()):
-        raise ValueError("sample_weight is zero for every row. At least one must be positive.")
-    return weight.astype(np.float64)
+    weight = np.full(m, weight) if weight.ndim == 0 else weight
+    return check_rows("sample_weight", weight, m, 2).reshape(m, -1)
 
 
 def as_offset(offset: Any, m: int, outputs: int) -> Host | None:
@@ -278,19 +276,6 @@ def by_column(name: str, value: Any, n: int, names: Names, default: Any) -> Any:
     if unknown := value.keys() - set(columns):
         raise ValueError(f"{name} names {listed(unknown)}, but X's columns are {listed(columns)}.")
     return [value.get(column, default) for column in columns]
-
-
-def as_factors(penalty_factor: Any, n: int, names: Names) -> Host:
-    if penalty_factor is None:
-        return np.ones(n)
-    values = by_column("penalty_factor", penalty_factor, n, names, 1.0)
-    factor = finite("penalty_factor", values, "position", signed=False)
-    if factor.shape != (n,):
-        raise ValueError(
-            f"penalty_factor has shape {factor.shape}, but X has {n} features. Give one factor for "
-            "each, and none for the intercept."
-        )
-    return factor.astype(np.float64)
 
 
 def as_lams(name: str, value: Any, targets: Names = None) -> Host:

@@ -24,18 +24,22 @@ def lam_for(problem: Problem, name: str, value: Any) -> Any:
     wanted = checks.finite(name, frames.by_labels(value, problem.response.names), "position")
     if wanted.shape not in ((), (problem.targets,)):
         raise ValueError(f"{name} must be a number or one per target, not of shape {wanted.shape}.")
-    wanted, spectra = np.broadcast_to(wanted.astype(float), problem.targets), Spectra(problem)
-    if name == "fraction":
-        lams = _by_fraction(
-            problem, spectra.trusted(problem.weight, np.zeros(1), AXES_ERROR), wanted
+    wanted, lams = np.broadcast_to(wanted.astype(float), problem.targets), np.zeros(problem.targets)
+    for targets, own in problem.alike():
+        lams[targets] = _of_alike(
+            own.only(targets) if problem.is_mixed else own, name, wanted[targets]
         )
-    else:
-        # A kernel's axes are the same at any λ. Only exact axes tell the rank of anything else.
-        axes = spectra.trusted(
-            problem.weight, np.array([1e300 if problem.is_kernel else 0]), AXES_ERROR
-        )
-        lams = _by_freedom(axes, wanted)
     return lams if problem.response.many else lams[0]
+
+
+def _of_alike(problem: Problem, name: str, wanted: Host) -> Host:
+    spectra = Spectra(problem)
+    if name == "fraction":
+        axes = spectra.trusted(problem.weight, np.zeros(1), AXES_ERROR)
+        return _by_fraction(problem, axes, wanted)
+    # A kernel's axes are the same at any λ. Only exact axes tell the rank of anything else.
+    lams = np.array([1e300 if problem.is_kernel else 0])
+    return _by_freedom(spectra.trusted(problem.weight, lams, AXES_ERROR), wanted)
 
 
 def _by_freedom(axes: Axes, wanted: Host) -> Host:

@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     missing: str
     standardize: bool
     fit_intercept: bool
+    init: Any
     dtype: DTypeLike | None
     tol: float | None
     max_iter: int
@@ -57,16 +58,19 @@ HELP = """
     Options, all by keyword:
         family: "linear", "logistic", "softmax", "poisson", "binomial", "gamma", a `Tweedie`, a
             `NegativeBinomial`, or a `Family` of your own.
-        sample_weight: One weight per row, or one for all. A weight of 2 is the row written twice.
+        sample_weight: One weight per row, or per row and target. A weight of 2 is the row written
+            twice. y may have a gap where its weight is 0.
         class_weight: "balanced", or a dict from label to weight. Multiplies `sample_weight`.
         offset: Added to each row's linear predictor, such as the log of an exposure.
         penalty_factor: Multiplies λ for each feature; 0 leaves it free. A dict gives it by column.
+            With the shape (features, targets), each target has its own.
         penalty_matrix: P for the penalty (λ/2)·θᵀPθ: symmetric and positive semi-definite.
         kernel, kernel_options: One of scikit-learn's pairwise kernels, or "precomputed".
         terms: A list of `Smooth`, `Interaction` and `Polynomial`, which make features of columns.
         missing: With "mean", a gap in numbers gets its column's mean, and a 0/1 feature marks it.
         standardize: Penalise the coefficients of z-scored features. Results keep X's units.
         fit_intercept: The intercept is never penalised.
+        init: A `Fit` to start from, for fits at one λ. It changes the time, never the answer.
         dtype: That of `coef`. By default float32 only for X in float32 or half precision.
         tol: The relative error allowed in the coefficients: 1e-6, or 1e-3 in float32.
         max_iter: The most passes over the data for one λ, fold and target.

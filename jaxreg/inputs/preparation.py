@@ -18,13 +18,14 @@ from jaxreg.engine.problem import Problem
 from jaxreg.inputs import checks, overdispersion
 from jaxreg.inputs.checks import as_lams
 from jaxreg.inputs.conversion import converted
+from jaxreg.inputs.factors import as_factors
+from jaxreg.inputs.gaps import as_target_weights, encoded
 from jaxreg.inputs.kernels import checked_options, with_kernel
 from jaxreg.inputs.metrics.scorers import Given, as_given
 from jaxreg.inputs.options import DEFAULTS, Options, flag, positive_number, whole_number, wishes_of
-from jaxreg.inputs.response import encode, in_range, weighted_by_class
+from jaxreg.inputs.response import in_range, weighted_by_class
 from jaxreg.inputs.rotation import as_penalty_matrix, rotated
 from jaxreg.inputs.setup import Setup
-from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.model.families import NegativeBinomial, resolve
 from jaxreg.runtime.arrays import F64, Host
 from jaxreg.runtime.feedback import Progress, listed
@@ -57,7 +58,24 @@ def prepared(
         problem = rotated(problem, matrix)
     own = as_lam(problem, lam) if lam is not None else 1 if lams is None else as_lams("lams", lams)
     problem = problem.ready_for(own)
-    return _estimated(problem, lam, lams) if estimated else problem
+    problem = _estimated(problem, lam, lams) if estimated else problem
+    return problem if given["init"] is None else _started(problem, given["init"])
+
+
+def _started(problem: Problem, init: Any) -> Problem:
+    if type(init).__name__ != "Fit":  # whose class lies in a layer above
+        hint = " Pass its .best." * hasattr(init, "best_lam") + " Pass its .best." * hasattr(
+            init, "lam_of"
+        )
+        raise TypeError(f"init must be a jaxreg.Fit, not {type(init).__name__}.{hint}")
+    shape = problem.X.shape[1], problem.targets * len(problem.present)
+    if (own := init.coef.reshape(len(init.coef), -1).shape) != shape:
+        raise ValueError(
+            f"init has {own[0]} features and {own[1]} output(s), but this model has {shape[0]} and "
+            f"{shape[1]}. Start from a fit of the same columns, and targets or classes."
+        )
+    with np.errstate(all="ignore"):
+        return problem.starting_from(init.coef, init.intercept)
 
 
 def _refuse_two_penalties(given: dict[str, Any]) -> None:
@@ -77,11 +95,16 @@ def prepare(X: Any, y: Any, options: Mapping[str, Any], job: Job | None = None) 
     hosts, n = workspace.hosts, table.X.shape[1]
     dtype = _precision(given["dtype"], table.X.dtype)
 
-    response = encode(likelihood, y, hosts.count, hosts=hosts)
+    names = checks.column_names(y, "y")
+    sample_weight, shares = as_target_weights(given["sample_weight"], hosts.count, names, hosts)
+    y, response = encoded(likelihood, y, sample_weight, shares, hosts=hosts)
+    if shares is not None and not hosts.any((shares != shares[:, :1]).any()):
+        shares = None
     passed = table.X if isinstance(X, list) and not table.encoding else X
     passed = as_given(passed, y, response) if hosts.has_all_rows else Given()
-    sample_weight = checks.as_weights(given["sample_weight"], hosts.count, hosts)
-    weight, by_class = weighted_by_class(given["class_weight"], response, sample_weight, hosts)
+    weight, by_class = weighted_by_class(
+        given["class_weight"], response, sample_weight, shares, hosts
+    )
     classes = len(np.asarray(response.classes)) if likelihood.joint else 1
     outputs, kernel = classes * response.values.shape[1], given["kernel"] is not None
 
@@ -103,10 +126,14 @@ def prepare(X: Any, y: Any, options: Mapping[str, Any], job: Job | None = None) 
         has_offset=given["offset"] is not None,
         fit_intercept=flag("fit_intercept", given["fit_intercept"]),
         standardize=flag("standardize", given["standardize"]),
-        penalty_factor=_factors(given["penalty_factor"], n, table.names, table.encoding),
+        penalty_factor=as_factors(
+            given["penalty_factor"], n, table.names, table.encoding, response
+        ),
         class_weight=copy.copy(given["class_weight"]),
         encoding=table.encoding,
-        weight_sums=weight_sums(sample_weight, hosts),
+        weight_sums=weight_sums(
+            sample_weight if shares is None else sample_weight * shares.mean(axis=1), hosts
+        ),
     )
     offset = checks.as_offset(setup.in_order(given["offset"]), hosts.count, outputs)
     if likelihood.quadratic:
@@ -120,7 +147,7 @@ def prepare(X: Any, y: Any, options: Mapping[str, Any], job: Job | None = None) 
         class_weight=by_class,
         offset=offset,
         fit_intercept=setup.fit_intercept,
-        penalty_factor=setup.penalty_factor,
+        penalty_factor=setup.penalty_factor.reshape(n, -1).min(axis=1),
         standardized=setup.standardized,
         dtype=dtype,
         tol=_tolerance(given["tol"], dtype),
@@ -132,6 +159,8 @@ def prepare(X: Any, y: Any, options: Mapping[str, Any], job: Job | None = None) 
         ),
         setup=setup,
         given=passed,
+        target_weight=shares,
+        target_factor=setup.penalty_factor if setup.penalty_factor.ndim > 1 else None,
     )
     if problem.labelled and np.count_nonzero(totals := problem.class_totals(weight)) < 2:
         raise ValueError(
@@ -168,13 +197,6 @@ def _tolerance(tol: Any, dtype: np.dtype) -> float:
 def weight_sums(weight: Host, hosts: Hosts) -> Host:
     with np.errstate(over="ignore"):
         return hosts.sum(np.array([weight.sum(), weight @ weight]))
-
-
-def _factors(given: Any, n: int, names: checks.Names, encoding: Encoding | None) -> Host:
-    if encoding is None:
-        return checks.as_factors(given, n, names)
-    given = None if given is None else encoding.by_feature("penalty_factor", given, 1.0)
-    return checks.as_factors(given, n, names) * encoding.penalised()
 
 
 def _precision(dtype: Any, of_X: np.dtype) -> np.dtype:

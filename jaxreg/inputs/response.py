@@ -111,17 +111,21 @@ def in_range(response: Response, offset: Host | None, hosts: Hosts) -> tuple[Res
 
 
 def weighted_by_class(
-    class_weight: Any, response: Response, weight: Host, hosts: Hosts
+    class_weight: Any, response: Response, weight: Host, shares: Host | None, hosts: Hosts
 ) -> tuple[Host, Host | None]:
     """A `Problem`'s `weight` and `class_weight`. A single target's go into its rows' weights."""
-    by_class = class_weights(class_weight, response, weight, hosts)
+    each = weight[None] if shares is None or class_weight is None else weight * shares.T
+    by_class = class_weights(class_weight, response, each, hosts)
     if by_class is None or response.many:
         return weight, by_class
     return weight * by_class[0, response.values[:, 0]], None
 
 
 def class_weights(class_weight: Any, response: Response, weight: Host, hosts: Hosts) -> Host | None:
-    """(targets, classes), where "balanced" gives every class the same total weight."""
+    """(targets, classes), where "balanced" gives every class the same total weight.
+
+    `weight` is (targets or 1, rows).
+    """
     if class_weight is None:
         return None
     if response.classes is None:
@@ -130,10 +134,10 @@ def class_weights(class_weight: Any, response: Response, weight: Host, hosts: Ho
         )
     labels = response.classes.tolist()
     if isinstance(class_weight, str) and class_weight == "balanced":
-        totals = np.stack([class_totals(y, weight, len(labels)) for y in response.values.T])
-        totals = hosts.sum(totals)
+        pairs = zip(*np.broadcast_arrays(response.values.T, weight), strict=True)
+        totals = hosts.sum(np.stack([class_totals(*pair, len(labels)) for pair in pairs]))
         present = (totals > 0).sum(axis=1, keepdims=True)
-        return hosts.total(weight) / present / np.where(totals > 0, totals, 1)
+        return hosts.total(weight)[:, None] / present / np.where(totals > 0, totals, 1)
     if not isinstance(class_weight, Mapping):
         raise ValueError(f"class_weight must be 'balanced' or a dict, not {class_weight!r}.")
     # As in scikit-learn, a spare label is a slip unless every class has been named.

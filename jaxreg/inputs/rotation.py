@@ -53,8 +53,13 @@ def rotated(problem: Problem, matrix: Any) -> Problem:
             f"{MOST_LINKED:,}. Use fewer, or split them into blocks that it does not link."
         )
     check_semidefinite(values, 0)
+
+    def factors() -> dict[str, Any]:
+        each = None if problem.target_factor is None else values[:, None] * problem.target_factor
+        return {"penalty_factor": values * problem.penalty_factor, "target_factor": each}
+
     if sizes.max() == 1:
-        return replace(problem, penalty_factor=values * problem.penalty_factor, setup=setup)
+        return replace(problem, setup=setup, **factors())
     what, remedy = (
         "Turning X to the eigenvectors of penalty_matrix",
         "or use fewer rows or features",
@@ -82,11 +87,11 @@ def rotated(problem: Problem, matrix: Any) -> Problem:
     return replace(
         problem,
         workspace=problem.workspace.holding(_turned(problem, rotation, spread), memory),
-        penalty_factor=values * problem.penalty_factor,
         standardized=False,
         setup=setup._replace(feature_std=np.sqrt(design.variance) if problem.standardize else None),
         rotation=rotation,
         strictness=unevenness,
+        **factors(),
     )
 
 

@@ -202,15 +202,16 @@ def _best_intercept(likelihood: Likelihood, data: Scored, guesses: Host) -> Host
 
 
 def explained(
-    likelihood: Likelihood, data: Scored, offset: Host | None, by_loss: bool, first: int = 0
+    likelihood: Likelihood, data: Scored, offset: Host | None, by_loss: bool, targets: Any = None
 ) -> Host:
     """The share of the squared error, or of the loss, that an intercept and the offset leave.
 
     `offset` is (classes or 1, targets or 1, rows). Where they leave none, it is 0 unless y is hit.
-    `first` is the number of the first of these targets.
+    `targets` are their numbers, unless these are all.
     """
     if likelihood.units:
-        unit = np.take(likelihood.units, first + np.arange(len(data.y)), mode="wrap")[:, None]
+        targets = np.arange(len(data.y)) if targets is None else targets
+        unit = np.take(likelihood.units, targets, mode="wrap")[:, None]
         data = data._replace(eta=likelihood.from_unit(data.eta, 1 / unit), y=data.y / unit)
     rows, shape = Weights(data.weight), (len(data.eta), *data.y.shape)
     shift = np.broadcast_to(0.0 if offset is None else offset, shape)
@@ -227,7 +228,8 @@ def explained(
         intercept = guesses[0].copy()
         if likelihood.rate is None or (offset is not None and not likelihood.quadratic):
             for t in np.flatnonzero(exists):
-                own = Scored(shift[:, None, t : t + 1], data.y[t : t + 1], data.weight)
+                weight = data.weight[t % len(data.weight), None]
+                own = Scored(shift[:, None, t : t + 1], data.y[t : t + 1], weight)
                 intercept[t] = _best_intercept(likelihood, own, guesses[:, t])
         null = data._replace(eta=(intercept.T[..., None] + shift)[:, None])
         if not likelihood.joint:

@@ -107,7 +107,7 @@ def check_losses(validation: Validation, grid: Host, curves: Curves, targets: in
     With `targets`, only the first so many are looked at.
     """
     problem, own = validation.problem, slice(targets or None)
-    wild = (~np.isfinite(curves.loss) & curves.converged)[..., own]
+    wild = (~np.isfinite(curves.loss) & curves.converged & (validation.weight > 0))[..., own]
     if not wild.any():
         return
     fold, place, target = np.argwhere(wild)[-1].tolist()

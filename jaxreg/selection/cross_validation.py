@@ -157,7 +157,7 @@ def cross_validate(
     if builder and builder.status[choice.best, np.arange(problem.targets)].any():
         more += " The fit on all rows at best_lam is among them."
     warn_unconverged(problem, grid[:, None], status, more)
-    if score and np.isnan(curves.score).any():
+    if score and np.any(np.isnan(curves.score) & (validation.weight > 0)):
         warn(
             "The metric is undefined in some folds, as ROC AUC is where the held-out rows have "
             "one class. A fold with no score at all is left out of mean_score, a λ that lacks any "
@@ -234,9 +234,8 @@ def _refit(
             for t in range(own.shape[1]):
                 builder.add(piece.only(slice(None), slice(t, t + 1))._replace(lams=own[:, t]))
         # What the proof finds of the free columns holds at every λ.
-        builder.status[:, piece.targets][:, (piece.status == Status.NO_MINIMUM).any(axis=0)] = (
-            Status.NO_MINIMUM
-        )
+        lacking = np.r_[piece.targets][(piece.status == Status.NO_MINIMUM).any(axis=0)]
+        builder.status[:, lacking] = Status.NO_MINIMUM
 
 
 def _warn_edge(problem: Problem, grid: Host, choice: Choice) -> None:

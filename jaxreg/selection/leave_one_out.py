@@ -42,7 +42,7 @@ MOST_ROWS, MOST_FITS = 2_000, 20_000
 MOST_REFITS = 200
 
 
-def scheme(problem: Problem, name: str) -> Callable[[Problem, Host | None], Solver]:
+def scheme(problem: Problem, name: str) -> Callable[..., Solver]:
     """The method for `cv="loo"` or `cv="alo"`, or a refusal."""
     likelihood, rows = problem.likelihood, problem.counted
     if rows < 2:
@@ -104,7 +104,7 @@ def single_rows(problem: Problem, rows: Host) -> Folds:
 
 def _tabulate(piece: Piece, row: int | None, place: Any, eta: Host, status: Host) -> None:
     """`row` is None where it is another host's."""
-    where = piece.lams, piece.targets
+    where = piece.where
     if row is not None:
         eta[..., place][:, *where] = predictions(piece, np.array([row]))[..., 0]
     status[where] = np.where(piece.converged, status[where], piece.status)

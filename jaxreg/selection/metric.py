@@ -8,7 +8,8 @@ from jaxreg.design.layout import Part
 from jaxreg.engine.batch import FAR
 from jaxreg.engine.held_out import Scoring, Tiles
 from jaxreg.engine.problem import Problem
-from jaxreg.inputs.metrics.multilabel import scorer_for
+from jaxreg.engine.solutions import outer_index
+from jaxreg.inputs.metrics.multilabel import BY_ROW, scorer_for
 from jaxreg.inputs.metrics.scorers import Provenance, Scorer, Sink
 from jaxreg.inputs.options import Options
 from jaxreg.model.metrics import Scored
@@ -29,6 +30,8 @@ def read_metric(
         metric, problem.likelihood, problem.response.classes, weighted, problem.targets
     )
     name = score.name
+    if score.labels > 1 and problem.target_weight is not None:
+        raise ValueError(f"metric={name} {BY_ROW}")
     measured = name.removeprefix("make_scorer(").partition(",")[0]
     negated = "neg" in name or "greater_is_better=False" in name
     if measured.endswith(("_error", "_loss", "_deviance")) and not negated:
@@ -54,14 +57,15 @@ def for_metric(
     classes, and without the class weights.
     """
     problem, piece, hosts = source.problem, source.piece, source.problem.hosts
-    targets = slice(piece.targets.start + some.start, piece.targets.start + some.stop)
+    targets = piece.among(some)
     rows, real = (np.concatenate(x) for x in zip(NO_ROWS, *source.parts, strict=True))
     etas = [eta for own in hosts.collect([tile.eta for tile in tiles]) for eta in own]
     eta = namespace(*etas).concatenate(etas, axis=-1)
     if not problem.present.all():
         eta = problem.for_all_classes(eta - eta.max(axis=0), -FAR, axis=0)
-    y = hosts.gather(problem.response.values[rows, targets]).T
-    weight = hosts.gather(problem.sample_weight[rows] * source.multiplicity[rows] * real)
+    y = hosts.gather(problem.response.values[outer_index(rows, targets)]).T
+    weight = problem.sample_weight[rows] * source.multiplicity[rows] * real
+    weight = hosts.gather(weight[None] * problem.shares(targets, rows), axis=1)
     unit = problem.unit[targets, None]
 
     def model(i: int, t: int) -> tuple[Host, Host]:
@@ -78,6 +82,6 @@ def for_metric(
         offset = problem.likelihood.from_unit(hosts.gather(offset, axis=2), unit)
         offset = problem.for_all_classes(offset, 0, axis=0) if len(offset) > 1 else offset
     features = problem.setup.features
-    origin = Provenance(problem.given, hosts.gather(rows), targets.start, known, features, offset)
+    origin = Provenance(problem.given, hosts.gather(rows), np.r_[targets], known, features, offset)
     eta = problem.likelihood.from_unit(eta, unit)
-    return Scored(eta, np.multiply(y, unit, order="C"), weight[None]), origin
+    return Scored(eta, np.multiply(y, unit, order="C"), weight), origin

@@ -2,22 +2,23 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.design.folds import Folds
 from jaxreg.design.memory import check_result
+from jaxreg.engine.by_targets import ByTargets
 from jaxreg.engine.held_out import METRIC_PER_ROW, Tiles, tally, worst_row
 from jaxreg.engine.problem import Problem
-from jaxreg.engine.solutions import Accuracy, Piece, Solver
+from jaxreg.engine.solutions import Accuracy, Piece, Solver, outer_index
 from jaxreg.engine.solvers import solver_for
 from jaxreg.engine.status import Status
 from jaxreg.inputs.metrics.scorers import Scorer
 from jaxreg.inputs.preparation import remembered
 from jaxreg.inputs.setup import Setup
-from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.arrays import Host, weighted
 from jaxreg.selection import leave_one_out
 from jaxreg.selection.metric import scoring_into
 from jaxreg.selection.splits import is_consecutive, warn_kept, with_folds
@@ -79,13 +80,18 @@ class Validation:
         else:
             problem, self.folds = with_folds(problem, cv, groups, seed)
         self.problem = problem
-        held_out = (self.folds.pair(k)[1] for k in range(self.folds.size))
-        totals = [(problem.totals(rows), problem.sample_weight @ rows) for rows in held_out]
+        totals = [_held_out_totals(problem, *self.folds.pair(k)) for k in range(self.folds.size)]
         # The held-out weight, (folds, 1, targets or 1), and that without the class weights.
         self.weight, self.score_weight = (
             problem.hosts.sum(np.reshape(part, (len(part), 1, -1)))
             for part in zip(*totals, strict=True)
         )
+        for t in np.flatnonzero(~self.weight.any(axis=(0, 1)))[:1]:
+            name = (problem.response.names or range(problem.targets))[t]
+            raise ValueError(
+                f"cv has no fold in which target {name!r} has weight in both the training and the "
+                "held-out rows. Use other folds, or drop the target."
+            )
         self._solver: Solver | None = None
         if scorer and problem.likelihood.joint:
             rows = max(
@@ -111,9 +117,12 @@ class Validation:
         if self._solver is None:
             problem = self.problem
             folds = self.folds.and_all_rows(problem.rows) if self.with_refit else self.folds
-            self._solver = (
-                self.scheme(problem, lams) if self.scheme else solver_for(problem, folds, lams)
-            )
+            if self.scheme and problem.is_mixed:
+                self._solver = ByTargets(problem, folds, partial(self.scheme, lams=lams))
+            else:
+                self._solver = (
+                    self.scheme(problem, lams) if self.scheme else solver_for(problem, folds, lams)
+                )
         return self._solver
 
     @cached_property
@@ -148,7 +157,7 @@ class Validation:
             if refit and piece.fold == size:
                 refit(piece)
                 continue
-            where = piece.fold, piece.lams, piece.targets
+            where = piece.fold, *piece.where
             found.status[where], found.deficient[where] = piece.status, piece.deficient
             known = piece.loss is not None and size > 1
             if self.scorer or not known:
@@ -157,6 +166,12 @@ class Validation:
                 found.loss[where], found.squared_loss[where] = means
             if known:
                 found.loss[where] = piece.loss
+        if not self.weight.all():
+            idle = np.broadcast_to(self.weight == 0, found.loss.shape)
+            for part, blank in zip(
+                found, (np.nan, np.nan, np.nan, Status.CONVERGED, 0), strict=True
+            ):
+                part[idle] = blank
         return found
 
     def refit(self, lams: Host) -> Iterator[Piece]:
@@ -168,12 +183,12 @@ class Validation:
 
     def mean_loss(self, curves: Curves) -> Host:
         """(λ, targets), by held-out weight."""
-        return (self.weight * curves.loss).sum(axis=0) / self.weight.sum(axis=0)
+        return weighted(curves.loss, self.weight).sum(axis=0) / self.weight.sum(axis=0)
 
     def worst_row(self, lam: float, k: int, target: int) -> int:
         """That of the greatest loss among those that fold k holds out."""
         pieces = list(self.solver().solve(np.full((1, 1), lam), range(k, k + 1), Accuracy.TOL))
-        piece = next(p for p in pieces if p.targets.start <= target < p.targets.stop)
+        piece = next(piece for piece in pieces if target in np.r_[piece.targets])
         return worst_row(self.problem, piece, self._held_out(k), target)
 
     def pooled(self, values: Host, scored: bool = False) -> Host:
@@ -192,9 +207,12 @@ class Validation:
             if len(values) > 1:
                 apart = values - self.pooled(values, scored)
                 size = np.fmax.reduce(np.abs(apart), axis=0) + 1e-300  # Its square may overflow.
-                return size * np.sqrt(self.pooled((apart / size) ** 2, scored) / (len(values) - 1))
+                folds = np.count_nonzero(self.weight, axis=0)
+                return size * np.sqrt(self.pooled((apart / size) ** 2, scored) / (folds - 1))
             assert squares is not None
-            rows = self.problem.hosts.total(self._held_out(0) > 0)
+            rows = self.problem.hosts.total(
+                self._held_out(0) * self.problem.shares(slice(None)) > 0
+            )
             return np.sqrt(np.maximum(squares[0] - values[0] ** 2, 0) / (rows - 1))
 
     def predictions(self, lam: Host) -> Host:
@@ -205,16 +223,26 @@ class Validation:
         total = np.zeros((problem.rows, problem.targets, problem.columns))
         for piece in self.solver().solve(lam.reshape(1, -1), range(self.folds.size), Accuracy.TOL):
             tiles = Tiles(problem, piece, self._predicted(piece.fold))
-            found = total[:, piece.targets]
             for part in tiles.parts:
                 own = tiles.tiles(part, tiles.groups)
                 for (_, some), tile in zip(tiles.groups, own, strict=True):
                     means = problem.likelihood.means(np.asarray(tile.eta))[:, 0].T
-                    found[part.rows[part.real], some] += means[part.real]
-        times = sum(self._predicted(k).astype(int) for k in range(self.folds.size))
+                    total[outer_index(part.rows[part.real], piece.among(some))] += means[part.real]
+        times = sum(self._predicted(k).astype(int) for k in range(self.folds.size))[:, None]
+        if self.by_rows:  # A row without weight is never left out.
+            times = times * np.transpose(problem.shares(slice(None)) > 0)
         total = problem.for_all_classes(total, 0)
-        total *= problem.unit[:, None] / np.where(times, times, np.nan)[:, None, None]
+        total *= problem.unit[:, None] / np.where(times, times, np.nan)[..., None]
         return problem.hosts.gather(total)
 
     def _predicted(self, k: int) -> Host:
         return (self._held_out(k, scored=True) if self.by_rows else self.folds.pair(k)[1]) > 0
+
+
+def _held_out_totals(problem: Problem, train: Host, test: Host) -> tuple[Host, Any]:
+    """A fold's, with the class weights and without. It counts for the targets that it trains."""
+    if problem.target_weight is None:
+        return problem.totals(test), problem.sample_weight @ test
+    trained, tested = (problem.sample_weight * np.stack([train, test])) @ problem.target_weight
+    trained = problem.hosts.any(trained > 0)
+    return problem.totals(test) * trained, tested * trained

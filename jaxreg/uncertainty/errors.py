@@ -1,7 +1,7 @@
 """`standard_errors`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -21,7 +21,7 @@ from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
 from jaxreg.runtime.sizes import even, slices
 from jaxreg.uncertainty import covariance
 from jaxreg.uncertainty.covariance import Terms, Unseen
-from jaxreg.uncertainty.freedom import by_penalty, problem_of
+from jaxreg.uncertainty.freedom import problem_of
 from jaxreg.uncertainty.predicted import level_priors
 from jaxreg.uncertainty.results import StandardErrors
 from jaxreg.uncertainty.stationarity import AtFit, evaluate
@@ -77,11 +77,12 @@ def standard_errors(
     with fitting_scope():
         problem = problem_of(fit, X, y, sample_weight, offset, memory)
         warn_reordered(X=X, groups=groups)
-        units = as_units(groups, problem.weight, problem.hosts)
-        copies = (units >= 0) * (problem.sample_weight if counted else 1.0)
         whole = public or ((len(fit.coef) + 1) * problem.columns) ** 2 * problem.targets <= KEPT
-        errors = _Errors(problem, fit, kind, units, groups is not None, copies, shrinkage, whole)
-        for some, own in by_penalty(problem, fit):
+        errors = _Errors(problem, fit, kind, groups is not None, shrinkage, whole)
+        for some, own in problem.alike():
+            errors.units = as_units(groups, own.weight, own.hosts)
+            errors.copies = (errors.units >= 0) * (own.sample_weight if counted else 1.0)
+            errors.groups[some] = errors.units.max() + 1
             hessians = Hessians(own)
             for targets, lam in errors.batches(some):
                 errors.add(hessians, targets, lam)
@@ -118,11 +119,12 @@ class _Errors:
     problem: Problem
     fit: Fit
     kind: str
-    units: Host  # each row's, as `as_units` gives them
     grouped: bool
-    copies: Host  # how many observations each row is
     shrinkage: bool
     whole: bool  # whether to find a root of the covariance, and not only the variances
+    # For the targets at hand: each row's unit, as `as_units` has it, and its observations.
+    units: Host = field(init=False)
+    copies: Host = field(init=False)
 
     def __post_init__(self) -> None:
         targets, encoding = self.problem.targets, self.fit._setup.encoding
@@ -132,7 +134,7 @@ class _Errors:
                 8 * (2 * targets + 4) * width**2, "The covariance", "Leave out keep_covariance."
             )
         self.spread = np.full((targets, *[width] * (1 + self.whole)), np.nan)
-        self.freedom, self.left, self.dispersion = np.full((3, targets), np.nan)
+        self.freedom, self.left, self.dispersion, self.groups = np.full((4, targets), np.nan)
         self.priors = (
             np.full((targets, len(encoding.parts)), np.nan) if encoding and self.shrinkage else None
         )
@@ -221,7 +223,7 @@ class _Errors:
         shrunk = np.eye(len(loss)) - root @ loss @ root.T
         left = self.copies.sum() - len(loss) + (shrunk**2).sum()
         if not self.problem.likelihood.dispersed:
-            self._own_dispersion(targets, at.slope, at.curvature, left)
+            self._own_dispersion(hessians.problem, targets, at, left)
             return self.dispersion[targets]
         if left < 1e-9:
             raise ValueError(
@@ -235,12 +237,12 @@ class _Errors:
         self.dispersion[targets], self.left[targets] = pearson, left
         return pearson
 
-    def _own_dispersion(self, targets: Host, slope: Host, curvature: Host, left: float) -> None:
+    def _own_dispersion(self, problem: Problem, targets: Host, at: AtFit, left: float) -> None:
         """A likelihood's is 1. A caller's loss need not be one, which the slopes would show."""
-        problem, self.dispersion[targets], self.left[targets] = self.problem, 1, np.inf
+        self.dispersion[targets], self.left[targets] = 1, np.inf
         if problem.likelihood.rate is None and left >= 1:
-            squares = slope[0] ** 2 @ _reciprocal(problem.weight)
-            estimate = squares / left * problem.total / curvature
+            squares = at.slope[0] ** 2 @ _reciprocal(problem.weight)
+            estimate = squares / left * problem.total / at.curvature
             if np.abs(np.log(estimate)) > max(SIGMAS * np.sqrt(2 / left), np.log(MATTERS)):
                 self.dispersion[targets], self.left[targets] = estimate, left
 
@@ -294,7 +296,7 @@ class _Errors:
             return plain(values.reshape(np.shape(fit.converged)))
 
         estimated = self.kind == "model" and np.isfinite(self.left).any()
-        left = np.full(problem.targets, float(self.units.max())) if self.grouped else self.left
+        left = self.groups - 1 if self.grouped else self.left
         return StandardErrors(
             error[1:],
             error[0],

@@ -1,6 +1,5 @@
 """Effective degrees of freedom: how many parameters a penalised fit really spends."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,6 @@ from jaxreg.inputs.kernels import with_kernel
 from jaxreg.inputs.preparation import prepare
 from jaxreg.inputs.rotation import rotated
 from jaxreg.results import Fit, Sweep, holder_hint, model_of
-from jaxreg.runtime.arrays import Host
 
 
 def problem_of(
@@ -30,7 +28,9 @@ def problem_of(
     setup = model._setup
     warn_reordered(X=X, y=y, sample_weight=sample_weight, offset=offset)
     X, y, offset = received("X", X), received("y", y), received("offset", offset)
-    counted = None if sample_weight is None else row_weights(sample_weight, np.shape(X)[0]) > 0
+    counted = (
+        None if sample_weight is None else row_weights(sample_weight, np.shape(X)[0]).any(axis=1)
+    )
     problem = prepare(
         setup.features(X, counted),
         y,
@@ -39,7 +39,7 @@ def problem_of(
             "sample_weight": sample_weight,
             "class_weight": setup.class_weight,
             "offset": offset,
-            "penalty_factor": setup.penalty_factor if np.ndim(setup.penalty_factor) == 1 else None,
+            "penalty_factor": np.asarray(setup.penalty_factor),
             "standardize": setup.standardize and not setup.kernel,
             "fit_intercept": setup.fit_intercept,
             "memory": memory,
@@ -58,17 +58,6 @@ def problem_of(
             "y has other targets or classes than the fit. Pass the data that was fitted."
         )
     return problem.factorising("Finding the Hessian")
-
-
-def by_penalty(problem: Problem, model: Fit | Sweep) -> Iterator[tuple[Host, Problem]]:
-    """Targets that share their penalty factors, as tuned ones do not, and a problem with those."""
-    if np.ndim(model._setup.penalty_factor) == 1:
-        yield np.arange(problem.targets), problem
-        return
-    factors, which = np.unique(model._setup.penalty_factor, axis=1, return_inverse=True)
-    _ = problem.design  # They share it.
-    for k, factor in enumerate(factors.T):
-        yield np.flatnonzero(which == k), problem.with_factors(factor)
 
 
 def degrees_of_freedom(
@@ -98,13 +87,13 @@ def degrees_of_freedom(
             )
         lams = model.lams[:, None] if isinstance(model, Sweep) else np.reshape(model.lam, (1, -1))
         counts = np.zeros((len(lams), whole.targets))
-        for targets, problem in by_penalty(whole, model):
+        for targets, problem in whole.alike():
             own = lams if lams.shape[1] == 1 else lams[:, targets]
             if problem.likelihood.quadratic:
                 axes = Spectra(problem).trusted(problem.weight, own, AXES_ERROR)
                 counts[:, targets] = [(axes.fit / axes.curvature(row)).sum(axis=1) for row in own]
                 continue
-            hessians, features = Hessians(problem), model._setup.features(X, problem.weight > 0)
+            hessians, features = Hessians(problem), model._setup.features(X, whole.weight > 0)
             for i, fit in enumerate(model if isinstance(model, Sweep) else [model]):
                 eta = fit._predictor(features, offset).reshape(problem.rows, problem.targets, -1)
                 eta = problem.likelihood.from_unit(

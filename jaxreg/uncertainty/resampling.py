@@ -17,7 +17,6 @@ from jaxreg.engine.status import Status
 from jaxreg.inputs.kernels import refuse_kernel
 from jaxreg.inputs.options import Options, fitting_function, whole_number
 from jaxreg.inputs.preparation import prepared
-from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import ConvergenceWarning, warn
 from jaxreg.runtime.sizes import slices
@@ -78,15 +77,17 @@ def bootstrap(
     intercept, status = np.empty((*shape, problem.columns)), np.zeros(shape, np.int8)
     deficient = np.zeros(draws, bool)
     builder = SweepBuilder(problem, 1, scored=False)
-    resamples = _Resamples(problem, units, seed, draws)
-    for piece in resamples.solve(lams, _start(problem, fit)):
+    resamples = _Resamples(
+        problem.starting_from(fit.coef, fit.intercept, fit.converged), units, seed, draws
+    )
+    for piece in resamples.solve(lams):
         builder.add(piece)
         assert isinstance(builder.coef, np.ndarray)
         k = piece.fold
         targets = piece.targets
         sound = builder.status[0, piece.targets] == Status.CONVERGED
         # What is left of a failed draw looks like an answer, and would enter any mean unnoticed.
-        coef[k, :, targets] = np.where(sound[:, None], builder.coef[0, :, targets], np.nan)
+        coef[k][:, targets] = np.where(sound[:, None], builder.coef[0][:, targets], np.nan)
         intercept[k, targets] = np.where(sound[:, None], builder.intercept[0, targets], np.nan)
         status[k, targets] = builder.status[0, targets]
         deficient[k] |= piece.deficient and sound.any()
@@ -110,42 +111,36 @@ def bootstrap(
     )
 
 
-def _start(problem: Problem, fit: Fit) -> Host:
-    """The fit on all rows, where it converged, as `solve_lanes` takes a start."""
-    theta = problem.theta_of(fit.coef, fit.intercept)
-    return np.where(np.reshape(fit.converged, (-1, 1, 1)), theta, np.nan)
-
-
 class _Resamples:
     def __init__(self, problem: Problem, units: Host, seed: int, draws: int) -> None:
         self.problem, self.units, self.seed, self.draws = problem, units, seed, draws
-        self.weight = problem.sample_weight
         self.none = np.zeros(problem.rows, bool)
 
     def counts(self, draw: int) -> Host:
         return resample(self.units, self.seed, draw)[self.problem.hosts.own]
 
-    def solve(self, lams: Host, near: Host) -> Iterator[Piece]:
+    def solve(self, lams: Host) -> Iterator[Piece]:
         problem = self.problem
         if problem.setup.class_weight != "balanced":
             folds = Folds(self.draws, lambda k: (self.counts(k), self.none))
-            yield from solve_lanes(problem, folds, lams, near=near)
+            yield from solve_lanes(problem, folds, lams)
             return
         # Every draw balances its own classes, so each target has its own weights on the rows.
         for part in slices(problem.targets, 1):
             one = problem.only(part)
             folds, grid = self._balanced(one), for_targets(lams, part)
-            for piece in solve_lanes(one, folds, grid, near=near[part]):
+            for piece in solve_lanes(one, folds, grid):
                 yield piece._replace(targets=part)
 
     def _balanced(self, problem: Problem) -> Folds:
         """Counts, times what turns the whole data's class weights into the draw's."""
         codes = problem.response.values[:, 0].astype(np.intp)
-        whole = problem.class_totals(self.weight) / problem.hosts.total(self.weight)
+        weight = problem.sample_weight
+        whole = problem.class_totals(weight) / problem.hosts.total(weight)
 
         def pair(draw: int) -> tuple[Host, Host]:
             counts = self.counts(draw)
-            totals = problem.class_totals(self.weight * counts)
+            totals = problem.class_totals(weight * counts)
             change = whole * totals.sum() / np.where(totals > 0, totals, 1)
             return counts * change[codes], self.none
 

@@ -47,6 +47,7 @@ class Shuffles:
         own = problem.sample_weight
         self.weight, self.y = hosts.gather(own), hosts.gather(problem.response.values)
         self.offset = None if problem.offset is None else hosts.gather(problem.offset)
+        self.shares = None if problem.target_weight is None else hosts.gather(problem.target_weight)
         self.present = np.flatnonzero(self.weight)
         codes = as_units(groups, own, hosts)[self.present]
         splits = isinstance(cv, numbers.Real | str) or hasattr(cv, "split")
@@ -162,7 +163,14 @@ class Shuffles:
         )
         sample_weight = self.weight[problem.hosts.own if self.whole_groups else source]
         by_name = problem.setup.class_weight
-        weight, by_class = weighted_by_class(by_name, response, sample_weight, problem.hosts)
+        shares, factor = self.shares, problem.target_factor
+        if shares is not None:
+            shares = np.hstack(
+                [shares[self.source(number)[problem.hosts.own]] for number in chosen]
+            )
+        weight, by_class = weighted_by_class(
+            by_name, response, sample_weight, shares, problem.hosts
+        )
         if problem.likelihood.units:
             by_class = np.tile(np.asarray(problem.class_weight), (len(chosen), 1))
         donors = lru_cache(1)(self.source)
@@ -176,6 +184,9 @@ class Shuffles:
             weight=weight,
             class_weight=by_class,
             offset=moved,
+            target_weight=shares,
+            target_factor=None if factor is None else np.tile(factor, len(chosen)),
+            init=None,
         )
         scorer = self.observed.scorer
         if not (self.split_again or self.observed.by_rows):

@@ -19,6 +19,12 @@ RANKING = ("label_ranking_average_precision_score", "label_ranking_loss", "cover
 SOFT = (*RANKING, "roc_auc_score", "average_precision_score")
 
 
+BY_ROW = (
+    "averages over the labels of whole rows, and takes one weight for each row. "
+    "Use 'f1' or another score for each label."
+)
+
+
 def scorer_for(
     metric: Any, likelihood: Likelihood, classes: Host | None, weighted: bool, labels: int
 ) -> Scorer:
@@ -75,11 +81,14 @@ class Average(Scorer):
         seen = np.zeros(scores.shape, bool)
 
         def add(data: Scored, origin: Provenance, lams: Host) -> None:
-            eta, y, (weight,) = jax.device_get(data)
+            eta, y, weights = jax.device_get(data)
+            weight = weights[0]
+            if (weights != weight).any():
+                raise ValueError(f"metric={self.name} {BY_ROW}")
             kept = np.flatnonzero(weight)
             kept = kept if self.weighted else np.repeat(kept, weight[kept].astype(int))
             found = self.likelihood.means(eta[..., kept])[0] if self.soft else eta[0][..., kept] > 0
-            shape, targets = (self.labels, len(kept)), origin.first + np.arange(len(y))
+            shape, targets = (self.labels, len(kept)), origin.targets
             check_result(found.itemsize * len(lams) * np.prod(shape), "The metric", "Use fewer λ.")
             for run in np.unique(targets // self.labels).tolist():
                 own = targets // self.labels == run

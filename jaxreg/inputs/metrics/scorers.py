@@ -66,7 +66,7 @@ class Provenance(NamedTuple):
 
     given: Given
     rows: Host
-    first: int  # the number of their first target
+    targets: Host  # their numbers
     # From a place among their λ and targets, to the coefficients and intercepts.
     model: Callable[[int, int], tuple[Host, Host]] | None
     features: Features
@@ -99,7 +99,7 @@ class Scorer:
         """For one fold's `scores` (λ, targets)."""
 
         def add(data: Scored, origin: Provenance, lams: Host) -> None:
-            scores[lams, origin.first : origin.first + len(data.y)] = self(data, origin)
+            scores[lams[:, None], origin.targets] = self(data, origin)
 
         return add
 
@@ -237,7 +237,7 @@ class _Explained(Scorer):
         self.likelihood = likelihood
 
     def __call__(self, data: Scored, origin: Provenance) -> Host:
-        return explained(self.likelihood, jax.device_get(data), origin.offset, True, origin.first)
+        return explained(self.likelihood, jax.device_get(data), origin.offset, True, origin.targets)
 
 
 class _Called(Scorer):
@@ -267,12 +267,14 @@ class _Called(Scorer):
         weights, scores = np.broadcast_to(data.weight, data.y.shape), np.empty(data.eta.shape[1:3])
         for t, (values, weight) in enumerate(zip(data.y, weights, strict=True)):
             times = weight.astype(int) if self.weights is Weighting.NONE else (weight > 0) * 1
-            kept = np.repeat(np.arange(len(weight)), times)
+            if not len(kept := np.repeat(np.arange(len(weight)), times)):  # It has only gaps here.
+                scores[:, t] = np.nan
+                continue
             extra = {"sample_weight": weight[kept]} if self.weights is Weighting.PASSED else {}
             values, own = values[kept], origin._replace(rows=origin.rows[kept])
             plain = values if self.classes is None else self.classes[values.astype(int)]
             passed = self.as_passed and origin.given.y is not None
-            y = origin.given.target(origin.first + t, own.rows) if passed else plain
+            y = origin.given.target(origin.targets[t], own.rows) if passed else plain
             lacking = len(np.unique(values)) < (2 if self.classes is None else len(self.classes))
             with warnings.catch_warnings(), np.errstate(all="ignore" if lacking else None):
                 # A large λ predicts one class, of which these would warn for every fold.

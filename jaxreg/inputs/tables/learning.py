@@ -73,7 +73,7 @@ def _counted(arguments: Mapping[str, Any], m: int, collect: Collect) -> Host:
     """Which rows have weight. If none has, the check of the weights says so."""
     counted, by_class = np.ones(m, bool), arguments.get("class_weight")
     if arguments.get("sample_weight") is not None:
-        counted &= checks.row_weights(arguments["sample_weight"], m) > 0
+        counted &= checks.row_weights(arguments["sample_weight"], m).any(axis=1)
     if isinstance(by_class, Mapping) and not all(by_class.values()):
         y = checks.as_array("y", arguments["y"])
         if y.shape == (m,):
