@@ -17,7 +17,8 @@ from jaxreg.report import tables as _tables
 from jaxreg.results import Fit, Sweep
 from jaxreg.runtime import shown as _shown
 from jaxreg.runtime.feedback import ConvergenceWarning
-from jaxreg.selection.cross_validation import CrossValidation, cross_validate
+from jaxreg.selection.cross_validation import cross_validate
+from jaxreg.selection.result import CrossValidation
 from jaxreg.storage.files import load, save
 from jaxreg.tuning.api import tune_penalties
 from jaxreg.tuning.result import Tuning

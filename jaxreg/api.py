@@ -1,15 +1,19 @@
 """`fit` and `sweep`."""
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
 from jaxreg.assembly import SweepBuilder
+from jaxreg.batching import Call, Results, results_for
 from jaxreg.design.folds import all_rows
 from jaxreg.engine.grid import default_grid
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solvers import solve_lanes, warn_deficient, warn_unconverged
+from jaxreg.engine.stacked import DataSet, Stacked, data_sets
 from jaxreg.inputs.checks import as_lams
 from jaxreg.inputs.lam_units import lam_for
 from jaxreg.inputs.options import Options, fitting_function
@@ -33,8 +37,9 @@ def fit(
     *,
     df: Any = None,
     fraction: Any = None,
+    batch_axis: int | None = None,
     **options: Unpack[Options],
-) -> Fit:
+) -> Any:
     """Minimise J at one λ, or at one λ per target.
 
     λ is Ridge's `alpha` and LogisticRegression's `1/C`, and may be 0. For the linear family,
@@ -43,6 +48,7 @@ def fit(
     Args:
         df: The effective number of parameters, as `degrees_of_freedom` counts them.
         fraction: ‖θ‖ as a share of the least-squares ‖θ‖, both in the penalty's norm.
+        batch_axis: The axis of a three-axis X that runs over data sets. The result is a `Batch`.
 
     <options>
 
@@ -54,23 +60,50 @@ def fit(
     units = {name: x for name, x in (("df", df), ("fraction", fraction)) if x is not None}
     if len(units) + (lam is not ONE) > 1:
         raise ValueError("lam, df and fraction each set λ. Give one.")
-    problem = prepared(X, y, options, lam=lam)
-    if units:
+
+    def solve(problem: Problem) -> Results:
+        if not units:
+            return _fits(problem, lam)
         problem = problem.factorising("Finding λ from df or fraction")
-        lam = lam_for(problem, *units.popitem())
-    return fit_problem(problem, lam)
+        return _fits(problem, lam_for(problem, *next(iter(units.items()))))
+
+    def plan(problem: Problem) -> Call:
+        return Call(solve, False, stacks=not units and bool(as_lam(problem, lam).all()))
+
+    return results_for(X, batch_axis, options, preparing(y, lam=lam), plan)
+
+
+def preparing(y: Any, **known: Any) -> Callable[..., Problem]:
+    return lambda X, options, **counts: prepared(X, y, options, **known, **counts)
 
 
 def fit_problem(problem: Problem, lam: Any) -> Fit:
-    lam = as_lam(problem, lam)
-    builder = on_all_rows(problem, lam.reshape(1, -1), scored=False)
-    lam = lam if problem.response.many else lam.reshape(())
-    return replace(builder.build(np.zeros(1), np.zeros(1, int))[0], lam=plain(lam))
+    return _fits(problem, lam)(*data_sets(problem))
+
+
+def _fits(problem: Problem, lam: Any) -> Results:
+    single = (sets := data_sets(problem))[0].problem
+    lam = as_lam(single, lam)
+    lams = np.tile(lam, (1, len(sets) if lam.size > 1 else 1))
+    builder = on_all_rows(problem, lams, scored=False)
+    lam = plain(lam if single.response.many else lam.reshape(()))
+
+    def result(one: DataSet) -> Fit | None:
+        if one.number is not None and builder.status[:, one.targets].any():
+            return None
+        return replace(builder.of(one).build(np.zeros(1), np.zeros(1, int))[0], lam=copy(lam))
+
+    return result
 
 
 @fitting_function
-def sweep(X: Any, y: Any, lams: Any = None, **options: Unpack[Options]) -> Sweep:
+def sweep(
+    X: Any, y: Any, lams: Any = None, *, batch_axis: int | None = None, **options: Unpack[Options]
+) -> Any:
     """Minimise J at every λ in `lams`, all at once. By default the grid comes from the data.
+
+    Args:
+        batch_axis: The axis of a three-axis X that runs over data sets. The result is a `Batch`.
 
     <options>
 
@@ -80,10 +113,26 @@ def sweep(X: Any, y: Any, lams: Any = None, **options: Unpack[Options]) -> Sweep
            [1. ],
            [0.5]])
     """
-    problem = prepared(X, y, options, lams=lams)
-    lams = default_grid(problem) if lams is None else np.atleast_1d(as_lams("lams", lams))
-    grid, order = np.unique(lams, return_inverse=True)
-    return on_all_rows(problem, grid[:, None]).build(lams, order)
+    given = None if lams is None else np.atleast_1d(as_lams("lams", lams))
+
+    def solve(problem: Problem) -> Results:
+        grid = default_grid(problem) if given is None else np.unique(given)
+        builder = on_all_rows(problem, grid[:, None])
+
+        def result(one: DataSet) -> Sweep | None:
+            own = grid if given is None else given
+            order = np.searchsorted(grid, own)
+            if given is None and isinstance(problem, Stacked):
+                order = order[problem.bottoms[one.number] - problem.bottoms.min() :]
+                own = one.lams(grid[order])
+            if one.number is not None and builder.status[order, one.targets].any():
+                return None
+            return builder.of(one).build(own.copy(), order)
+
+        return result
+
+    call = Call(solve, given is None, stacks=given is None or bool(given.all()))
+    return results_for(X, batch_axis, options, preparing(y, lams=lams), lambda _: call)
 
 
 def on_all_rows(problem: Problem, lams: Host, scored: bool = True) -> SweepBuilder:

@@ -1,5 +1,7 @@
 """Gather the pieces of a fit on all rows into a result in the caller's units."""
 
+import copy
+
 import numpy as np
 
 from jaxreg.design.memory import check_result
@@ -7,11 +9,21 @@ from jaxreg.engine.batch import FAR
 from jaxreg.engine.held_out import mean_loss
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solutions import Piece, RidgePath, outer_index
+from jaxreg.engine.stacked import DataSet, Stacked
 from jaxreg.engine.status import Status
 from jaxreg.inputs.preparation import remembered
+from jaxreg.inputs.setup import Setup
 from jaxreg.results import Factored, Sweep, holds
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import batches
+
+
+def setup_of(problem: Problem, one: DataSet) -> Setup:
+    """What the result for one of its data sets remembers."""
+    if not isinstance(problem, Stacked):
+        return remembered(problem)
+    std = np.sqrt(problem.stack.scaled.variance[one.number]) if problem.standardize else None
+    return problem.setup._replace(feature_std=std)
 
 
 class SweepBuilder:
@@ -28,6 +40,7 @@ class SweepBuilder:
         self.status, self.n_iter = np.zeros(shape, np.int8), np.zeros(shape, int)
         self.train_loss = np.zeros(shape)
         self.deficient = False
+        self.setup: Setup | None = None
 
     def add(self, piece: Piece) -> None:
         problem, path = self.problem, piece.path
@@ -90,6 +103,22 @@ class SweepBuilder:
         self.intercept[:, piece.targets, 0] = shrunk @ coords + path.shift * unit
         return True
 
+    def of(self, one: DataSet) -> "SweepBuilder":
+        """That of one of the problem's data sets, in its own units."""
+        if not isinstance(problem := self.problem, Stacked) or (i := one.number) is None:
+            return self
+        twin, scaled, single = copy.copy(self), problem.stack.scaled, one.problem
+        coef = scaled.coefficients(i, np.moveaxis(self._expanded()[:, :, one.targets], 1, 3))
+        coef = coef.astype(single.dtype) if holds(single.dtype, coef, axis=3) else coef
+        twin.problem, twin.coef = single, np.moveaxis(coef, 3, 1)
+        twin.intercept = (
+            self.intercept[:, one.targets] - coef @ scaled.mean[i] * single.fit_intercept
+        )
+        for name in ("status", "n_iter", "train_loss"):
+            setattr(twin, name, getattr(self, name)[:, one.targets])
+        twin.setup = setup_of(problem, one)
+        return twin
+
     def build(self, lams: Host, order: Host) -> Sweep:
         """`order` gives the place of each of the caller's `lams` among those that were solved."""
         problem, coef = self.problem, self.coef
@@ -110,6 +139,6 @@ class SweepBuilder:
             shaped(self.status == Status.CONVERGED, *targets),
             shaped(self.n_iter, *targets),
             shaped(problem.reported(self.train_loss), *targets),
-            remembered(problem),
+            self.setup or remembered(problem),
             shaped(self.status, *targets),
         )

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,8 +20,8 @@ from jaxreg.design.memory import Memory, available, on_cards
 from jaxreg.design.placement import Job, devices_for, host_work, repays, working_devices
 from jaxreg.design.route import ROUTE, Route, either
 from jaxreg.design.sources import Source
-from jaxreg.design.threads import serial_blas, side_by_side
-from jaxreg.runtime.sizes import at_a_time, batches
+from jaxreg.design.threads import cpu_threads, serial_blas, side_by_side
+from jaxreg.runtime.sizes import at_a_time, batches, even, slices
 
 # BLAS's own threads repay a factorisation of more than this size.
 LARGE_FACTORISATION = 1500
@@ -133,6 +133,11 @@ class Workspace:
         memory = memory.less(CSR_ENTRY * found.nnz, "Converting X", "or pass a SciPy CSR array")
         return self.holding(found.T.tocsr() if by_columns else found, memory)
 
+    @property
+    def side_by_side_share(self) -> float:
+        """Of the scratch, for each of the groups in one of `rounds`."""
+        return 1 if self.devices else 1 / cpu_threads()
+
     @cached_property
     def hosts(self) -> Hosts:
         return hosts_of(self.X)
@@ -145,6 +150,18 @@ class Workspace:
     @property
     def accelerated(self) -> bool:
         return bool(self.devices)
+
+    def rounds(self, count: int, most: int) -> list[list[slice]]:
+        """So many items in equal groups of at most `most`, by the rounds that `map` takes."""
+        at_once = 1 if self.devices else cpu_threads()
+        size = even(count, most)
+        size = -(-count // (-(-count // size // at_once) * at_once)) if count > size else size
+        groups = slices(count, size)
+        return [groups[some] for some in slices(len(groups), at_once)]
+
+    def map(self, task: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        """A thread for each."""
+        return side_by_side(task, items, len(items))
 
     def open(self) -> Source:
         budget = self.budget

@@ -73,7 +73,7 @@ def block_sums(
     xp, rest = namespace(curvature), block.squared().predict(inverse_penalty)
     weight = xp.broadcast_to(rows.weight, rest.shape)
     own = weighted(own_curvature(curvature), weight[:, None])
-    lengths = (columns.matrix**2).sum(axis=1), rest
+    lengths = (columns.matrix**2).sum(axis=-1), rest
     return _Block(
         joint_hessians(columns, curvature, weight) if len(lead) else rest[:, :0, None],
         (own * rest[:, None]).sum(axis=-1),

@@ -27,23 +27,25 @@ def own_curvature(curvature: Tensor) -> Tensor:
 def joint_hessians(block: Any, curvature: Tensor, weight: Tensor) -> Tensor:
     """(lanes, classes·width, classes·width): a block's share, for weights (lanes or 1, rows)."""
     block = block.dense()
-    xp, classes, columns = namespace(curvature), curvature.shape[1], block.matrix.T
+    xp, classes = namespace(curvature), curvature.shape[1]
     own = weighted(own_curvature(curvature), weight[:, None])
     if classes == 1:
         return block.grams(own[:, 0])
 
-    def one(lane: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-        curvature, own, weight = lane
+    def one(lane: tuple[Tensor, ...]) -> Tensor:
+        curvature, own, weight, *rows = lane
+        columns = (rows[0] if rows else matrix).T
         products = weighted(curvature, xp.sqrt(weight))[:, None] * columns
         between = outer(products.reshape(-1, len(weight))).reshape(products.shape[:2] * 2)
-        within = matmul(own[:, None] * columns, block.matrix)[:, :, None]
+        within = matmul(own[:, None] * columns, columns.T)[:, :, None]
         same = np.eye(classes, dtype=bool)[:, None, :, None]
         return xp.where(same, within, -between).reshape(classes * len(columns), -1)
 
-    weight = xp.broadcast_to(weight, own[:, 0].shape)
+    matrix = block.matrix  # In a stack, each lane has its own.
+    lanes = curvature, own, xp.broadcast_to(weight, own[:, 0].shape), *[matrix] * (matrix.ndim > 2)
     if on_host(curvature):
-        return np.stack(list(map(one, zip(curvature, own, weight, strict=True))))
-    return jax.lax.map(one, (curvature, own, weight))
+        return np.stack(list(map(one, zip(*lanes, strict=True))))
+    return jax.lax.map(one, lanes)
 
 
 def joint_inverse(hessians: Tensor, ridge: Tensor) -> Inverse:

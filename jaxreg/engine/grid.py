@@ -28,20 +28,30 @@ def default_grid(problem: Problem) -> Host:
 
 
 def default_span(problem: Problem) -> Span:
+    if problem.span:
+        return problem.span
     design, weight = problem.design, problem.weight
     factor = problem.factor(weight)[design.first :] * design.scale**2
     kept = (factor > 0) & ~design.blank
-    # The λ at which the penalty on a column matches one row's curvature along it.
     strength = design.spread[kept] ** 2 / factor[kept] if kept.any() else np.ones(1)
+    return spans(problem, [strength])[0]
+
+
+def spans(problem: Problem, strengths: list[Host]) -> list[Span]:
+    """For each of some X, from its penalised columns' squared spreads over their factors."""
     # A weight of 2 must give the grid of the row written twice. Fractions count as whole rows.
     rows = max(problem.counted, problem.total)
-    strength = strength * typical_curvature(problem) * problem.total / rows
-    low = min(1e-2 * np.median(strength), strength.min()) * max(len(strength) / rows, 1)
-    if problem.is_kernel:  # Below this, its rounding would exceed the default tol.
+    curvature = typical_curvature(problem)
+    return [_span(x * curvature * problem.total / rows, rows, problem.is_kernel) for x in strengths]
+
+
+def _span(strength: Host, rows: float, is_kernel: bool) -> Span:
+    """`strength` is the λ at which each column's penalty matches one row's curvature along it."""
+    middle = np.sort(strength)[[(len(strength) - 1) // 2, len(strength) // 2]].mean()
+    low = min(1e-2 * middle, strength.min()) * max(len(strength) / rows, 1)
+    if is_kernel:  # Below this, its rounding would exceed the default tol.
         low = max(low, 1e-7 * rows * strength.sum())
-    steps = PER_DECADE * np.log10(
-        [max(low, 1e-12 * np.median(strength)), 10 * rows * strength.sum()]
-    )
+    steps = PER_DECADE * np.log10([max(low, 1e-12 * middle), 10 * rows * strength.sum()])
     least = PER_DECADE * (np.log10(max(strength.min(), 1e-250)) + 2 * np.log10(EPS))
     return Span(int(least), int(np.floor(steps[0] + 1e-9)), int(np.ceil(steps[1] - 1e-9)))
 

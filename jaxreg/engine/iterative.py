@@ -89,7 +89,16 @@ class Iterative:
     """For so many λ, or with None for a search."""
 
     def __init__(self, problem: Problem, folds: Folds, count: int | None) -> None:
-        self.problem, self.folds, self.count, budget = problem, folds, count, problem.budget
+        self.problem, self.folds, self.count = problem, folds, count
+        self.kept: dict[int, _Batch] = {}
+        self.last = np.inf  # the λ from which to look ahead
+        # A search's estimates failed an audit up to the first λ. It proves those up to the second.
+        self.misled = self.proved_below = 0.0
+        self._arrange()
+
+    def _arrange(self) -> None:
+        """Choose the frames, and cut the problems into batches."""
+        problem, folds, count, budget = self.problem, self.folds, self.count, self.problem.budget
         lanes = folds.size * problem.targets * max((count or 1) / ABREAST, 1)
         self.shape, m = shape_of(problem, lanes), problem.hosts.most
         near = problem.init if count == 1 else None  # A walk finds closer starts by itself.
@@ -112,10 +121,6 @@ class Iterative:
         self.keep = len(self.batches) == 1 or budget.folds_that_fit(m, 1 / 2, beside) >= problems
         calls = self.shape.work(folds.size * problem.targets) < CALL and not problem.workspace.jit
         self.abreast = 0 if budget.streamed else ABREAST if calls else 1
-        self.kept: dict[int, _Batch] = {}
-        self.last = np.inf  # the λ from which to look ahead
-        # A search's estimates failed an audit up to the first λ. It proves those up to the second.
-        self.misled = self.proved_below = 0.0
 
     @property
     def pace(self) -> tuple[int, int]:
@@ -223,7 +228,7 @@ class _Batch:
         if isinstance(frame, Axes):
             factor = np.broadcast_to(frame.penalty, (len(rows.weight), frame.shape[1]))
         else:
-            factor = problem.occupied.narrowed(problem.factors(rows.weight, self.targets))
+            factor = problem.occupied.narrowed(problem.factors(rows.weight))
         if isinstance(frame, Whitened):  # A penalty keeps a blank column's coefficient at 0.
             factor = assigned(factor.copy(), (..., frame.blank), 1)
         share = 1 / len(solver.batches) if solver.keep else 1

@@ -5,6 +5,7 @@ device, the gradients are `jax.vmap(jax.value_and_grad(cost))`. On the host they
 SciPy's two products around the compiled `jax.grad` of the loss.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.design.dense import DenseBlock
 from jaxreg.design.frame import root_sums
+from jaxreg.design.stack import Sets
 from jaxreg.engine.curvature import joint_hessians
 from jaxreg.model.families import Likelihood
 from jaxreg.model.objective import cost
@@ -120,6 +123,20 @@ def predictors(block: Any, rows: Rows, theta: Tensor) -> Tensor:
     return eta if rows.offset is None else eta + rows.offset
 
 
+def over_lanes(function: Callable[..., Any], block: Any) -> Callable[..., Any]:
+    """`vmap` of function(predict, ...) over the lanes. Data sets are one more `vmap`."""
+    if not isinstance(block, Sets):
+        return jax.vmap(partial(function, block.predict))
+
+    def mapped(*by_lane: Tensor) -> Any:
+        each = jax.vmap(lambda own, *run: over_lanes(function, DenseBlock(own.T))(*run))
+        runs = (x.reshape(-1, block.size, *x.shape[1:]) for x in by_lane)
+        found = each(block.columns_first, *runs)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
+
+    return mapped
+
+
 def by_autodiff(
     job: tuple[Loss, Extra],
     block: Any,
@@ -135,9 +152,9 @@ def by_autodiff(
     rows, shape = rows.of(problem), (*theta.shape[:2], rows.y.shape[-1])
     y, weight, held_out = (jnp.broadcast_to(x, shape[::2]) for x in rows[:3])
     offset = jnp.zeros(shape, theta.dtype) + (0 if rows.offset is None else rows.offset)
-    lane = partial(cost, loss.likelihood, block.predict, basis=basis)
+    lane = partial(cost, loss.likelihood, basis=basis)
     # The gradient in the offset is that in η: each row's slope, times its weight.
-    gradients = jax.vmap(jax.value_and_grad(lane, argnums=(0, 1), has_aux=True))
+    gradients = over_lanes(jax.value_and_grad(lane, argnums=(1, 2), has_aux=True), block)
     (value, losses), (grad, amounts) = gradients(theta, offset, y, weight, ridge)
     slopes = weighted_sum((amounts**2).sum(axis=1) / weight, weight > 0)
     guide = gradients(theta, offset, y, held_out, 0 * ridge)[1][0] if extra.held_out_grad else None

@@ -24,6 +24,7 @@ from jaxreg.runtime.sizes import batches
 
 if TYPE_CHECKING:
     from jaxreg.design.hosts import Hosts
+    from jaxreg.engine.grid import Span
     from jaxreg.inputs.metrics.scorers import Given
     from jaxreg.inputs.setup import Setup
 
@@ -67,6 +68,7 @@ class Problem:
     target_weight: Host | None = None
     target_factor: Host | None = None
     init: Host | None = None  # (targets, classes, width): θ to start from, or NaN
+    span: Span | None = None  # of the default grid, if it does not come from X
     kernels: list[Any] | None = None  # the last kernel of X, for problems that may share it
 
     @cached_property
@@ -108,6 +110,18 @@ class Problem:
         for name in ("total", "counted"):
             vars(twin).pop(name, None)
         return twin
+
+    def weighted_as(self, other: Problem) -> Problem:
+        """With the weights of another problem on the same rows."""
+        twin, names = self.reweighted(np.ones(self.rows)), "weight sample_weight class_weight"
+        own = {name: getattr(other, name) for name in [*names.split(), "target_weight"]}
+        return twin._on_same_design(**own)
+
+    def within(self, workspace: Workspace) -> Problem:
+        """With less memory."""
+        if "design" in vars(self) and workspace.budget.matrix_free == self.matrix_free:
+            return self._on_same_design(workspace=workspace)
+        return replace(self, workspace=workspace)
 
     def sharing_kernel(self) -> Problem:
         """The same, such that the problems that are made from it build X's kernel only once."""
@@ -400,8 +414,8 @@ class Problem:
                 variance = design.variance_from(means, squares, weight)
         return self._factor(variance)
 
-    def factors(self, weights: Host, targets: slice = slice(None)) -> Host:
-        """(problems, width): the same for several folds of these targets, target by target."""
+    def factors(self, weights: Host) -> Host:
+        """(folds, width): the same for several folds."""
         if not self.standardize or len(weights) == 1:
             return np.broadcast_to(self.factor(weights[0]), (len(weights), self.design.shape[1]))
         return np.stack(list(map(self._factor, self.design.variances(weights))))

@@ -10,6 +10,7 @@ import numpy as np
 from jaxreg.design.axes import Principal
 from jaxreg.design.blocks import blocks_of
 from jaxreg.design.passes import Data
+from jaxreg.design.stack import Stack, in_runs
 from jaxreg.engine.batch import FLOAT32_RANGE, FoldBatch
 from jaxreg.engine.lanes import Lanes, Objective, Rows
 from jaxreg.engine.loop import Anchor, Ended, LossTarget, Method, Target
@@ -143,6 +144,8 @@ class Runner:
         problems, data = self.problems, self._sample[0]
         if not (1 < problems.folds <= FEW_FOLDS and self.plan.lbfgs_passes):
             return False
+        if isinstance(data.frame, Stack):  # Some data set's always are.
+            return False
         dtype = self.precision(Lanes(np.zeros(1, int), np.zeros(1)))
         rows, lead = self._rows(data, dtype), self.plan.lead[:LEADING]
         squares = np.asarray(data.sum(staged(_squares), dtype, rows, lead))
@@ -179,7 +182,7 @@ class Runner:
             ridge, basis = problems.ridge(lanes), self._bases[dtype]
         return Objective(
             problems.loss,
-            blocks,
+            in_runs(blocks, lanes.folds),
             lanes.problem,
             ridge.astype(dtype, copy=False),
             basis,

@@ -75,7 +75,7 @@ class Piece(NamedTuple):
     """Some λ and targets of one fold. Together, the pieces cover each lane once."""
 
     fold: int
-    lams: Host  # places in the grid
+    lams: Host  # places in the grid, as `outer_index` takes them
     targets: Any  # a slice, or rising numbers
     path: Path
     status: Host  # (λ, targets)
@@ -147,7 +147,10 @@ class Solver(Protocol):
 
 
 def outer_index(lams: Host, targets: Any) -> tuple[Any, Any]:
-    return (lams, targets) if isinstance(targets, slice) else (lams[:, None], targets)
+    """`lams` is (λ,), or where each target has its own, (λ, targets)."""
+    if lams.ndim == 1 and isinstance(targets, slice):
+        return lams, targets
+    return lams.reshape(len(lams), -1), np.r_[targets]
 
 
 def for_targets(lams: Host, targets: Any) -> Host:

@@ -219,27 +219,29 @@ class Walk:
         keys = np.array(sorted(self.nodes))
         # A group of lanes has one λ. Groups with the same are interpolated together.
         x = np.broadcast_to(np.log(lams + 1e-300), (len(lams), len(problems)))
-        runs = [(row[0], problems.ravel()) for row in x]
+        runs, order = [(row[0], as_slice(problems.ravel())) for row in x], slice(None)
         if (x != x[:, :1]).any():
-            runs = [pair for row in x for pair in zip(row, problems, strict=True)]
+            own, every = x.ravel().repeat(problems.shape[1]), np.tile(problems.ravel(), len(x))
+            runs = [(at, every[own == at]) for at in np.unique(x)]
+            order = np.argsort(np.argsort(own, kind="stable"))  # type: ignore[assignment]
+
+        def joined(parts: list[Host]) -> Host:
+            return (parts[0] if len(parts) == 1 else np.concatenate(parts))[order]
+
         nodes = [self.nodes[key] for key in keys]
-        runs = [(at, as_slice(own)) for at, own in runs]
         guesses = [
             from_rough(keys, [node.theta[own] for node in nodes], at, self.free, self.knee)
             for at, own in runs
         ]
-        guess = guesses[0] if len(guesses) == 1 else np.concatenate(guesses)
         # The solution at the next higher λ costs no more at this one.
         above = [np.searchsorted(keys, at - 1e-9) for at, _ in runs]
         if max(above) == len(keys):
-            return cold._replace(guess=guess)
+            return cold._replace(guess=joined(guesses))
         known = [(nodes[i], own) for i, (_, own) in zip(above, runs, strict=True)]
-        ceiling = np.concatenate([node.value[own] for node, own in known])
+        ceiling = np.concatenate([node.value[own] for node, own in known])[order]
         safe = [node.theta[own] for node, own in known]
-        lam = np.exp(keys[above]).repeat(len(guess) // len(runs))
-        return Start(
-            guess, lambda: safe[0] if len(safe) == 1 else np.concatenate(safe), ceiling, lam
-        )
+        lam = np.exp(keys[above]).repeat(list(map(len, guesses)))[order]
+        return Start(joined(guesses), lambda: joined(safe), ceiling, lam)
 
     def _minimise(
         self, lams: Host, problems: Host, start: Start, goal: Goal, spent: Host | int

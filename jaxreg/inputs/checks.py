@@ -32,6 +32,8 @@ from jaxreg.inputs.frames import (
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import listed
 
+BATCH = " If an axis runs over data sets, name it as batch_axis in fit, sweep or cross_validate."
+
 
 def as_array(name: str, value: Any) -> Host:
     """Any values, numbers or labels. Arrays are not copied."""
@@ -208,6 +210,8 @@ def as_matrix(X: Any) -> tuple[Any, Names]:
         return X, X.names
     refuse_file(X := received("X", X))
     refuse_series(X)
+    if len(shape := getattr(X, "shape", ())) == 3:  # A conversion might read it all.
+        X = np.broadcast_to(0.0, shape)
     matrix = _kept_in_place(X)
     if matrix is None:
         matrix = as_numbers("X", X)
@@ -218,6 +222,7 @@ def as_matrix(X: Any) -> tuple[Any, Names]:
         raise ValueError(
             f"X must be (rows, features), but has shape {matrix.shape}."
             + hint * (len(matrix.shape) == 1)
+            + BATCH * (len(matrix.shape) == 3)
         )
     if 0 in matrix.shape:
         raise ValueError(

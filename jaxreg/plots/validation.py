@@ -10,7 +10,7 @@ from matplotlib.patches import StepPatch
 from jaxreg.plots import canvas
 from jaxreg.report import naming
 from jaxreg.runtime.arrays import Host
-from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.result import CrossValidation
 
 # The share of the Axes' height that the tallest bar of a histogram takes.
 BAR_HEIGHT = 0.25

@@ -22,7 +22,7 @@ from jaxreg.model.families import WITH_PARAMETERS, resolve
 from jaxreg.report import naming
 from jaxreg.report.naming import counted, short
 from jaxreg.results import Fit, Sweep
-from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.result import CrossValidation
 from jaxreg.selection.search import Reason
 from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors

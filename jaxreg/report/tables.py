@@ -13,7 +13,7 @@ from jaxreg.inputs.setup import Setup
 from jaxreg.report import naming
 from jaxreg.results import Fit, Sweep
 from jaxreg.runtime.arrays import Host
-from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.result import CrossValidation
 from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tqdm import tqdm
 from jaxreg.runtime.interrupts import check_interrupt
 
 DELAY = 2  # seconds
+_HELD: ContextVar[list[Any] | None] = ContextVar("held", default=None)
 
 
 class ConvergenceWarning(UserWarning):
@@ -23,10 +25,34 @@ class ConvergenceWarning(UserWarning):
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line, however deep the call."""
+    if (held := _HELD.get()) is not None:
+        held.append((message, category))
+        return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxreg":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def held_back() -> Iterator[list[tuple[str, type[Warning]]]]:
+    """Meanwhile, this thread's warnings go into the list."""
+    token = _HELD.set(held := [])
+    try:
+        yield held
+    finally:
+        _HELD.reset(token)
+
+
+@contextmanager
+def naming_data_set(number: int) -> Iterator[None]:
+    """An error in the input says which of a batch's data sets it is about."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if type(error) in (ValueError, TypeError):
+            error.args = (f"Data set {number}: {error}",)
+        raise
 
 
 def listed(items: Iterable[Any], most: int = 5) -> str:

@@ -1,5 +1,6 @@
 """The search along λ: down the grid, until going lower is of no use."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -52,6 +53,8 @@ class Searched(NamedTuple):
     curves: Curves
     reason: Reason
     pieces: list[Piece]  # of the fit on all rows, if it was asked for, as accurate as the folds
+    # From some targets, to the place in the grid where theirs would end, and why. Below 0 it has not.
+    ends: Callable[[slice], tuple[int, Reason]] | None = None
 
 
 class _Search:
@@ -96,6 +99,10 @@ class _Search:
 
     def needed(self) -> tuple[int, Reason]:
         """The lowest point that any target needs, as far as can be seen, and why no lower."""
+        return self.needs()(slice(None))
+
+    def needs(self) -> Callable[[slice], tuple[int, Reason]]:
+        """The same for some of the targets."""
         loss = self.loss(self.curves)
         classifies = self.validation.problem.likelihood.classifies
         best, first = loss.min(axis=0), np.where(np.isfinite(loss[-1]), loss[-1], 0)
@@ -110,17 +117,21 @@ class _Search:
         ends = np.where(small.any(axis=0), np.maximum(self._highest(small), ends), ends)
         if self.validation.scorer:
             ends = np.where(small.any(axis=0), ends, np.minimum(ends, self._score_end()))
-        t = int(ends.argmin())
-        beyond = loss[known[:, t] & (self.points <= ends[t]), t]
-        if small[:, t].any():
-            reason = Reason.SEPARABLE if classifies else Reason.EXACT
-        elif not len(beyond):
-            reason = Reason.FAILED
-        elif beyond[-1] > best[t] + FLAT * abs(first[t]):
-            reason = Reason.ROSE if (best < first).any() else Reason.CONSTANT
-        else:
-            reason = Reason.FLAT
-        return int(ends[t]), reason
+
+        def of(targets: slice) -> tuple[int, Reason]:
+            t = (targets.start or 0) + int(ends[targets].argmin())
+            beyond = loss[known[:, t] & (points[:, 0] <= ends[t]), t]
+            if small[:, t].any():
+                reason = Reason.SEPARABLE if classifies else Reason.EXACT
+            elif not len(beyond):
+                reason = Reason.FAILED
+            elif beyond[-1] > best[t] + FLAT * abs(first[t]):
+                reason = Reason.ROSE if (best < first)[targets].any() else Reason.CONSTANT
+            else:
+                reason = Reason.FLAT
+            return int(ends[t]), reason
+
+        return of
 
     def _negligible(self, loss: Host, first: Host) -> Host:
         """Where too little of the loss is left for a lower λ to gain anything."""
@@ -269,6 +280,12 @@ def search(validation: Validation, per_target: bool, refit: bool = False) -> Sea
         if reason == Reason.CONSTANT and went_up and walk.needed()[1] == Reason.ROSE:
             reason = Reason.ROSE
         walk.add(np.arange(end, walk.points[-1]))
+        needs, lowest = walk.needs(), max(end, walk.points[0])
+
+    def ends(targets: slice) -> tuple[int, Reason]:
+        point, why = needs(targets)
+        return point - lowest, why
+
     walk.keep(end)
     pieces = [piece._replace(lams=piece.lams - walk.points[0]) for piece in walk.pieces]
-    return Searched(lattice(walk.points), walk.curves, reason, pieces)
+    return Searched(lattice(walk.points), walk.curves, reason, pieces, ends)

@@ -3,7 +3,6 @@
 import numbers
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -35,10 +34,36 @@ def count_of(cv: Any) -> int:
 def with_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> tuple[Problem, Folds]:
     """The folds, and the problem with the memory that they leave."""
     folds = make_folds(problem, cv, groups, seed)
-    left = problem.workspace.without(
-        0 if isinstance(cv, Folds) else folds.nbytes, "cv", "or use fewer splits"
+    left = problem.workspace.without(folds.nbytes, "cv", "or use fewer splits")
+    folds = folds._replace(nbytes=0)  # They are now allowed for.
+    return problem if left is problem.workspace else problem.within(left), folds
+
+
+def cuts_rows(cv: Any) -> bool:
+    """Whether `cv` is a rule for cutting any rows, and not a list of folds."""
+    if isinstance(cv, str | type | Folds):
+        return False
+    splits = hasattr(cv, "split") and (hasattr(cv, "get_n_splits") or not isinstance(cv, Iterable))
+    return isinstance(cv, numbers.Real) or splits
+
+
+def folds_within(problem: Problem, cv: Any, groups: Any, seed: int, rows: Host) -> Folds:
+    """What a rule makes of some of the rows, given as a mask, as if there were no others."""
+    index = np.flatnonzero(problem.hosts.gather(rows))
+    X, y, groups = _for_splitter(problem, groups)
+    groups = None if groups is None else take(groups, index)
+    if isinstance(cv, numbers.Real):
+        classes = problem.hosts.gather(problem.response.values[:, 0])[index]
+        own = Hosts([len(index)]), classes if problem.labelled else None, groups, seed
+        pairs = k_splits(cv, *own, problem.in_time)
+    else:
+        pairs = cv.split(take(X, index), take(y, index), groups)
+    found = (
+        [index[_indices(side, k, len(index))] for side in pair] for k, pair in enumerate(pairs)
     )
-    return problem if left is problem.workspace else replace(problem, workspace=left), folds
+    # The other rows have no weight. On the training side, they leave a partition one.
+    others = np.flatnonzero(~problem.hosts.gather(rows))
+    return _from_pairs(((np.r_[train, others], test) for train, test in found), problem)
 
 
 def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
@@ -51,7 +76,7 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
     elif isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         hint = " Leave it out for 5 folds." * (cv is None)
         raise ValueError(f"cv must be {FORMS}, not {cv!r}.{hint}")
-    elif hasattr(cv, "split") and hasattr(cv, "get_n_splits") or not isinstance(cv, Iterable):
+    elif cuts_rows(cv):
         folds = _from_pairs(cv.split(*_for_splitter(problem, groups)), problem)
     elif groups is not None:
         raise ValueError(

@@ -26,6 +26,10 @@ from jaxreg.selection.splits import is_consecutive, warn_kept, with_folds
 Collect = Callable[[Piece], object]
 
 
+# The fields of `Curves` for a fold that does not count.
+BLANK = np.nan, np.nan, np.nan, Status.CONVERGED, False
+
+
 class Curves(NamedTuple):
     """Each is (folds, λ, targets). Leave-one-out counts as one fold."""
 
@@ -42,6 +46,17 @@ class Curves(NamedTuple):
     def join(self, other: "Curves", order: Host) -> "Curves":
         pairs = zip(self, other, strict=True)
         return Curves(*(np.concatenate(pair, axis=1)[:, order] for pair in pairs))
+
+
+def is_by_rows(cv: Any, groups: Any) -> bool:
+    """Whether `cv` names a form of leave-one-out."""
+    by_rows = isinstance(cv, str) and cv in ("loo", "alo")
+    if by_rows and groups is not None:
+        raise ValueError(
+            f"cv={cv!r} leaves out single rows and cannot honour groups. To leave out one group at "
+            "a time, pass the groups as cv."
+        )
+    return by_rows
 
 
 class Validation:
@@ -62,12 +77,7 @@ class Validation:
         refit: bool = False,
     ) -> None:
         self.scorer, self.with_refit = scorer, refit
-        self.by_rows = isinstance(cv, str) and cv in ("loo", "alo")
-        if self.by_rows and groups is not None:
-            raise ValueError(
-                f"cv={cv!r} leaves out single rows and cannot honour groups. To leave out one "
-                "group at a time, pass the groups as cv."
-            )
+        self.by_rows = is_by_rows(cv, groups)
         self.consecutive = is_consecutive(problem.in_time, cv, groups)
         self.scheme = None
         if self.by_rows:
@@ -144,15 +154,20 @@ class Validation:
         return Curves(*(np.zeros(shape, kind) for kind in (float, float, float, np.int8, bool)))
 
     def curves(
-        self, lams: Host, refit: Collect | None = None, accuracy: Accuracy = Accuracy.TOL
+        self,
+        lams: Host,
+        refit: Collect | None = None,
+        accuracy: Accuracy = Accuracy.TOL,
+        folds: range | None = None,
     ) -> Curves:
-        """`refit` gets the pieces of the fit on all rows."""
+        """At `lams` (λ,) or (1, targets). `refit` gets the pieces of the fit on all rows."""
         problem, size, found = self.problem, self.folds.size, self.blank(len(lams))
         sinks = [
             scoring_into(self.scorer.into(scores)) if self.scorer else None
             for scores in found.score
         ]
-        for piece in self.solver(lams).solve(lams[:, None], range(size + bool(refit)), accuracy):
+        folds = folds or range(size + bool(refit))
+        for piece in self.solver(lams).solve(lams.reshape(len(lams), -1), folds, accuracy):
             problem.tick(piece.status.size * (accuracy != Accuracy.AHEAD))
             if refit and piece.fold == size:
                 refit(piece)
@@ -168,9 +183,7 @@ class Validation:
                 found.loss[where] = piece.loss
         if not self.weight.all():
             idle = np.broadcast_to(self.weight == 0, found.loss.shape)
-            for part, blank in zip(
-                found, (np.nan, np.nan, np.nan, Status.CONVERGED, 0), strict=True
-            ):
+            for part, blank in zip(found, BLANK, strict=True):
                 part[idle] = blank
         return found
 

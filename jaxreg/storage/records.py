@@ -16,7 +16,7 @@ from jaxreg.inputs.tables.columns import Column
 from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.inputs.tables.parts import Term
 from jaxreg.results import Factored, Fit, Sweep
-from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.result import CrossValidation
 from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 

@@ -12,7 +12,7 @@ from jaxreg.inputs.setup import Setup
 from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.model.families import resolve
 from jaxreg.results import Factored, Fit, Sweep
-from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.result import CrossValidation
 from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 

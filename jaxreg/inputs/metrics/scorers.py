@@ -87,6 +87,7 @@ class Scorer:
     """Maps predictions to (λ, targets), with NaN where the metric is undefined."""
 
     labels = 1  # how many targets share a score
+    is_ours = False  # whether it is our own, and needs nothing but the predictions
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -223,6 +224,8 @@ def _from_callable(
 
 
 class _Ours(Scorer):
+    is_ours = True
+
     def __init__(self, name: str, function: Any, likelihood: Likelihood) -> None:
         super().__init__(name)
         self.function = np.errstate(all="ignore")(staged(function, likelihood))

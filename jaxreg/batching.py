@@ -1,0 +1,104 @@
+"""One call on many data sets: small ones in stacks that share the loop, and the others in turn."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxreg.batch import Batch
+from jaxreg.engine.problem import Problem
+from jaxreg.engine.stacked import DataSet, data_sets, stack_size, stacked
+from jaxreg.inputs.data_sets import DataSets
+from jaxreg.inputs.options import Options
+from jaxreg.runtime.feedback import Progress, held_back, listed, naming_data_set, warn
+from jaxreg.runtime.sizes import batches
+
+# Gives a data set's result. For one of a stack, None asks for a call of its own.
+Results = Callable[[DataSet], Any]
+Outcome = tuple[Any, list[Any]]  # a result, and its warnings
+
+
+class Call(NamedTuple):
+    """What a function does with a problem, once its other arguments have been read."""
+
+    solve: Callable[[Problem], Results]
+    own_grids: bool  # whether the λ come from the data
+    folds: int = 1  # that are solved together
+    stacks: bool = True  # whether it can take a stack, on any thread
+
+
+def results_for(
+    X: Any,
+    batch_axis: Any,
+    options: Options,
+    prepare: Callable[..., Problem],
+    plan: Callable[[Problem], Call],
+) -> Any:
+    """The result for X, or a `Batch`. `prepare` takes an X, the options and a `Job`'s `repeats`."""
+    if batch_axis is None:
+        problem = prepare(X, options)
+        return plan(problem).solve(problem)(*data_sets(problem))
+    sets = DataSets(X, batch_axis)
+    if options.get("missing") != "mean":
+        sets.require_finite()
+    with held_back() as shared:
+        first = prepare(sets[0], options, repeats=len(sets))
+        call = plan(first)
+    run = _Run(sets, call, first, prepare, options | {"progress": False})
+    outcomes = run.all(first.progress)
+    _warn(shared, [warnings for _, warnings in outcomes])
+    return Batch([result for result, _ in outcomes], sets.axis)
+
+
+class _Run(NamedTuple):
+    sets: DataSets
+    call: Call
+    first: Problem
+    prepare: Callable[..., Problem]
+    options: Any
+
+    def all(self, progress: Progress) -> list[Outcome]:
+        sets, workspace, found = self.sets, self.first.workspace, []
+        most = stack_size(self.first, self.call.folds) * (self.call.stacks and sets.alike)
+        rounds = workspace.rounds(len(sets), most) if most > 1 < len(sets) else None
+        with progress.bar(len(sets), "data set"):
+            for stacks in rounds or [[some] for some in batches(len(sets), 1)]:
+                together = workspace.map(self.together, stacks) if rounds else [{}]
+                for some, known in zip(stacks, together, strict=True):
+                    for i in range(some.start, some.stop):
+                        found.append(known.get(i) or self.alone(i))
+                        progress.advance(1, "data set")
+        return found
+
+    def alone(self, i: int) -> Outcome:
+        with naming_data_set(i), held_back() as warnings:
+            problem = self.prepare(self.sets[i], self.options)
+            return self.call.solve(problem)(*data_sets(problem)), warnings
+
+    def together(self, some: slice) -> dict[int, Outcome]:
+        """Those that a stack can settle."""
+        found: dict[int, Outcome] = {}
+        try:
+            with held_back():  # Its results warn for themselves.
+                problem, places = stacked(self.first, self.sets.read(some), self.call.own_grids)
+                if problem is None:
+                    return found
+                results = self.call.solve(problem)
+        except ValueError:  # The data set that is at fault will say so.
+            return found
+        for place, one in zip(places.tolist(), data_sets(problem), strict=True):
+            with held_back() as warnings:
+                if not problem.stack.doubtful[one.number] and (result := results(one)) is not None:
+                    found[some.start + place] = result, warnings
+        return found
+
+
+def _warn(shared: list[Any], each: list[list[Any]]) -> None:
+    """Each message once, with the data sets that it is about."""
+    about: dict[Any, dict[int, None]] = {}
+    for i, warnings in enumerate(each):
+        for warning in warnings:
+            about.setdefault(warning, {})[i] = None
+    for warning in dict.fromkeys(shared):
+        about.pop(warning, None)
+        warn(*warning)
+    for (message, category), numbers in about.items():
+        warn(f"Data set{'s' * (len(numbers) > 1)} {listed(numbers)}: {message}", category)

@@ -1,0 +1,160 @@
+"""Small data sets as the targets of one problem, so that they share every step of the loop.
+
+Each has its own rows, penalty and grid. Its penalty takes in the top of that grid, so that a walk
+from λ = 1 starts each data set at its own nearly constant model.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.design.layout import Layout
+from jaxreg.design.stack import Scaled, Sets, Stack, StackData
+from jaxreg.engine.build import Frames, shape_of
+from jaxreg.engine.grid import PER_DECADE, Span, lattice, spans
+from jaxreg.engine.iterative import Iterative
+from jaxreg.engine.problem import Problem
+from jaxreg.engine.solutions import Accuracy, Iterate, Piece
+from jaxreg.runtime.arrays import F64, Host
+from jaxreg.runtime.feedback import Progress
+
+# With more columns, or more rows × columns × classes, a data set's own call is as quick.
+WIDEST, LARGEST, MOST_ROWS = 160, 2e5, 6000
+# The coordinates are proved to no finer a tolerance than this.
+FINEST = 1e-12
+# A stack has about so many numbers in η, which repays the calls from Python.
+NUMBERS = 2.5e5
+
+
+class DataSet(NamedTuple):
+    """One of those in a problem."""
+
+    problem: Problem  # which it would be on its own, but for X
+    targets: slice
+    shift: int = 0  # its λ lie so many points of the lattice above the problem's
+    number: int | None = None  # in a stack
+
+    def lams(self, grid: Host) -> Host:
+        """Its own, for those of the problem."""
+        return lattice(np.round(PER_DECADE * np.log10(grid)) + self.shift) if self.shift else grid
+
+
+@dataclass(frozen=True)
+class Stacked(Problem):
+    single: Any = None  # the `Problem` of one data set
+    shifts: Any = None  # (sets,)
+    bottoms: Any = None  # (sets,): where each one's default grid ends
+
+    wide = closed_form = matrix_free = False  # type: ignore[assignment]
+
+    @property
+    def stack(self) -> Stack:
+        return vars(self)["design"]
+
+    def factors(self, weights: Host) -> Host:
+        stack, each = self.stack, len(weights) // len(self.shifts)
+        factor = np.zeros((len(self.shifts), each, stack.shape[1]))
+        factor[..., stack.first :] = (lattice(self.shifts) / stack.scaled.size**2)[:, None, None]
+        for k, weight in enumerate(weights[:each] if self.standardize else ()):
+            factor[:, k, stack.first :] *= stack.variance_ratios(weight)
+        return factor.reshape(len(weights), -1)
+
+
+def data_sets(problem: Problem) -> list[DataSet]:
+    if not isinstance(problem, Stacked):
+        return [DataSet(problem, slice(0, problem.targets))]
+    count = problem.single.targets
+    return [
+        DataSet(problem.single, slice(i * count, (i + 1) * count), shift, i)
+        for i, shift in enumerate(problem.shifts.tolist())
+    ]
+
+
+def stack_size(problem: Problem, folds: int) -> int:
+    """How many data sets like this one to stack, for so many folds. 0 if it takes calls apart."""
+    (m, n), setup, workspace = problem.X.shape, problem.setup, problem.workspace
+    width = (n if problem.standardize else min(m, n)) + 1
+    plain = not (setup.encoding or setup.kernel or problem.rotation or problem.likelihood.units)
+    plain &= problem.target_factor is None and problem.penalty_factor.all()
+    plain &= problem.tol > problem.finest and len(workspace.devices or ()) < 2
+    if not plain or width > WIDEST or m > MOST_ROWS or m * n * problem.columns > LARGEST:
+        return 0
+    lanes = folds * problem.targets * problem.columns
+    numbers = 6 * m * (n + width) + lanes * (24 * m + 120 * width + 8 * width**2 / folds)
+    numbers += 8 * (problem.columns * width) ** 2 * problem.targets
+    most = problem.room_for(numbers, workspace.side_by_side_share)
+    return int(most if workspace.accelerated else min(most, NUMBERS / (lanes * m)))
+
+
+def stacked(single: Problem, X: Host, own_grids: bool) -> tuple[Stacked | None, Host]:
+    """The problem of those data sets (sets, rows, features) that can be stacked, and their places."""
+    options = single.penalty_factor, single.fit_intercept, single.standardize
+    scaled = Scaled.of(X, single.weight, *options)
+    places = np.flatnonzero(scaled.usable & (single.aim >= FINEST * scaled.unevenness))
+    if not (count := len(places)):
+        return None, places
+    scaled = scaled.only(places)
+    least, bottoms, tops = np.transpose(spans(single, [x[x > 0] for x in scaled.strength]))
+    span = Span(int((least - tops).min()), int((bottoms - tops).min()), 0)
+
+    def tiled(array: Host | None, axis: int, shared: int = 0) -> Any:
+        same = array is None or array.shape[axis] == shared
+        return array if same else np.concatenate([array] * count, axis)  # type: ignore[list-item]
+
+    workspace, offset = single.workspace, single.offset
+    devices = workspace.devices if workspace.jit else None
+    stack = Stack(scaled, single.fit_intercept, Layout.on(devices, single.hosts, np.inf, 1, True))
+    route = workspace.route._replace(leading=stack.shape[1], large=None)
+    changed = {
+        "workspace": replace(workspace, X=scaled.columns_first[0].T, route=route),
+        "response": single.response._replace(
+            values=tiled(single.response.values, 1), many=True, unit=np.tile(single.unit, count)
+        ),
+        "offset": offset if single.likelihood.joint else tiled(offset, 1, shared=1),
+        "class_weight": tiled(single.class_weight, 0, shared=1),
+        "target_weight": tiled(single.target_weight, 1),
+        "strictness": scaled.unevenness.max() * single.tol / single.aim,
+        "span": span,
+    }
+    changed |= {"dtype": F64, "patterns": None, "init": None, "progress": Progress(False)}
+    kept = {field.name: getattr(single, field.name) for field in fields(Problem)}
+    own = {"single": single, "shifts": tops * own_grids, "bottoms": bottoms - tops}
+    problem = Stacked(**(kept | changed | own))
+    vars(problem)["design"] = stack
+    return problem, places
+
+
+@dataclass
+class _InStack(Iterate):
+    numbers: Host  # each target's data set
+
+    @property
+    def layout(self) -> Layout:
+        return self.frame.layout.hosted()
+
+    def predictor(self, lams: slice, targets: slice) -> Callable[[Any], Host]:
+        coords, numbers = self.at(lams, targets), self.numbers[targets]
+        return lambda rows: Sets.of(rows, numbers).predict(coords).transpose(2, 0, 1, 3)
+
+
+class OfStack(Iterative):
+    """All the lanes are one batch. A data set that needs more care is left to its own call."""
+
+    problem: Stacked
+
+    def _arrange(self) -> None:
+        problem, stack = self.problem, self.problem.stack
+        self.shape = shape_of(problem, self.folds.size * problem.targets)
+        self.near, self.undetermined, self.careful = None, False, False
+        self.most_lanes, self.keep, self.abreast = 2 * self.shape.lanes, True, 1
+        self.batches = [(slice(0, problem.targets), slice(0, self.folds.size))]
+        data = StackData(stack, self.folds.size * problem.single.targets)
+        strengths = stack.scaled.axes / lattice(problem.shifts)[:, None]
+        self.shared = Frames(data, data, strengths[strengths > 0])
+
+    def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
+        numbers = np.arange(self.problem.targets) // self.problem.single.targets
+        for piece in super().solve(lams, folds, accuracy):
+            yield piece._replace(path=_InStack(**vars(piece.path), numbers=numbers))
