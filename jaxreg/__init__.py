@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from jaxreg.api import fit, sweep
+from jaxreg.batch import Batch
 from jaxreg.engine.status import Status
 from jaxreg.functional.cost import cost
 from jaxreg.functional.descent import gradient_descent, normal_equation
@@ -12,6 +13,7 @@ from jaxreg.functional.solve import solve
 from jaxreg.model.families import Family, NegativeBinomial, Tweedie
 from jaxreg.model.penalty import difference_penalty
 from jaxreg.model.terms import Interaction, Polynomial, Smooth
+from jaxreg.report import batches as _batches  # noqa: F401
 from jaxreg.report import display as _display
 from jaxreg.report import tables as _tables
 from jaxreg.results import Fit, Sweep
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from jaxreg import plots as plots
 
 __all__ = [
+    "Batch",
     "Bootstrap",
     "ConvergenceWarning",
     "CrossValidation",

@@ -9,7 +9,6 @@ from jaxreg.engine.stacked import DataSet, data_sets, stack_size, stacked
 from jaxreg.inputs.data_sets import DataSets
 from jaxreg.inputs.options import Options
 from jaxreg.runtime.feedback import Progress, held_back, listed, naming_data_set, warn
-from jaxreg.runtime.sizes import batches
 
 # Gives a data set's result. For one of a stack, None asks for a call of its own.
 Results = Callable[[DataSet], Any]
@@ -56,17 +55,17 @@ class _Run(NamedTuple):
     options: Any
 
     def all(self, progress: Progress) -> list[Outcome]:
-        sets, workspace, found = self.sets, self.first.workspace, []
+        sets, workspace, found = self.sets, self.first.workspace, dict[int, Outcome]()
         most = stack_size(self.first, self.call.folds) * (self.call.stacks and sets.alike)
-        rounds = workspace.rounds(len(sets), most) if most > 1 < len(sets) else None
         with progress.bar(len(sets), "data set"):
-            for stacks in rounds or [[some] for some in batches(len(sets), 1)]:
-                together = workspace.map(self.together, stacks) if rounds else [{}]
-                for some, known in zip(stacks, together, strict=True):
-                    for i in range(some.start, some.stop):
-                        found.append(known.get(i) or self.alone(i))
-                        progress.advance(1, "data set")
-        return found
+            for stacks in workspace.rounds(len(sets), most) if min(most, len(sets)) > 1 else ():
+                for settled in workspace.map(self.together, stacks):
+                    found |= settled
+                    progress.advance(len(settled), "data set")
+            for i in sorted(set(range(len(sets))) - found.keys()):
+                found[i] = self.alone(i)
+                progress.advance(1, "data set")
+        return [found[i] for i in range(len(sets))]
 
     def alone(self, i: int) -> Outcome:
         with naming_data_set(i), held_back() as warnings:

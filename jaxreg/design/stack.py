@@ -124,7 +124,12 @@ class Scaled(NamedTuple):
         X /= np.where(usable, size, 1)[:, None, None]
         values = np.linalg.svd(X * np.sqrt(share), compute_uv=False)
         values *= values > max(EMPTY, rounding) * values[:, :1]
-        usable &= ~((values > 0) & (values < FAINT * values[:, :1])).any(axis=1)
+        # A column's own scale does no harm.
+        uneven = np.flatnonzero(((values > 0) & (values < FAINT * values[:, :1])).any(axis=1))
+        even = X[uneven] * np.sqrt(share)
+        even /= np.linalg.norm(even, axis=2, keepdims=True) + 1e-300
+        own = np.linalg.svd(even, compute_uv=False)
+        usable[uneven] &= ~((values[uneven] > 0) & (own < FAINT * own[:, :1])).any(axis=1)
         usable &= abs(X).max(axis=(1, 2)) < FURTHEST
         norms = np.where(spread > 0, np.stack([1 / unit, spread / unit]), np.nan)
         unevenness = (np.fmax.reduce(norms, axis=2) / np.fmin.reduce(norms, axis=2)).max(axis=0)

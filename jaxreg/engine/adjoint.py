@@ -71,8 +71,8 @@ def adjoint(
 
 
 @np.errstate(all="ignore")
-def audit_failed(engine: Engine, lanes: Lanes, theta: Host, share: float) -> bool:
-    """Whether a rough θ leaves more than this share of the intercept-only model's held-out loss.
+def audit_failed(engine: Engine, lanes: Lanes, theta: Host, share: float) -> Host:
+    """For each target, whether a rough θ leaves over this share of the null model's held-out loss.
 
     A fold can have far less curvature than its preconditioner in some direction, as when it holds
     out the one exception to a rule. Its gradient along that direction is then too faint to show an
@@ -82,19 +82,17 @@ def audit_failed(engine: Engine, lanes: Lanes, theta: Host, share: float) -> boo
     # Newton's steps have judged a lane by its own Hessian already.
     folds = (problems.is_fold & null.exists)[own] & ~engine.starts_with_newton(lanes)
     if not folds.any():
-        return False
+        return folds[:: problems.folds]
     # The residual must fall below what one row adds to it, where that row alone gives curvature.
     row = np.sqrt(null.slopes / null.curvature * problems.row_weight)[own]
     found = adjoint(
         engine, lanes, theta, True, np.where(folds, LOOSE, 1), MOST_PRODUCTS, LOOSE * row
     )
     allowed = share * problems.null_loss[own]
-    if (found.squares > UNDERSTATED * found.assumed).any():
-        return True
+    understated = (found.squares > UNDERSTATED * found.assumed).reshape(-1, problems.folds)
     # The promise is for the mean over a target's folds, where errors of one sign add up.
     error, allowed = (
         np.where(folds, x, 0).reshape(-1, problems.folds) for x in (found.error, allowed)
     )
-    return bool(
-        (np.maximum(abs(error).max(axis=1), abs(error.sum(axis=1))) > allowed.sum(axis=1)).any()
-    )
+    error = np.maximum(abs(error).max(axis=1), abs(error.sum(axis=1)))
+    return understated.any(axis=1) | (error > allowed.sum(axis=1))

@@ -38,13 +38,16 @@ class Ahead:
         # The λ at which the penalty matches the least curvature of any axis.
         level = self.curvature.level.min(axis=1) * recipe.total.min(axis=1)
         exists = problems.null.exists[recipe.problem[:, -1]]
-        self.floor = floor * level[exists].min(initial=np.inf)
+        self.levels = np.where(exists, level, np.inf)  # of each group
+        self.floor = floor * self.levels.min()
         if strengths is None:
             self.floor = min(self.floor, self.lam / 10 ** (BLIND_DECADES - 1))
         # Where classes have come apart, θ only grows along a line, and frees no more axes.
+        self.apart = np.zeros(len(theta), bool)
         if problems.likelihood.classifies and self.floor < self.lam:
             little = np.minimum(problems.row_weight, LITTLE * problems.null.value)[lanes.problem]
-            if (self._step(self.floor / 100)[2] <= little).all():
+            self.apart = self._step(self.floor / 100)[2] <= little
+            if self.apart.all():
                 self.floor = np.inf
         self.last: tuple[Host, tuple[Host, Host]] | None = None
 

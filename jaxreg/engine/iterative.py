@@ -263,7 +263,7 @@ class _Batch:
         for x, node in sorted(path.nodes.items()) if path.engine.plan.lbfgs_passes else ():
             if (lam := np.exp(x) * (1 + 64 * EPS)) > max(self.solver.proved_below * 1.01, lowest):
                 lanes = path.lanes(np.full((1, 1), lam), path.every)
-                if not audit_failed(path.engine, lanes, node.theta, LOSS_ERROR):
+                if not audit_failed(path.engine, lanes, node.theta, LOSS_ERROR).any():
                     break
                 found = lam
         return found

@@ -77,6 +77,9 @@ class Engine:
         # For each problem, the highest λ at which L-BFGS ran out of passes.
         self.newton_below = np.full(len(problems.factor), -np.inf if plan.lbfgs_passes else np.inf)
 
+        # Marks the lanes that nobody needs. They take no steps, and get `Status.UNKNOWN`.
+        self.idle: Callable[[Lanes], Host] | None = None
+
     def with_factor(self, factor: Host) -> "Engine":
         """For other penalties. What has been learnt of the loss's curvature carries over."""
         problems = copy.copy(self.problems)
@@ -118,6 +121,8 @@ class Engine:
         ceiling += 2 * rounding(start.ceiling, null.negative[lanes.problem], F32)
         if (ended := status != GOING).any():
             theta[ended] = self.start(lanes.problem[ended], goal.rough).guess
+        if self.idle:
+            status[self.idle(lanes)] = Status.UNKNOWN
         descent = _Descent(self, lanes, goal, found, start._replace(ceiling=ceiling))
         hard, before = self.starts_with_newton(lanes), passes.copy()
         descent.by(False, ~hard)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxreg.design.stack import StackData
 from jaxreg.engine.lanes import Lanes
 from jaxreg.engine.preconditioner import Curvature, Recipe
 from jaxreg.engine.runners import Runner
@@ -22,9 +23,10 @@ class Curvatures:
     def at(self, lanes: Lanes, recipe: Recipe, theta: Host, drift: float) -> Curvature | None:
         """Each group's, measured anew if none is within this drift of its θ.
 
-        A compiled loop gets None, since measuring is part of its one program.
+        A compiled loop gets None, since measuring is part of its one program. So does a stack,
+        whose many small groups are measured sooner than they are looked up.
         """
-        if self.runner.plan.compiled:
+        if self.runner.plan.compiled or isinstance(self.problems.data, StackData):
             return None
         theta, x = recipe.last(theta), np.log(lanes.lam[:: lanes.folds] + 1e-300)
         keys = list(zip(recipe.problem[:, -1].tolist(), x.tolist(), strict=True))

@@ -12,11 +12,14 @@ import numpy as np
 
 from jaxreg.design.layout import Layout
 from jaxreg.design.stack import Scaled, Sets, Stack, StackData
+from jaxreg.engine.adjoint import audit_failed
 from jaxreg.engine.build import Frames, shape_of
 from jaxreg.engine.grid import PER_DECADE, Span, lattice, spans
 from jaxreg.engine.iterative import Iterative
+from jaxreg.engine.lanes import Lanes
+from jaxreg.engine.plan import NARROW
 from jaxreg.engine.problem import Problem
-from jaxreg.engine.solutions import Accuracy, Iterate, Piece
+from jaxreg.engine.solutions import LOSS_ERROR, Accuracy, Iterate, Piece
 from jaxreg.runtime.arrays import F64, Host
 from jaxreg.runtime.feedback import Progress
 
@@ -25,7 +28,9 @@ WIDEST, LARGEST, MOST_ROWS = 160, 2e5, 6000
 # The coordinates are proved to no finer a tolerance than this.
 FINEST = 1e-12
 # A stack has about so many numbers in η, which repays the calls from Python.
-NUMBERS = 2.5e5
+NUMBERS = 4e5
+# All wait for the slowest lane, so one with a small Hessian takes Newton's steps after so many.
+FEW_PASSES = 8
 
 
 class DataSet(NamedTuple):
@@ -89,7 +94,7 @@ def stack_size(problem: Problem, folds: int) -> int:
 
 
 def stacked(single: Problem, X: Host, own_grids: bool) -> tuple[Stacked | None, Host]:
-    """The problem of those data sets (sets, rows, features) that can be stacked, and their places."""
+    """The problem of those of X (sets, rows, features) that can be stacked, and their places."""
     options = single.penalty_factor, single.fit_intercept, single.standardize
     scaled = Scaled.of(X, single.weight, *options)
     places = np.flatnonzero(scaled.usable & (single.aim >= FINEST * scaled.unevenness))
@@ -107,6 +112,8 @@ def stacked(single: Problem, X: Host, own_grids: bool) -> tuple[Stacked | None, 
     devices = workspace.devices if workspace.jit else None
     stack = Stack(scaled, single.fit_intercept, Layout.on(devices, single.hosts, np.inf, 1, True))
     route = workspace.route._replace(leading=stack.shape[1], large=None)
+    if route.lbfgs_passes is None and stack.shape[1] * single.columns <= NARROW:
+        route = route._replace(lbfgs_passes=FEW_PASSES)
     changed = {
         "workspace": replace(workspace, X=scaled.columns_first[0].T, route=route),
         "response": single.response._replace(
@@ -153,6 +160,32 @@ class OfStack(Iterative):
         data = StackData(stack, self.folds.size * problem.single.targets)
         strengths = stack.scaled.axes / lattice(problem.shifts)[:, None]
         self.shared = Frames(data, data, strengths[strengths > 0])
+        self.weakest = np.where(strengths > 0, strengths, np.inf).min(axis=1)
+        # Each data set's lanes are stepped only between these λ.
+        self.window = np.tile([[0.0], [np.inf]], len(strengths))
+        (self.batch,) = self._batches(range(self.folds.size))
+
+        def idle(lanes: Lanes, window: Host = self.window, each: int = data.problems) -> Host:
+            low, high = window[:, lanes.problem // each]
+            return (lanes.lam < low) | (lanes.lam > high)
+
+        self.batch.path.engine.idle = idle
+
+    def floor(self, lam: float) -> Any:
+        """(sets,)."""
+        self.last = lam
+        ahead, count = self.batch.ahead(), len(self.weakest)
+        floor = self.weakest * ahead.levels.reshape(count, -1).min(axis=1)
+        return np.where(ahead.apart.reshape(count, -1).all(axis=1), np.inf, floor)
+
+    def audit_each(self, lowest: Host) -> Host:
+        """(sets,): whether the estimated losses fail a check, at the first node from `lowest`."""
+        path, count = self.batch.path, len(lowest)
+        nodes = np.exp(sorted(path.nodes))
+        lams = nodes[nodes.searchsorted(lowest).clip(max=len(nodes) - 1)]
+        lams = lams.repeat(self.problem.single.targets)[None]
+        lanes, theta = path.lanes(lams, path.every), path.start(lams, path.every).guess
+        return audit_failed(path.engine, lanes, theta, LOSS_ERROR).reshape(count, -1).any(axis=1)
 
     def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
         numbers = np.arange(self.problem.targets) // self.problem.single.targets

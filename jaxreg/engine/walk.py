@@ -138,7 +138,9 @@ class Walk:
         """
         engine, keys, found = self.engine, np.array(sorted(self.nodes)), []
         losses = np.array([self.nodes[key].loss[problems] for key in keys])
-        for part in batches(len(lams), self._together(problems, True)):
+        for part in (
+            batches(len(lams), self._together(problems, True)) if np.isfinite(losses).all() else ()
+        ):
             lanes, shape = self.lanes(lams[part], problems), (-1, *problems.shape)
             theta = self.start(lams[part], problems).guess
             loss = engine.held_out(lanes, theta, True).reshape(shape)

@@ -21,12 +21,9 @@ class DataSets:
         if not -3 <= int(axis) < 3:
             raise ValueError(f"batch_axis must be 0, 1 or 2, as X has three axes, but is {axis}.")
         checks.refuse_file(X := frames.received("X", X))
-        self.axis, self.listed = int(axis) % 3, isinstance(X, list | tuple)
-        self.listed &= (
-            self.axis == 0 and all(len(getattr(x, "shape", ())) == 2 for x in X)
-            if self.listed
-            else False
-        )
+        self.axis, self.listed = int(axis) % 3, False
+        if self.axis == 0 and isinstance(X, list | tuple):
+            self.listed = all(len(getattr(x, "shape", ())) == 2 for x in X)
         if not self.listed:
             X = X if hasattr(X, "shape") else checks.as_numbers("X", X)
             if len(X.shape) != 3 or sparse.issparse(X):
@@ -56,12 +53,10 @@ class DataSets:
 
     def read(self, some: slice) -> Host:
         """(sets, rows, features), for those that are `alike`."""
-        if self.listed:
-            return np.stack([checks.as_numbers("X", x) for x in self.X[some]])
-        return np.moveaxis(checks.as_numbers("X", self[some]), self.axis, 0)
+        return np.stack([checks.as_numbers("X", self[i]) for i in range(some.start, some.stop)])
 
     def require_finite(self) -> None:
-        """Before any work that a bad data set would waste. Only NumPy's arrays are cheap to read."""
+        """Before any work that a bad data set would waste, if X is NumPy's and cheap to read."""
         if not isinstance(self.X, np.ndarray) or self.X.dtype.kind != "f":
             return
         m, n = self[0].shape

@@ -7,6 +7,7 @@ if find_spec("matplotlib") is None:
         "jaxreg's plots need matplotlib. Run `pip install matplotlib`.", name="matplotlib"
     )
 
+from jaxreg.plots.batches import by_data_set
 from jaxreg.plots.coefficients import paths
 from jaxreg.plots.effects import effect
 from jaxreg.plots.predictions import fitted

@@ -109,7 +109,7 @@ def cross_validate(
         return Call(solve, own is None, size, stacks)
 
     def anew(problem: Problem) -> Callable[[Host], Problem] | None:
-        """A kernel or a penalty matrix learns its scales once, so each outer split needs its own."""
+        """A kernel or penalty matrix learns its scales once, so each outer split needs its own."""
         if not (problem.setup.standardize and (problem.is_kernel or problem.rotation)):
             return None
 
@@ -161,26 +161,25 @@ class _Validated:
 
     def result(self, one: DataSet) -> CrossValidation | None:
         """None for a data set that its stack has not settled."""
-        problem, request, (grid, curves, reason, _, ends) = one.problem, self.request, self.found
-        choice, targets, lowest = self.choice, one.targets, 0
+        problem, request, (grid, curves, reason, _, own) = one.problem, self.request, self.found
+        choice, targets, span = self.choice, one.targets, slice(None)
         if one.number is not None:
-            choice = Choice(*(x[..., targets] for x in choice))
-            lowest, reason = ends(targets) if ends else (0, reason)
-            if lowest < 0:
+            if (end := own[one.number] if own else (span, reason)) is None:
                 return None
-            lowest = min(lowest, choice.best.min())
-        curves = Curves(*(x[:, lowest:, targets] for x in curves))
+            (span, reason), choice = end, Choice(*(x[..., targets] for x in choice))
+            span = slice(min(span.start or 0, choice.best.min()), span.stop)
+        curves = Curves(*(x[:, span, targets] for x in curves))
         builder = self.builder.of(one) if self.builder else None
         status = curves.status
-        status = np.concatenate([status, builder.status[None, lowest:]]) if builder else status
-        nested = self.tested and type(self.tested)(*(x[:, targets] for x in self.tested))
+        status = np.concatenate([status, builder.status[None, span]]) if builder else status
+        nested = self.tested and Tested(*(x[:, targets] for x in self.tested))
         counts = self.counts[..., targets if self.counts.shape[-1] > 1 else slice(None)]
         if one.number is not None:
             failed = status.any() or (nested and (nested.status.any() or nested.searched.any()))
             if failed or (~np.isfinite(curves.loss) & counts).any():
                 return None
         grid, given = one.lams(grid), request.grid.lams
-        _warn_unsound(problem, grid[lowest:], curves, status, builder, choice)
+        _warn_unsound(problem, grid[span], curves, status, builder, choice)
         if request.scorer and (np.isnan(curves.score) & counts).any():
             _warn_undefined(request.scorer)
         if given is not None:
@@ -190,7 +189,7 @@ class _Validated:
                 f"The loss was still falling at λ = {grid[0]:.3g}, the least that the search tries."
             )
 
-        lams = grid[lowest:] if given is None else given.copy()
+        lams = grid[span] if given is None else given.copy()
         order, many, scorer = np.searchsorted(grid, lams), problem.response.many, request.scorer
         each = scorer is None or scorer.labels == 1
 

@@ -1,4 +1,4 @@
-"""The validation curves on a given grid or a search's, the λ that they pick, and the refit there."""
+"""The validation curves on a grid or along a search, the λ that they pick, and its refit."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,12 @@ import numpy as np
 
 from jaxreg.assembly import SweepBuilder
 from jaxreg.engine.solutions import for_targets
+from jaxreg.engine.stacked import Stacked
 from jaxreg.engine.status import Status
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.choice import Choice, check_losses, check_scores, choose
 from jaxreg.selection.search import Reason, Searched, search
+from jaxreg.selection.stack_search import StackSearch
 from jaxreg.selection.validation import Curves, Validation
 
 
@@ -27,7 +29,10 @@ def along(validation: Validation, wanted: Grid) -> tuple[Searched, SweepBuilder 
     if wanted.lams is None:
         # The closed form gives every fit to `tol` at once, in a form that is kept factored.
         partly = refit and not (wanted.exact or problem.closed_form)
-        found = search(validation, wanted.per_target, partly)
+        if isinstance(problem, Stacked):
+            found = StackSearch(validation, partly).searched()
+        else:
+            found = search(validation, wanted.per_target, partly)
     else:
         found = Searched(np.unique(wanted.lams), validation.blank(0), Reason.GIVEN, [])
     grid, curves = found[:2]

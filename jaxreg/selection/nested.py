@@ -12,6 +12,7 @@ import numpy as np
 from jaxreg.design.folds import Folds
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solutions import Accuracy
+from jaxreg.engine.stacked import data_sets
 from jaxreg.inputs.metrics.scorers import Scorer
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import held_back
@@ -99,8 +100,8 @@ class _Abreast(Validation):
 
 def _inner_curves(
     problem: Problem, splits: Splits, scorer: Scorer | None, wanted: Grid
-) -> Iterator[tuple[Validation, Host, Curves]]:
-    """For each outer split."""
+) -> Iterator[tuple[Validation, Host, Curves, Host]]:
+    """For each outer split, with each target's status of some fit that did not converge."""
 
     def validation(k: int) -> Validation:
         own = problem.reweighted(splits.outer.pair(k)[0])
@@ -108,14 +109,23 @@ def _inner_curves(
 
     if problem.closed_form or not all(getattr(x, "size", 0) > 1 for x in splits.inner):
         for own in map(validation, range(splits.outer.size)):
-            yield own, *along(own, wanted)[0][:2]
+            grid, curves, *_ = along(own, wanted)[0]
+            yield own, grid, curves, curves.status.max(axis=(0, 1))
         return
     abreast = _Abreast(problem, splits, scorer)
-    grid, curves, *_ = along(abreast, wanted._replace(per_target=True))[0]
+    grid, curves, _, _, spans = along(abreast, wanted._replace(per_target=True))[0]
+    # A stack's data set has no fits beyond its own grid, which is no failure.
+    outside = np.zeros((len(grid), problem.targets), bool)
+    for one, span in zip(data_sets(problem), spans or (), strict=False):
+        if span is not None:
+            outside[:, one.targets], outside[span[0], one.targets] = True, False
+        else:
+            problem.stack.doubtful[one.number] = True  # type: ignore[attr-defined]
     for k, own in enumerate(map(validation, range(splits.outer.size))):
         own.score_accuracy, targets = abreast.score_accuracy, problem.targets
         index = slice(own.folds.size), slice(None), slice(k * targets, (k + 1) * targets)
-        yield own, grid, Curves(*(x[index] for x in curves))
+        mine = Curves(*(x[index] for x in curves))
+        yield own, grid, mine, np.where(outside, 0, mine.status).max(axis=(0, 1))
 
 
 def tested(
@@ -141,8 +151,8 @@ def tested(
     outer = Validation(problem, splits.outer, None, 0, scorer)
     with held_back():  # The choice on all rows has warned of the same.
         choices = [
-            (grid[chosen(inner, grid, curves, wanted.per_target).best], curves.status.max((0, 1)))
-            for inner, grid, curves in _inner_curves(problem, splits, scorer, wanted)
+            (grid[chosen(inner, grid, curves, wanted.per_target).best], status)
+            for inner, grid, curves, status in _inner_curves(problem, splits, scorer, wanted)
         ]
     for k, (lam, searched) in enumerate(choices):
         loss, _, score, status, _ = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,12 +25,13 @@ FLAT = 1e-5
 # A loss below this share of the first is negligible. For classes, so is one nat in all, if that is
 # under the second share.
 EXACT, SEPARATED = 1e-12, 5e-3
-# A score has clearly fallen once it is so many standard errors below its best.
+# A score or a loss is clearly worse once it is so many standard errors from its best.
 CLEARLY = 3
 # A basin may be so many times as deep as it looks from afar.
 DEEPER = 3
 # No look ahead can follow a curve whose standard error is this share of its first loss, or that
-# rests on so few rows of equal weight. It is walked to the last axis.
+# rests on so few rows of equal weight. It is walked to the last axis,
+# or until it has clearly risen.
 RAGGED, FEW_ROWS = 0.05, 100
 # The grid never goes more points than this above the default one.
 FURTHEST = 24 * PER_DECADE
@@ -53,15 +54,16 @@ class Searched(NamedTuple):
     curves: Curves
     reason: Reason
     pieces: list[Piece]  # of the fit on all rows, if it was asked for, as accurate as the folds
-    # From some targets, to the place in the grid where theirs would end, and why. Below 0 it has not.
-    ends: Callable[[slice], tuple[int, Reason]] | None = None
+    # For each data set of a stack: the places of its own grid and why it ends, if it has an end.
+    own: list[tuple[slice, Reason] | None] | None = None
 
 
-class _Search:
+class Search:
     """The curves at the points so far. A point is the number k of λ = 10^(k / PER_DECADE)."""
 
     def __init__(self, validation: Validation, per_target: bool, refit: bool) -> None:
         self.validation, self.per_target, self.refit = validation, per_target, refit
+        validation.score_accuracy = FLAT
         self.pieces: list[Piece] = []  # with points in place of places in a grid
         self.ragged_to: int | None = None
         self.least, self.bottom, self.top = default_span(validation.problem)
@@ -99,10 +101,11 @@ class _Search:
 
     def needed(self) -> tuple[int, Reason]:
         """The lowest point that any target needs, as far as can be seen, and why no lower."""
-        return self.needs()(slice(None))
+        ends, _, reason = self.needs()
+        return int(ends.min()), reason(np.arange(len(ends)))
 
-    def needs(self) -> Callable[[slice], tuple[int, Reason]]:
-        """The same for some of the targets."""
+    def needs(self) -> tuple[Host, Host, Callable[[Host], Reason]]:
+        """Each target's point, whether a lower one might yet gain, and some targets' reason."""
         loss = self.loss(self.curves)
         classifies = self.validation.problem.likelihood.classifies
         best, first = loss.min(axis=0), np.where(np.isfinite(loss[-1]), loss[-1], 0)
@@ -118,8 +121,8 @@ class _Search:
         if self.validation.scorer:
             ends = np.where(small.any(axis=0), ends, np.minimum(ends, self._score_end()))
 
-        def of(targets: slice) -> tuple[int, Reason]:
-            t = (targets.start or 0) + int(ends[targets].argmin())
+        def of(targets: Host) -> Reason:
+            t = targets[ends[targets].argmin()]
             beyond = loss[known[:, t] & (points[:, 0] <= ends[t]), t]
             if small[:, t].any():
                 reason = Reason.SEPARABLE if classifies else Reason.EXACT
@@ -129,9 +132,9 @@ class _Search:
                 reason = Reason.ROSE if (best < first)[targets].any() else Reason.CONSTANT
             else:
                 reason = Reason.FLAT
-            return int(ends[t]), reason
+            return reason
 
-        return of
+        return ends, ~small.any(axis=0) & (known & (points <= ends)).any(axis=0), of
 
     def _negligible(self, loss: Host, first: Host) -> Host:
         """Where too little of the loss is left for a lower λ to gain anything."""
@@ -173,55 +176,70 @@ class _Search:
             ends = np.where(fallen.any(axis=0), self._highest(fallen), ends)
         return ends
 
-    def falling(self) -> bool:
-        """Whether some target's loss is on its way down again, where the walk has got to."""
-        loss = self.loss(self.curves)
-        return len(loss) > 1 and bool(np.any(loss[0] < loss[1] - LOSS_ERROR * np.abs(loss[1])))
+    def falling(self) -> Host:
+        """Whether each target's loss is on its way down again, where the walk has got to."""
+        last, before = self.loss(self.curves)[[0, min(len(self.points) - 1, 1)]]
+        return last < before - LOSS_ERROR * np.abs(before)
 
-    def _ragged(self) -> bool:
-        """Whether so few rows make the loss that chance alone may dig a basin anywhere."""
+    def _ragged(self) -> Host:
+        """For each target, whether its rows are so few that chance may yet dig a basin.
+
+        It cannot once the loss has clearly risen.
+        """
         validation, curves = self.validation, self.curves
         if validation.problem.closed_form:  # Its look ahead is the curve itself.
-            return False
+            return np.zeros(1, bool)
         loss, error = validation.pooled(curves.loss), validation.std_error(*curves[:2])
         at_best = np.take_along_axis(error, np.fmin(loss, np.inf).argmin(axis=0)[None], 0)
         at_best *= curves.converged.all(axis=0).any(axis=0)
         problem = validation.problem
         evenness = problem.total**2 / problem.hosts.total(problem.weight**2) / problem.counted
         few = evenness * validation.held_out_rows < FEW_ROWS
-        return bool(few or (at_best > RAGGED * abs(loss[-1])).any())
+        risen = loss[0] > np.fmin.reduce(loss) + CLEARLY * at_best[0]
+        return (few | (at_best[0] > RAGGED * abs(loss[-1]))) & ~risen
 
     def promising(self) -> int | None:
-        """The highest point below the walk where a look ahead may have found a better loss.
+        """The highest point below the walk where a look ahead may have found a better loss."""
+        last, floor = self.points[0], self._floor()
+        if floor == np.inf:
+            return None
+        if self.ragged_to is None and self._ragged().any():
+            self.ragged_to = int(max(min(floor - PER_DECADE, last), self.least))
+        if self.ragged_to is not None and self.ragged_to < last and self._ragged().any():
+            return max(self.ragged_to, last - PER_DECADE)
+        points, better = self._better(floor)
+        return int(points[better.any(axis=1)].max()) if better.any() else None
+
+    def _floor(self) -> Any:
+        """A decade below the point that frees the last axis. A stack has one for each data set."""
+        lam = float(lattice(self.points[0]))
+        return PER_DECADE * np.log10(self.validation.solver().floor(lam) / 10)
+
+    def _better(self, floor: float) -> tuple[Host, Host]:
+        """Points down to the floor, and (points, targets): where a look ahead promises a gain.
 
         One step sees only the start of a distant basin, so a new fall counts several times.
         """
         last = self.points[0]
-        floor = PER_DECADE * np.log10(self.validation.solver().floor(float(lattice(last))) / 10)
-        if floor == np.inf:
-            return None
-        if self.ragged_to is None and self._ragged():
-            self.ragged_to = int(max(min(floor - PER_DECADE, last), self.least))
-        if self.ragged_to is not None and self.ragged_to < last:
-            return max(self.ragged_to, last - PER_DECADE)
         floor = np.clip(floor, self.least, last - 1)
         points = np.arange(last - PER_DECADE, floor - PER_DECADE, -PER_DECADE, dtype=int)[::-1]
         guessed = self.validation.curves(lattice(points), accuracy=Accuracy.AHEAD)
-        better = np.zeros(len(points), bool)
+        better: Any = False
         for ahead, seen in zip(self.costs(guessed), self.costs(self.curves), strict=True):
             best = seen.min(axis=0)
             peak = np.maximum.accumulate(np.nan_to_num(ahead[::-1], posinf=0))[::-1]
             hoped = ahead - (DEEPER - 1) * np.maximum(peak - ahead, 0)
-            better |= (hoped < best - LOSS_ERROR * np.abs(best)).any(axis=1)
-        return int(points[better].max()) if better.any() else None
+            better |= hoped < best - LOSS_ERROR * np.abs(best)
+        return points, better
 
-    def _beside_dips(self, end: int) -> Host:
+    def _beside_dips(self, end: Any) -> Host:
         """The points next to each local minimum below this one, where its bottom may lie."""
         loss = self.loss(self.curves)
         dips = (loss[1:-1] < (1 - LOSS_ERROR) * np.maximum(loss[:-2], loss[2:])) & (
             loss[1:-1] <= np.minimum(loss[:-2], loss[2:])
         )
-        points = self.points[1:-1][dips.any(axis=1) & (self.points[1:-1] < end)]
+        dips &= self.points[1:-1, None] < end
+        points = self.points[1:-1][dips.any(axis=1)]
         return np.r_[points - 1, points + 1]
 
     def down(self) -> tuple[int, Reason]:
@@ -236,7 +254,7 @@ class _Search:
                     return self.points[0], Reason.NONE
             elif self.points[0] < self.least:
                 return max(end, self.points[0]), Reason.LEAST
-            elif min(end, promised) >= self.points[0] and not (open_ and self.falling()):
+            elif min(end, promised) >= self.points[0] and not (open_ and self.falling().any()):
                 if not open_:
                     return end, reason
                 if (lower := self.promising()) is not None:
@@ -259,14 +277,21 @@ class _Search:
             if self.points[-1] < self.top:
                 choice = choose(self.validation, self.curves, self.per_target)
                 wanted |= choice.one_se == len(cost) - 1
-            if not np.any(wanted & (change > FLAT * np.abs(cost[-1]))):
+            if not np.any(wanted := wanted & (change > FLAT * np.abs(cost[-1]))):
                 return
-            self.add(self.points[-1] + np.arange(1, 7))
+            self.extend(wanted, self.points[-1] + np.arange(1, 7))
+
+    def extend(self, wanted: Host, points: Host) -> None:
+        self.add(points)
+
+    def down_to(self, end: int, reason: Reason) -> Searched:
+        self.keep(end)
+        pieces = [piece._replace(lams=piece.lams - self.points[0]) for piece in self.pieces]
+        return Searched(lattice(self.points), self.curves, reason, pieces)
 
 
 def search(validation: Validation, per_target: bool, refit: bool = False) -> Searched:
-    validation.score_accuracy = FLAT
-    walk, solver = _Search(validation, per_target, refit), validation.solver()
+    walk, solver = Search(validation, per_target, refit), validation.solver()
     with np.errstate(invalid="ignore", divide="ignore"):
         end, reason = walk.down()
         while misled := solver.audit(float(lattice(end - 1.5))):
@@ -280,12 +305,4 @@ def search(validation: Validation, per_target: bool, refit: bool = False) -> Sea
         if reason == Reason.CONSTANT and went_up and walk.needed()[1] == Reason.ROSE:
             reason = Reason.ROSE
         walk.add(np.arange(end, walk.points[-1]))
-        needs, lowest = walk.needs(), max(end, walk.points[0])
-
-    def ends(targets: slice) -> tuple[int, Reason]:
-        point, why = needs(targets)
-        return point - lowest, why
-
-    walk.keep(end)
-    pieces = [piece._replace(lams=piece.lams - walk.points[0]) for piece in walk.pieces]
-    return Searched(lattice(walk.points), walk.curves, reason, pieces, ends)
+    return walk.down_to(end, reason)
