@@ -4,6 +4,7 @@ A lane that rounding stops is tried again in its fold's own orthogonal axes, whe
 do no harm. Without room for those, only the free columns are made orthogonal.
 """
 
+import weakref
 from collections.abc import Iterator
 from itertools import product
 
@@ -217,7 +218,9 @@ class _Batch:
     """Some targets × some folds."""
 
     def __init__(self, solver: Iterative, folds: range, targets: slice) -> None:
-        self.solver, self.folds, self.targets, problem = solver, folds, targets, solver.problem
+        # A circle of references would keep the copies of X until the next garbage collection.
+        self.solver, problem = weakref.proxy(solver), solver.problem
+        self.folds, self.targets = folds, targets
         self.rows = rows_of(problem, list(map(solver.folds.pair, folds)), targets, problem.merged)
         frames = solver.shared or solver.in_axes(self.rows.weight[0])
         self.path = self._path(frames, self.rows, len(folds))

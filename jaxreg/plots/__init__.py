@@ -14,4 +14,12 @@ from jaxreg.plots.predictions import fitted
 from jaxreg.plots.training import descent, learning_curve
 from jaxreg.plots.validation import validation_curve
 
-__all__ = ["descent", "effect", "fitted", "learning_curve", "paths", "validation_curve"]
+__all__ = [
+    "by_data_set",
+    "descent",
+    "effect",
+    "fitted",
+    "learning_curve",
+    "paths",
+    "validation_curve",
+]

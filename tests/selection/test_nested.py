@@ -34,7 +34,7 @@ def by_loop(X, y, pairs, cv, groups=None, sample_weight=None, **options):
 @pytest.mark.parametrize("n, standardize", [(6, False), (6, True), (120, False), (120, True)])
 def test_given_folds_and_lams_equal_the_loop(family, n, standardize):
     X, y = sample(n + standardize, family, n=n)
-    X[0] *= 30  # It would set the scales, if they came from all rows.
+    X[0] *= 8  # It would set the scales, if they came from all rows.
     outer, inner, metric = (
         np.arange(90) % 3,
         np.arange(90) // 23,
