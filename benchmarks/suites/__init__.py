@@ -1,11 +1,23 @@
 """The registry: every suite, with the most important first, so that a run cut short is useful."""
 
-from benchmarks.suites import calls, figures, gpu, grids, jobs, raw_tables, real, streaming, tuning
+from benchmarks.suites import (
+    batches,
+    calls,
+    figures,
+    gpu,
+    grids,
+    jobs,
+    raw_tables,
+    real,
+    streaming,
+    tuning,
+)
 
 SUITES = {
     suite.name: suite
     for suite in (
         real.SEARCHES,
+        batches.BATCHES,
         calls.LOOPS,
         raw_tables.TABLES,
         raw_tables.ADDITIVE,

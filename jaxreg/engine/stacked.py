@@ -82,7 +82,7 @@ def stack_size(problem: Problem, folds: int) -> int:
     (m, n), setup, workspace = problem.X.shape, problem.setup, problem.workspace
     width = (n if problem.standardize else min(m, n)) + 1
     plain = not (setup.encoding or setup.kernel or problem.rotation or problem.likelihood.units)
-    plain &= problem.target_factor is None and problem.penalty_factor.all()
+    plain &= problem.target_factor is None and bool(problem.penalty_factor.all())
     plain &= problem.tol > problem.finest and len(workspace.devices or ()) < 2
     if not plain or width > WIDEST or m > MOST_ROWS or m * n * problem.columns > LARGEST:
         return 0
@@ -178,7 +178,7 @@ class OfStack(Iterative):
         floor = self.weakest * ahead.levels.reshape(count, -1).min(axis=1)
         return np.where(ahead.apart.reshape(count, -1).all(axis=1), np.inf, floor)
 
-    def audit_each(self, lowest: Host) -> Host:
+    def audit_each(self, lowest: Host) -> Any:
         """(sets,): whether the estimated losses fail a check, at the first node from `lowest`."""
         path, count = self.batch.path, len(lowest)
         nodes = np.exp(sorted(path.nodes))

@@ -70,6 +70,7 @@ def _filled(y: Any, counted: Host) -> Any:
         return frames.take(y, donors)
     if frames.is_frame(y) and frames.holds_levels(y) == [True]:
         return _filled(frames.take(y, np.arange(y.shape[0]), 0), counted)
+    masked: Any
     if isinstance(y, np.ma.MaskedArray):
         values, masked = y.data, np.ma.getmaskarray(y)
     elif isinstance(y, list | tuple) and any(isinstance(item, str) for item in y):

@@ -135,7 +135,7 @@ def class_weights(class_weight: Any, response: Response, weight: Host, hosts: Ho
     labels = response.classes.tolist()
     if isinstance(class_weight, str) and class_weight == "balanced":
         pairs = zip(*np.broadcast_arrays(response.values.T, weight), strict=True)
-        totals = hosts.sum(np.stack([class_totals(*pair, len(labels)) for pair in pairs]))
+        totals = hosts.sum(np.stack([class_totals(y, own, len(labels)) for y, own in pairs]))
         present = (totals > 0).sum(axis=1, keepdims=True)
         return hosts.total(weight)[:, None] / present / np.where(totals > 0, totals, 1)
     if not isinstance(class_weight, Mapping):

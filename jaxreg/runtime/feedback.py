@@ -37,7 +37,8 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 @contextmanager
 def held_back() -> Iterator[list[tuple[str, type[Warning]]]]:
     """Meanwhile, this thread's warnings go into the list."""
-    token = _HELD.set(held := [])
+    held: list[tuple[str, type[Warning]]] = []
+    token = _HELD.set(held)
     try:
         yield held
     finally:

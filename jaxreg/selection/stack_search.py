@@ -1,5 +1,7 @@
 """The search along λ for a stack. The data sets share its steps, and each stops at its own end."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxreg.engine.grid import PER_DECADE, lattice
@@ -27,7 +29,7 @@ class StackSearch(Search):
     def _limit(self) -> None:
         self.solver.window[:] = lattice(self.low - 0.5), lattice(self.high + 0.5)
 
-    def _any(self, mask: Host) -> Host:
+    def _any(self, mask: Any) -> Any:
         """(..., targets) → (..., sets)."""
         return mask[..., self.members].any(axis=-1)
 

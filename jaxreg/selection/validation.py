@@ -241,7 +241,7 @@ class Validation:
                 for (_, some), tile in zip(tiles.groups, own, strict=True):
                     means = problem.likelihood.means(np.asarray(tile.eta))[:, 0].T
                     total[outer_index(part.rows[part.real], piece.among(some))] += means[part.real]
-        times = sum(self._predicted(k).astype(int) for k in range(self.folds.size))[:, None]
+        times = np.c_[sum(self._predicted(k).astype(int) for k in range(self.folds.size))]
         if self.by_rows:  # A row without weight is never left out.
             times = times * np.transpose(problem.shares(slice(None)) > 0)
         total = problem.for_all_classes(total, 0)

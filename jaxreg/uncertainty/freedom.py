@@ -28,7 +28,7 @@ def problem_of(
     setup = model._setup
     warn_reordered(X=X, y=y, sample_weight=sample_weight, offset=offset)
     X, y, offset = received("X", X), received("y", y), received("offset", offset)
-    counted = (
+    counted: Any = (
         None if sample_weight is None else row_weights(sample_weight, np.shape(X)[0]).any(axis=1)
     )
     problem = prepare(
