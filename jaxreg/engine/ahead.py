@@ -10,7 +10,7 @@ from jaxreg.engine.adjoint import MOST_PRODUCTS, adjoint
 from jaxreg.engine.lanes import Lanes
 from jaxreg.engine.minimise import Engine
 from jaxreg.model.penalty import penalty_grad
-from jaxreg.runtime.arrays import Host, dot, each
+from jaxreg.runtime.arrays import Host, assigned, dot, each
 
 # Two steps whose gains agree to this share are the same.
 SAME = 2e-3
@@ -21,11 +21,13 @@ BLIND_DECADES = 2
 
 
 class Ahead:
-    """From the rough θ that solves these lanes, which have one λ."""
+    """From the rough θ that solves these lanes, which have one λ. Idle ones get a loss of NaN."""
 
     @in_passes()
     @np.errstate(all="ignore")
     def __init__(self, engine: Engine, lanes: Lanes, theta: Host) -> None:
+        self.whole, self.busy = theta, ~engine.idle(lanes) if engine.idle else slice(None)
+        lanes, theta = lanes.only(self.busy, lanes.folds), theta[self.busy]
         self.engine, self.lanes, self.lam = engine, lanes, lanes.lam[0]
         problems, runner = engine.problems, engine.runner
         objective, recipe = runner.objective(lanes, True), runner.recipe(lanes, True)
@@ -69,5 +71,9 @@ class Ahead:
         # A step that frees nothing new promises the same gain as the last, and predicts alike.
         if not (self.last and (abs(gain - self.last[0]) <= SAME * abs(gain)).all()):
             theta = self.theta - step / 2
-            self.last = gain, (theta, self.engine.held_out(lanes, theta, True))
+            found = theta, self.engine.held_out(lanes, theta, True)
+            if self.engine.idle:
+                loss = assigned(np.full(len(self.whole), np.nan), self.busy, found[1])
+                found = assigned(self.whole.copy(), self.busy, theta), loss
+            self.last = gain, found
         return self.last[1]

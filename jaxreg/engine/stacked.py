@@ -175,8 +175,10 @@ class OfStack(Iterative):
         """(sets,)."""
         self.last = lam
         ahead, count = self.batch.ahead(), len(self.weakest)
-        floor = self.weakest * ahead.levels.reshape(count, -1).min(axis=1)
-        return np.where(ahead.apart.reshape(count, -1).all(axis=1), np.inf, floor)
+        busy, floor = np.reshape(ahead.busy, (count, -1))[:, 0], np.full(count, np.inf)  # type: ignore[arg-type]
+        levels, apart = (x.reshape(busy.sum(), -1) for x in (ahead.levels, ahead.apart))
+        floor[busy] = np.where(apart.all(axis=1), np.inf, self.weakest[busy] * levels.min(axis=1))
+        return floor
 
     def audit_each(self, lowest: Host) -> Any:
         """(sets,): whether the estimated losses fail a check, at the first node from `lowest`."""
