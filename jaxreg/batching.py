@@ -69,7 +69,7 @@ class _Run(NamedTuple):
 
     def alone(self, i: int) -> Outcome:
         with naming_data_set(i), held_back() as warnings:
-            problem = self.prepare(self.sets[i], self.options)
+            problem = self.prepare(self.sets[i], self.options, repeats=len(self.sets))
             return self.call.solve(problem)(*data_sets(problem)), warnings
 
     def together(self, some: slice) -> dict[int, Outcome]:

@@ -11,7 +11,8 @@ from jaxreg.engine.iterative import Iterative
 from jaxreg.engine.kernel_folds import ByBlocks
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solutions import Accuracy, Piece, Solver
-from jaxreg.engine.stacked import OfStack, Stacked
+from jaxreg.engine.stack_solvers import stack_solver
+from jaxreg.engine.stacked import Stacked
 from jaxreg.engine.status import Status
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
@@ -20,7 +21,7 @@ from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
 def solver_for(problem: Problem, folds: Folds, lams: Host | None, scored: bool = True) -> Solver:
     """For these λ, or with None for a search. `scored` asks for the held-out losses too."""
     if isinstance(problem, Stacked):
-        return OfStack(problem, folds, None if lams is None else len(lams))
+        return stack_solver(problem, folds, None if lams is None else len(lams))
     # A lane has weights of its own anyway, but a factorisation and the axes serve only one kind.
     if problem.target_factor is not None or (problem.is_mixed and problem.closed_form):
         return ByTargets(problem, folds, lambda own: solver_for(own, folds, lams, scored))

@@ -4,22 +4,16 @@ Each has its own rows, penalty and grid. Its penalty takes in the top of that gr
 from λ = 1 starts each data set at its own nearly constant model.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.design.layout import Layout
-from jaxreg.design.stack import Scaled, Sets, Stack, StackData
-from jaxreg.engine.adjoint import audit_failed
-from jaxreg.engine.build import Frames, shape_of
+from jaxreg.design.stack import Scaled, Stack
 from jaxreg.engine.grid import PER_DECADE, Span, lattice, spans
-from jaxreg.engine.iterative import Iterative
-from jaxreg.engine.lanes import Lanes
 from jaxreg.engine.plan import NARROW
 from jaxreg.engine.problem import Problem
-from jaxreg.engine.solutions import LOSS_ERROR, Accuracy, Iterate, Piece
 from jaxreg.runtime.arrays import F64, Host
 from jaxreg.runtime.feedback import Progress
 
@@ -57,6 +51,15 @@ class Stacked(Problem):
     @property
     def stack(self) -> Stack:
         return vars(self)["design"]
+
+    @property
+    def strengths(self) -> Host:
+        """(sets, axes): each axis's variance over its penalty, or 0 for an empty one."""
+        return self.stack.scaled.axes / lattice(self.shifts)[:, None]
+
+    @property
+    def weakest(self) -> Host:
+        return np.where((strengths := self.strengths) > 0, strengths, np.inf).min(axis=1)
 
     def factors(self, weights: Host) -> Host:
         stack, each = self.stack, len(weights) // len(self.shifts)
@@ -131,65 +134,3 @@ def stacked(single: Problem, X: Host, own_grids: bool) -> tuple[Stacked | None, 
     problem = Stacked(**(kept | changed | own))
     vars(problem)["design"] = stack
     return problem, places
-
-
-@dataclass
-class _InStack(Iterate):
-    numbers: Host  # each target's data set
-
-    @property
-    def layout(self) -> Layout:
-        return self.frame.layout.hosted()
-
-    def predictor(self, lams: slice, targets: slice) -> Callable[[Any], Host]:
-        coords, numbers = self.at(lams, targets), self.numbers[targets]
-        return lambda rows: Sets.of(rows, numbers).predict(coords).transpose(2, 0, 1, 3)
-
-
-class OfStack(Iterative):
-    """All the lanes are one batch. A data set that needs more care is left to its own call."""
-
-    problem: Stacked
-
-    def _arrange(self) -> None:
-        problem, stack = self.problem, self.problem.stack
-        self.shape = shape_of(problem, self.folds.size * problem.targets)
-        self.near, self.undetermined, self.careful = None, False, False
-        self.most_lanes, self.keep, self.abreast = 2 * self.shape.lanes, True, 1
-        self.batches = [(slice(0, problem.targets), slice(0, self.folds.size))]
-        data = StackData(stack, self.folds.size * problem.single.targets)
-        strengths = stack.scaled.axes / lattice(problem.shifts)[:, None]
-        self.shared = Frames(data, data, strengths[strengths > 0])
-        self.weakest = np.where(strengths > 0, strengths, np.inf).min(axis=1)
-        # Each data set's lanes are stepped only between these λ.
-        self.window = np.tile([[0.0], [np.inf]], len(strengths))
-        (self.batch,) = self._batches(range(self.folds.size))
-
-        def idle(lanes: Lanes, window: Host = self.window, each: int = data.problems) -> Host:
-            low, high = window[:, lanes.problem // each]
-            return (lanes.lam < low) | (lanes.lam > high)
-
-        self.batch.path.engine.idle = idle
-
-    def floor(self, lam: float) -> Any:
-        """(sets,)."""
-        self.last = lam
-        ahead, count = self.batch.ahead(), len(self.weakest)
-        busy, floor = np.reshape(ahead.busy, (count, -1))[:, 0], np.full(count, np.inf)  # type: ignore[arg-type]
-        levels, apart = (x.reshape(busy.sum(), -1) for x in (ahead.levels, ahead.apart))
-        floor[busy] = np.where(apart.all(axis=1), np.inf, self.weakest[busy] * levels.min(axis=1))
-        return floor
-
-    def audit_each(self, lowest: Host) -> Any:
-        """(sets,): whether the estimated losses fail a check, at the first node from `lowest`."""
-        path, count = self.batch.path, len(lowest)
-        nodes = np.exp(sorted(path.nodes))
-        lams = nodes[nodes.searchsorted(lowest).clip(max=len(nodes) - 1)]
-        lams = lams.repeat(self.problem.single.targets)[None]
-        lanes, theta = path.lanes(lams, path.every), path.start(lams, path.every).guess
-        return audit_failed(path.engine, lanes, theta, LOSS_ERROR).reshape(count, -1).any(axis=1)
-
-    def solve(self, lams: Host, folds: range, accuracy: Accuracy) -> Iterator[Piece]:
-        numbers = np.arange(self.problem.targets) // self.problem.single.targets
-        for piece in super().solve(lams, folds, accuracy):
-            yield piece._replace(path=_InStack(**vars(piece.path), numbers=numbers))

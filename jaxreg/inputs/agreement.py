@@ -15,6 +15,11 @@ BY_ROW = ("y", "sample_weight", "offset", "groups", "cv")
 
 def agreed(link: Any, wishes: Wishes, arguments: dict[str, Any]) -> dict[str, Any]:
     """The same arguments, with an X that knows of the other processes' rows."""
+    if arguments.get("batch_axis") is not None:
+        raise ValueError(
+            "batch_axis does not spread rows over processes. Give each process some of the data "
+            "sets, with devices=jax.local_devices()."
+        )
     table, common = converted(arguments, wishes.host_memory(), link.collect), {}
     for name, value in arguments.items():
         if name in BY_ROW and _has_rows(name, value):

@@ -184,7 +184,7 @@ class Search:
     def _ragged(self) -> Host:
         """For each target, whether its rows are so few that chance may yet dig a basin.
 
-        It cannot once the loss has clearly risen.
+        With more than a few, it cannot once the loss has clearly risen.
         """
         validation, curves = self.validation, self.curves
         if validation.problem.closed_form:  # Its look ahead is the curve itself.
@@ -196,7 +196,7 @@ class Search:
         evenness = problem.total**2 / problem.hosts.total(problem.weight**2) / problem.counted
         few = evenness * validation.held_out_rows < FEW_ROWS
         risen = loss[0] > np.fmin.reduce(loss) + CLEARLY * at_best[0]
-        return (few | (at_best[0] > RAGGED * abs(loss[-1]))) & ~risen
+        return few | ((at_best[0] > RAGGED * abs(loss[-1])) & ~risen)
 
     def promising(self) -> int | None:
         """The highest point below the walk where a look ahead may have found a better loss."""

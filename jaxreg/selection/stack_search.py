@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from jaxreg.engine.grid import PER_DECADE, lattice
-from jaxreg.engine.stacked import OfStack
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.search import Reason, Search, Searched
 from jaxreg.selection.validation import Validation
@@ -17,8 +16,7 @@ DUE = 0.7
 class StackSearch(Search):
     def __init__(self, validation: Validation, refit: bool) -> None:
         super().__init__(validation, True, refit)
-        solver = validation.solver()
-        assert isinstance(solver, OfStack)
+        solver: Any = validation.solver()
         self.solver, count = solver, len(solver.problem.shifts)
         # Each target's data set. With outer splits, they come round once for each.
         numbers = np.arange(count).repeat(solver.problem.single.targets)
@@ -67,6 +65,15 @@ class StackSearch(Search):
         self._limit()
         self.add(points)
 
+    def _prove(self, sets: Host) -> None:
+        """Solve their folds again at every point, to `tol`."""
+        self.keep(self.low.min())
+        self.solver.window[:, ~sets] = 0
+        proved, own = self.validation.curves(lattice(self.points)), sets[self.sets]
+        for part, better in zip(self.curves, proved, strict=True):
+            part[..., own] = better[..., own]
+        self._limit()
+
     @np.errstate(invalid="ignore", divide="ignore")
     def searched(self) -> Searched:
         self._walk()
@@ -74,10 +81,13 @@ class StackSearch(Search):
         ends = self.needs()[0][self.members].min(axis=1)
         ended = np.isfinite(self.low) & (ends >= self.low)
         self.low = np.where(ended, ends, self.start)
-        ended &= ~self.solver.audit_each(lattice(self.low - 1.5))
+        misled = ended & self.solver.audit_each(lattice(self.low - 1.5))
         self._limit()
         self.up()
         self.add(np.arange(end := int(self.low.min()), self.points[-1]))
+        if misled.any():
+            self._prove(misled)
+            ended &= ~misled | (self.needs()[0][self.members].min(axis=1) >= self.low)
         reason, found = self.needs()[2], self.down_to(end, Reason.FLAT)
         places = (np.stack([self.low, self.high + 1], axis=1) - end).astype(int).tolist()
         rows = zip(places, self.members, ended, strict=True)

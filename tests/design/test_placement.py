@@ -108,4 +108,4 @@ def test_jaxs_sparse_and_traced_arrays_are_refused_with_the_remedy():
     with pytest.raises(TypeError, match="X is a sparse tensor.*SciPy"):
         jaxreg.fit(BCOO.fromdense(X), y)
     with pytest.raises(TypeError, match="X is traced"):
-        jax.jit(jaxreg.fit(X, y).predict)(X)
+        jax.jit(jaxreg.fit(X, y).contributions)(X)

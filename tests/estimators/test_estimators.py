@@ -168,6 +168,7 @@ def test_the_parameters_are_those_of_the_function_with_its_defaults(name):
     function = jaxreg.cross_validate if name.endswith("CV") else jaxreg.fit
     defaults = {key: p.default for key, p in inspect.signature(function).parameters.items()}
     data_or_fixed = {"X", "y", "sample_weight", "offset", "groups", "refit", "df", "fraction"}
+    data_or_fixed |= {"batch_axis", "outer_cv", "init"}
     data_or_fixed.add("per_target" if "Logistic" in name or "Class" in name else "class_weight")
     data_or_fixed |= set() if "GLM" in name else {"family"}
     data_or_fixed |= set() if "Kernel" in name else {"kernel", "kernel_options"}
