@@ -30,8 +30,7 @@ CLEARLY = 3
 # A basin may be so many times as deep as it looks from afar.
 DEEPER = 3
 # No look ahead can follow a curve whose standard error is this share of its first loss, or that
-# rests on so few rows of equal weight. It is walked to the last axis,
-# or until it has clearly risen.
+# rests on so few rows of equal weight. It is walked to the last axis, as `_ragged` says.
 RAGGED, FEW_ROWS = 0.05, 100
 # The grid never goes more points than this above the default one.
 FURTHEST = 24 * PER_DECADE
