@@ -11,7 +11,7 @@ from jaxreg.functional.descent import gradient_descent, normal_equation
 from jaxreg.functional.solve import solve
 from jaxreg.model.families import Family, NegativeBinomial, Tweedie
 from jaxreg.model.penalty import difference_penalty
-from jaxreg.model.terms import Interaction, Polynomial, Smooth
+from jaxreg.model.terms import Interaction, Polynomial, Smooth, Surface
 from jaxreg.report import display as _display
 from jaxreg.report import tables as _tables
 from jaxreg.results import Fit, Sweep
@@ -44,6 +44,7 @@ __all__ = [
     "Smooth",
     "StandardErrors",
     "Status",
+    "Surface",
     "Sweep",
     "Tuning",
     "Tweedie",

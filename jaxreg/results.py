@@ -19,6 +19,7 @@ from jaxreg.inputs import checks, frames
 from jaxreg.inputs.gaps import as_target_weights, encoded
 from jaxreg.inputs.metrics.multilabel import scorer_for
 from jaxreg.inputs.metrics.scorers import Given, Provenance, as_given
+from jaxreg.inputs.options import flag
 from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import AnyFamily, resolve
 from jaxreg.model.metrics import Scored, explained
@@ -265,19 +266,25 @@ class Fit(Model):
         """[θ₀, θ₁, …], as `cost` takes it: (1 + features[, outputs]), in float64."""
         return np.concatenate([np.asarray(self.intercept, np.float64)[None], self.coef])
 
-    def contributions(self, X: Any) -> dict[Any, Host]:
+    def contributions(self, X: Any, *, centre: bool = False) -> dict[Any, Host]:
         """Each column's or term's part of η. With the intercept and any offset, they sum to it.
 
-        An interaction's key is "a:b", and that of a polynomial of several columns "a, b".
+        The key of an interaction or of a smooth by a column is "a:b", and that of a surface or of
+        a polynomial of several columns is "a, b".
+
+        Args:
+            centre: Whether to take away each part's weighted mean over the training rows. The
+                parts then sum to how far a row's η is from the mean η, without the offsets.
         """
         if self._setup.kernel:
             raise ValueError("A kernel mixes the columns, so none has a contribution of its own.")
         if encoding := self._setup.encoding:
-            return self._by_features(X, encoding.by_label())
+            return self._by_features(X, encoding.by_label(), centre)
         names = self.feature_names or range(len(self.coef))
-        return self._by_features(X, {name: slice(j, j + 1) for j, name in enumerate(names)})
+        return self._by_features(X, {name: slice(j, j + 1) for j, name in enumerate(names)}, centre)
 
-    def _by_features(self, X: Any, groups: dict[Any, Any]) -> dict[Any, Host]:
+    def _by_features(self, X: Any, groups: dict[Any, Any], centre: bool = False) -> dict[Any, Host]:
+        mean = self._setup.means() if flag("centre", centre) else None
         X, coef = self._setup.features(X), self.coef.astype(np.float64)
         m = X.shape[0]
         check_result(8 * m * len(groups) * coef[0].size, "The contributions", "Pass fewer rows.")
@@ -287,6 +294,9 @@ class Fit(Model):
             block = block.tocsc() if issparse(block) else block
             for key, index in groups.items():
                 found[key][rows] = block[:, index] @ coef[index]
+        if mean is not None:
+            for key, index in groups.items():
+                found[key] -= mean[index] @ coef[index]
         return found
 
 

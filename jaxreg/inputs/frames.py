@@ -99,6 +99,15 @@ def in_order(frame: Any, names: list[Any]) -> Any:
     return nw.from_native(frame, eager_only=True)[:, [place[name] for name in names]].to_native()
 
 
+def from_columns(columns: dict[str, Any], backend: Any) -> Any:
+    """A new frame of the caller's choice of library."""
+    if not isinstance(backend, str) or backend not in ("pandas", "polars"):
+        raise ValueError(f"backend must be 'pandas' or 'polars', not {backend!r}.")
+    if find_spec(backend) is None:
+        raise ImportError(f"backend={backend!r} needs {backend}. Run `pip install {backend}`.")
+    return nw.from_dict(columns, backend=backend).to_native()  # type: ignore[arg-type]
+
+
 def by_labels(value: Any, labels: Any) -> Any:
     """A frame or Series in the order of the targets' or classes' labels, if it has just those."""
     names = column_names(value, "The frame")
@@ -131,9 +140,14 @@ def _kinds(frame: Any) -> list[Any]:
     return list(map(type, nw.from_native(frame, eager_only=True).schema.dtypes()))
 
 
+def _is_plain(frame: Any) -> bool:
+    """A quick test for a pandas frame of numbers."""
+    return is_pandas_dataframe(frame) and all(t.kind in "biuf" for t in set(frame.dtypes.tolist()))
+
+
 def holds_levels(frame: Any, or_empty: bool = False) -> list[bool]:
     """For each column, whether it is text or categorical, or perhaps has no type and no value."""
-    if is_pandas_dataframe(frame) and all(t.kind in "biuf" for t in set(frame.dtypes.tolist())):
+    if _is_plain(frame):
         return [False] * frame.shape[1]
     kinds = (kind.__name__ for kind in _kinds(frame))
     return [
@@ -141,6 +155,26 @@ def holds_levels(frame: Any, or_empty: bool = False) -> list[bool]:
         or (or_empty and kind in ("Object", "Unknown", "Null") and _is_empty(frame, name))
         for name, kind in zip(column_names(frame) or (), kinds, strict=True)
     ]
+
+
+def may_hold_lists(frame: Any) -> list[Any]:
+    """The names of the columns whose type allows it."""
+    if _is_plain(frame):
+        return []
+    pairs = zip(column_names(frame) or (), _kinds(frame), strict=True)
+    return [name for name, kind in pairs if kind.__name__ in ("Array", "List", "Object")]
+
+
+def is_single(frame: Any) -> bool:
+    """Whether float32 holds all of its columns exactly."""
+    return {kind.__name__ for kind in _kinds(frame)} <= SINGLE
+
+
+def is_boolean(column: nw.Series[Any]) -> bool:
+    """pandas holds booleans with gaps as objects."""
+    if column.dtype == nw.Object and is_pandas_series(native := column.to_native()):
+        return native.dropna().infer_objects().dtype.kind == "b"
+    return column.dtype == nw.Boolean
 
 
 def _is_empty(frame: Any, column: Any) -> bool:

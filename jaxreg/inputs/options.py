@@ -17,7 +17,7 @@ from jaxreg.inputs.agreement import BY_ROW, agreed
 from jaxreg.inputs.checks import as_bytes
 from jaxreg.inputs.frames import received, warn_reordered
 from jaxreg.model.families import AnyFamily
-from jaxreg.model.terms import Interaction, Polynomial, Smooth
+from jaxreg.model.terms import AnyTerm
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,7 +32,7 @@ class Options(TypedDict, total=False):
     penalty_matrix: Any
     kernel: str | None
     kernel_options: Mapping[str, Any] | None
-    terms: Sequence[Smooth | Interaction | Polynomial] | None
+    terms: Sequence[AnyTerm] | None
     missing: str
     standardize: bool
     fit_intercept: bool
@@ -66,7 +66,7 @@ HELP = """
             With the shape (features, targets), each target has its own.
         penalty_matrix: P for the penalty (λ/2)·θᵀPθ: symmetric and positive semi-definite.
         kernel, kernel_options: One of scikit-learn's pairwise kernels, or "precomputed".
-        terms: A list of `Smooth`, `Interaction` and `Polynomial`, which make features of columns.
+        terms: A list of `Smooth`, `Surface`, `Interaction` and `Polynomial`, which make features.
         missing: With "mean", a gap in numbers gets its column's mean, and a 0/1 feature marks it.
         standardize: Penalise the coefficients of z-scored features. Results keep X's units.
         fit_intercept: The intercept is never penalised.

@@ -30,6 +30,9 @@ from jaxreg.model.families import NegativeBinomial, resolve
 from jaxreg.runtime.arrays import F64, Host
 from jaxreg.runtime.feedback import Progress, listed
 
+# In an array of at most so many numbers, finding the columns' ranges takes no time to speak of.
+SCANNED = 1 << 18
+
 
 def prepared(
     X: Any, y: Any, options: Options, *, lam: Any = None, lams: Any = None, **counts: int
@@ -52,7 +55,7 @@ def prepared(
     if kernel is not None:
         problem = with_kernel(problem, kernel, kernel_options)
     if matrix is not None:
-        n, setup = problem.X.shape[1], problem.setup
+        n, setup = problem.X.shape[1], _with_columns(problem)
         ones, matrix = np.ones(n), as_penalty_matrix(matrix, n, setup.feature_names)
         problem = replace(problem, penalty_factor=ones, setup=setup._replace(penalty_factor=ones))
         problem = rotated(problem, matrix)
@@ -171,10 +174,31 @@ def prepare(X: Any, y: Any, options: Mapping[str, Any], job: Job | None = None) 
 
 
 def remembered(problem: Problem) -> Setup:
-    """The setup for a result, with the spreads that `standardize` has found in X."""
+    """The setup for a result, with what the fit has found of X's columns."""
+    setup = _with_columns(problem)
     if not problem.standardize:
-        return problem.setup
-    return problem.setup._replace(feature_std=np.sqrt(problem.design.variance))
+        return setup
+    return setup._replace(feature_std=np.sqrt(problem.design.variance))
+
+
+def _with_columns(problem: Problem) -> Setup:
+    """The setup with the features' means and ranges, unless it has them or a kernel mixes them.
+
+    A large X is not read again for its ranges, which are then two deviations to each side.
+    """
+    setup, X = problem.setup, problem.X
+    if setup.kernel or setup.feature_mean is not None:
+        return setup
+    design = problem.design
+    mean = design.mean if hasattr(design, "mean") else design.moments(design.weight)[0]
+    if setup.encoding:
+        return setup._replace(feature_mean=mean)
+    if isinstance(X, np.ndarray) and X.size <= SCANNED:
+        rows = X if design.weight.all() else X[design.weight > 0]
+        ends = np.array([rows.min(axis=0), rows.max(axis=0)], F64)
+    else:
+        ends = mean + np.outer([-2, 2], np.sqrt(design.variance))
+    return setup._replace(feature_mean=mean, feature_range=ends)
 
 
 def as_lam(problem: Problem, lam: Any) -> Host:

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxreg.inputs import checks, frames
 from jaxreg.inputs.kernels import KernelRows, Pairwise
+from jaxreg.inputs.tables.columns import Column
 from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.model.families import AnyFamily
 from jaxreg.runtime.arrays import Host
@@ -30,11 +31,34 @@ class Setup(NamedTuple):
     kernel: Pairwise | None = None  # Then there is a coefficient for each training row.
     weight_sums: Host | None = None  # of `sample_weight` and of its square, to recognise it by
     consecutive_folds: bool = False  # whether they were cut in the order of time
+    feature_mean: Host | None = None  # (features,), over the training rows with their weights
+    feature_range: Host | None = None  # (2, features), where there is no `encoding` to hold it
 
     @property
     def standardized(self) -> Any:
         """Which features are penalised as z-scores, as a mask or one flag for all."""
         return self.standardize and (self.encoding.scaled() if self.encoding else True)
+
+    def as_table(self) -> Encoding:
+        """The encoding, or else one in which each feature is a column."""
+        if self.encoding:
+            return self.encoding
+        names = self.feature_names or range(len(self.penalty_factor))
+        ends = [None] * len(names) if self.feature_range is None else self.feature_range.T.tolist()
+        columns = [
+            Column(name, None, False, None, range=own)
+            for name, own in zip(names, ends, strict=True)
+        ]
+        return Encoding(columns, [], self.feature_names is not None)
+
+    def means(self) -> Host:
+        """The features' means, for a result that is to be centred."""
+        if self.feature_mean is None:
+            raise ValueError(
+                "Centring needs the means of the training rows, and this model has none, as when "
+                "an older jaxreg saved it. Fit it again."
+            )
+        return self.feature_mean
 
     def in_order(self, offset: Any) -> Any:
         """A frame of offsets by the targets' names or by softmax's classes."""

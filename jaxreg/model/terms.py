@@ -1,19 +1,14 @@
 """Terms that make features from columns. Each is a change of basis, with a diagonal penalty."""
 
 import numbers
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import combinations_with_replacement
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from jaxreg.runtime.arrays import Host
+from jaxreg.model.bases import DEGREE
 
-DEGREE = 3  # of a smooth's B-splines
 MOST_SPLINES = 2000
-# The height of a far value's feature, beside which the smooth's λ hardly restrains it.
-FAR_HEIGHT = 1e3
 
 
 def _check_whole(name: str, value: Any, least: int, most: float = np.inf) -> None:
@@ -26,7 +21,7 @@ def _check_whole(name: str, value: Any, least: int, most: float = np.inf) -> Non
 
 def _check_columns(term: Any) -> None:
     for column in term.columns or [[]]:
-        if isinstance(column, Smooth | Interaction | Polynomial):
+        if isinstance(column, AnyTerm):
             raise TypeError(
                 f"Terms do not nest: {type(term).__name__} takes columns' names or numbers, not "
                 f"{column!r}. List each term on its own."
@@ -38,13 +33,28 @@ def _check_columns(term: Any) -> None:
             )
 
 
-@dataclass(frozen=True)
+def _check_period(period: Any) -> None:
+    if isinstance(period, bool) or not isinstance(period, numbers.Real):
+        raise TypeError(
+            f"Smooth's period must be a number in the column's units, such as 24, not {period!r}."
+        )
+    if not 0 < float(period) < np.inf:
+        raise ValueError(f"Smooth's period must be positive and finite, but is {period}.")
+
+
+@dataclass(frozen=True, repr=False)
 class Smooth:
     """A smooth curve in place of a column: `size` cubic B-splines on equally spaced knots.
 
     λ weighs the second differences of their coefficients, so a large one leaves a straight line.
     The curve is straight beyond the data. A few far values do not set the knots, and each gets a
     height of its own. `standardize` leaves it alone.
+
+    Args:
+        period: The length of a cycle, such as 24 for hours. The curve's ends then meet, and a large
+            λ leaves it flat.
+        by: Another column, which stays. Each of its levels gets a curve, and all share one λ. A
+            boolean column is levels. A numeric one multiplies the curve: its coefficient varies.
 
     >>> import jaxreg
     >>> X, y = [[0], [1], [2], [3]], [1, 3, 2, 6]
@@ -54,14 +64,48 @@ class Smooth:
 
     column: Any
     size: int = 20
+    period: float | None = field(default=None, kw_only=True)
+    by: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _check_columns(self)
         _check_whole("Smooth's size", self.size, DEGREE + 1, MOST_SPLINES)
+        if self.period is not None:
+            _check_period(self.period)
 
     @property
     def columns(self) -> tuple[Any, ...]:
-        return (self.column,)
+        return (self.column,) if self.by is None else (self.column, self.by)
+
+    def __repr__(self) -> str:
+        given = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
+        return f"Smooth({', '.join(given)})"
+
+
+@dataclass(frozen=True)
+class Surface:
+    """A smooth surface in place of two columns: the products of `size` cubic B-splines of each.
+
+    One λ weighs the second differences along each column, so a large one leaves the two straight
+    lines and their product. Far values and `standardize` are treated as by `Smooth`.
+
+    >>> import jaxreg
+    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1], [2, 2]], [0, 0, 0, 1, 4]
+    >>> jaxreg.fit(X, y, terms=[jaxreg.Surface(0, 1)]).predict([[3, 2]]).round(4)
+    array([6.])
+    """
+
+    first: Any
+    second: Any
+    size: int = 8
+
+    def __post_init__(self) -> None:
+        _check_columns(self)
+        _check_whole("Surface's size", self.size, DEGREE + 1, int(MOST_SPLINES**0.5))
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        return self.first, self.second
 
 
 @dataclass(frozen=True)
@@ -101,42 +145,4 @@ class Polynomial:
         return f"Polynomial({', '.join(map(repr, self.columns))}, degree={self.degree})"
 
 
-def spline_basis(size: int) -> Host:
-    """(size, size − 1): the B-splines' coefficients for a free straight line, and then for curves
-    whose squared coefficients sum to the squared second differences. The smoothest come first.
-    """
-    _, values, vectors = np.linalg.svd(np.diff(np.eye(size), 2, axis=0), full_matrices=False)
-    return np.column_stack([np.linspace(-1, 1, size), (vectors.T / values)[:, ::-1]])
-
-
-def spline_features(x: Host, low: float, high: float, basis: Host, far: Sequence[float]) -> Host:
-    """(rows, size − 1 + far values), for knots from `low` to `high`. The curve goes straight on.
-
-    But a `far` value would tilt that line, and with it the curve. So on its side the curve stays
-    level, and it gets a feature that peaks there and falls to 0 at its neighbours.
-    """
-    from scipy.interpolate import BSpline
-
-    spans, corners = len(basis) - DEGREE, np.sort([low, high, *far])
-    curves = BSpline(np.arange(-DEGREE, len(basis) + 1.0), basis, DEGREE)
-    place = (x - low) / (high - low) * spans
-    place = place.clip(0 if corners[0] < low else -np.inf, spans if corners[-1] > high else np.inf)
-    inside = place.clip(0, spans)
-    features, beyond = curves(inside), np.flatnonzero(place != inside)
-    features[beyond] += (place - inside)[beyond, None] * curves(inside[beyond], 1)
-    peaks = [np.interp(x, corners, FAR_HEIGHT * (corners == value)) for value in far]
-    return np.column_stack([features, *peaks]) if peaks else features
-
-
-def monomials(count: int, degree: int) -> list[tuple[int, ...]]:
-    """Each as the numbers of its factors, by rising degree."""
-    degrees = range(1, degree + 1)
-    return [each for d in degrees for each in combinations_with_replacement(range(count), d)]
-
-
-def polynomial_features(columns: list[Host], degree: int) -> Host:
-    places = {each: j for j, each in enumerate(monomials(len(columns), degree))}
-    features = np.empty((len(columns[0]), len(places)), order="F")
-    for (*rest, last), j in places.items():
-        features[:, j] = columns[last] * (features[:, places[tuple(rest)]] if rest else 1)
-    return features
+AnyTerm = Smooth | Surface | Interaction | Polynomial

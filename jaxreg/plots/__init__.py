@@ -1,4 +1,4 @@
-"""Pictures of results. Each function draws on `ax`, or on a new figure, and returns the Axes."""
+"""Pictures of results. Each draws on `ax` or a new figure, and returns the Axes that it used."""
 
 from importlib.util import find_spec
 
@@ -8,9 +8,9 @@ if find_spec("matplotlib") is None:
     )
 
 from jaxreg.plots.coefficients import paths
-from jaxreg.plots.effects import effect
+from jaxreg.plots.effects import effect, effects
 from jaxreg.plots.predictions import fitted
 from jaxreg.plots.training import descent, learning_curve
 from jaxreg.plots.validation import validation_curve
 
-__all__ = ["descent", "effect", "fitted", "learning_curve", "paths", "validation_curve"]
+__all__ = ["descent", "effect", "effects", "fitted", "learning_curve", "paths", "validation_curve"]

@@ -73,6 +73,11 @@ def finish(ax: Axes, x: str, y: str, loc: Any = "best") -> Axes:
     return ax
 
 
+def note(ax: Axes, text: str) -> None:
+    """A line of the legend that says what the picture leaves out."""
+    ax.plot([], [], " ", label=text)
+
+
 def rising(lams: Host) -> Host:
     """The places of the distinct λ, from the smallest."""
     return np.unique(lams, return_index=True)[1]

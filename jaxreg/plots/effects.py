@@ -1,31 +1,38 @@
-"""What one column or term adds to η."""
+"""What each column or term adds to η."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import FigureBase
 
 from jaxreg.inputs.kernels import refuse_kernel
-from jaxreg.inputs.tables.columns import Column
-from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.plots import canvas
-from jaxreg.report import naming
+from jaxreg.plots.panels import Panel
 from jaxreg.results import Fit, HasBest
-from jaxreg.runtime.arrays import Host
+from jaxreg.uncertainty.effects import Effect, output_of
+from jaxreg.uncertainty.results import StandardErrors
 
-MOST_LEVELS, MOST_LINES, MOST_POINTS, RESOLUTION = 30, 10, 2000, 200
+MOST_PANELS = 36
+# In inches: a panel's width and height, a row of dots, and what lies above and below such rows.
+WIDTH, HEIGHT, TICK, MARGIN = 4.2, 3.2, 0.15, 0.8
 
 
-def effect(fit: Any, X: Any, name: Any, ax: Axes | None = None, *, output: Any = None) -> Axes:
+def effect(
+    fit: Any, X: Any, name: Any, ax: Axes | None = None, *, output: Any = None, level: float = 0.95
+) -> Axes:
     """One of `fit.contributions(X)`, against its columns' values in X.
 
-    That is a curve for numbers, a dot for each level, a line for each level of an interaction with
-    numbers, and coloured points for two columns of numbers.
+    That is a curve for numbers, a dot for each level, a curve for each level with numbers, a map
+    for two columns of numbers, and a histogram for more.
 
     Args:
-        fit: A `Fit`, or a result that has one as `best`.
+        fit: A `Fit`, or a result that has one as `best`. From `StandardErrors`, the effect is
+            centred over the training rows and has a band.
         name: The column or term.
         output: The class or target to draw, where there are several.
+        level: That of the band.
 
     >>> import jaxreg
     >>> from jaxreg import plots
@@ -35,121 +42,82 @@ def effect(fit: Any, X: Any, name: Any, ax: Axes | None = None, *, output: Any =
     >>> plots.effect(fit, X, 0, Figure().subplots()).get_xlabel()
     'x0'
     """
-    fit = fit.best if isinstance(fit, HasBest) else fit  # type: ignore[attr-defined]
-    canvas.expect("fit", fit, (Fit,), "A Sweep has one as sweep[i].")
     canvas.check_axes(ax)
-    setup = fit._setup
-    refuse_kernel("effect", setup.kernel)
-    names = setup.feature_names or range(len(fit.coef))
-    plain = [Column(own, None, False, None) for own in names]
-    encoding = setup.encoding or Encoding(plain, [], setup.feature_names is not None)
-    label = encoding.label_of("name", name)
-    places = next(part.columns for part in encoding.parts if part.label == label)
-    if len(places) > 2:
-        raise ValueError(f"{label!r} has {len(places)} columns, and a picture has room for two.")
-    coef, what = _coefficients(fit, output)
-    view = _View(encoding, label, coef[encoding.by_label()[label]], encoding.values(X))
-    levels = [j for j in places if encoding.columns[j].levels is not None]
-    numbers = [j for j in places if j not in levels]
-    ax = canvas.axes(ax)
-    ax.ticklabel_format(scilimits=(-3, 4))  # Longer numbers would run into each other.
-    if not numbers:
-        return canvas.finish(_dots(ax, view, levels), what, " and ".join(map(view.title, levels)))
-    if len(numbers) == 2:
-        _points(ax, view, numbers, what)
-        return canvas.finish(ax, *map(view.title, numbers))
-    _curves(ax, view, numbers[0], levels)
-    return canvas.finish(ax, view.title(numbers[0]), what)
+    model = _Model("fit", fit, output, level, centre=False)
+    label = model.encoding.label_of("name", name)
+    return Panel(model.effect(label), model.encoding.values(X), model.what).draw(canvas.axes(ax))
 
 
-def _coefficients(fit: Fit, output: Any) -> tuple[Host, str]:
-    kind, coef = naming.output_kind(fit._setup), fit.coef.reshape(len(fit.coef), -1)
-    if output is None and coef.shape[1] == 1:
-        classes = None if fit._setup.many else fit.classes
-        whose = "" if classes is None else f", for class {canvas.literal(classes[1])}"
-        return coef[:, 0], f"contribution to η{whose}"
-    if kind is None:
-        raise ValueError("output picks a softmax class or a target, but this fit has neither.")
-    labels = naming.outputs(fit._setup, coef.shape[1])
-    place = canvas.find("output", output, labels, by_position=kind == "target")
-    return coef[:, place], f"contribution to η, for {kind} {canvas.literal(labels[place])}"
+def effects(
+    model: Any,
+    X: Any,
+    names: Sequence[Any] | None = None,
+    figure: FigureBase | None = None,
+    *,
+    output: Any = None,
+    level: float = 0.95,
+) -> list[Axes]:
+    """Every column and term as `effect` draws it, centred over the training rows, in a grid.
+
+    Args:
+        model: `StandardErrors`, for bands, or a `Fit` or a result that has one as `best`.
+        names: The columns and terms to draw. By default all, if they are at most 36.
+        figure: An empty one to draw on, at its own size. By default a new one that fits the grid.
+
+    >>> import jaxreg
+    >>> from jaxreg import plots
+    >>> from matplotlib.figure import Figure
+    >>> X, y = [[0, 1], [1, 0], [2, 2], [3, 1]], [1, 3, 2, 6]
+    >>> [ax.get_xlabel() for ax in plots.effects(jaxreg.fit(X, y), X, figure=Figure())]
+    ['x0', 'x1']
+    """
+    if figure is not None and not isinstance(figure, FigureBase):
+        raise TypeError(f"figure must be a matplotlib Figure or None, not {type(figure).__name__}.")
+    own = _Model("model", model, output, level, centre=True)
+    if names is None:
+        labels = list(own.encoding.by_label())
+    else:
+        names = [names] if np.ndim(np.asarray(names, object)) == 0 else names
+        labels = [own.encoding.label_of("names", name) for name in names]
+    if not 0 < len(labels) <= MOST_PANELS:
+        raise ValueError(
+            f"There are {len(labels):,} columns and terms to draw, and a picture has room for 1 to "
+            f"{MOST_PANELS}. Pick some, as names=[...]."
+        )
+    values = own.encoding.values(X)
+    panels = [Panel(own.effect(label), values, "contribution to η") for label in labels]
+    across = min(len(panels), max(2, int(np.ceil(np.sqrt(len(panels))))) + (len(panels) == 3))
+    rows = [panels[start : start + across] for start in range(0, len(panels), across)]
+    heights = [max(HEIGHT, MARGIN + TICK * max(panel.ticks for panel in row)) for row in rows]
+    if figure is None:
+        from matplotlib import pyplot
+
+        figure = pyplot.figure(figsize=(WIDTH * across, sum(heights) + 0.3), layout="constrained")
+    grid = figure.add_gridspec(len(rows), across, height_ratios=heights)
+    figure.suptitle(own.what[0].upper() + own.what[1:], usetex=False, wrap=True)
+    return [panel.draw(figure.add_subplot(grid[k])) for k, panel in enumerate(panels)]
 
 
-class _View:
-    """One label's part of a model, and the cleaned columns of X."""
+class _Model:
+    """A fit, any errors of it, and the output that is drawn."""
 
-    def __init__(self, encoding: Encoding, label: Any, coef: Host, values: list[Any]) -> None:
-        self.encoding, self.coef, self.values = encoding, coef, values
-        self.parts = [part for part in encoding.parts if part.label == label]
+    def __init__(self, name: str, given: Any, output: Any, level: float, centre: bool) -> None:
+        self.errors = given if isinstance(given, StandardErrors) else None
+        fit: Any = given.fit if self.errors else given.best if isinstance(given, HasBest) else given  # type: ignore[attr-defined]
+        canvas.expect(name, fit, (Fit,), "A Sweep has one as sweep[i].")
+        refuse_kernel("effect", fit._setup.kernel)
+        self.fit, self.level, self.encoding = fit, level, fit._setup.as_table()
+        self.centre = centre and fit._setup.feature_mean is not None
+        self.output, self.kind, self.whose = output_of(fit, output)
 
-    def at(self, values: Any) -> Host:
-        """The contribution, for some columns by their numbers."""
-        total, start = np.zeros(1), 0
-        for part in self.parts:
-            entries, places = part.make(values)
-            total, start = (
-                total + (entries * self.coef[start + places]).sum(axis=1),
-                start + part.width,
-            )
-        return total
+    @property
+    def what(self) -> str:
+        words = "centred " * bool(self.centre or self.errors) + "contribution to η"
+        if self.whose is not None:
+            words += f", for {self.kind} {canvas.literal(self.whose)}"
+        return f"{words} ({100 * self.level:g}% band)" if self.errors else words
 
-    def title(self, j: int) -> str:
-        name = self.encoding.columns[j].name
-        return canvas.literal(name if self.encoding.named else f"x{name}", 48)
-
-    def level(self, j: int, code: int) -> str:
-        return canvas.literal([*(self.encoding.columns[j].levels or ()), "(missing)"][code])
-
-
-def _dots(ax: Axes, view: _View, levels: list[int]) -> Axes:
-    """The levels in X. Of many, those at both extremes, by their size."""
-    codes = np.unique([view.values[j] for j in levels], axis=1)
-    codes = codes[:, (codes >= 0).all(axis=0)]
-    heights = view.at(dict(zip(levels, codes, strict=True)))
-    shown = np.arange(len(heights))
-    if len(shown) > MOST_LEVELS:
-        shown = heights.argsort()[::-1][np.r_[: MOST_LEVELS // 2, -MOST_LEVELS // 2 : 0]]
-    label = f"the highest and lowest of {len(heights):,}" if len(shown) < len(heights) else None
-    ax.plot(heights[shown], np.arange(len(shown)), "o", label=label)
-    ticks = [", ".join(map(view.level, levels, codes[:, k])) for k in shown]
-    ax.set_yticks(range(len(shown)), ticks, usetex=False, fontsize="small")
-    ax.set_ylim(len(shown) - 0.5, -0.5)
-    ax.axvline(0, color="black", linewidth=0.6)
-    return ax
-
-
-def _curves(ax: Axes, view: _View, j: int, levels: list[int]) -> None:
-    """Over the range in X, for each of the commonest levels, with the rows along the floor."""
-    x, gaps = view.values[j]
-    seen = x[~gaps] if not gaps.all() else x
-    far = [value for term in view.encoding.terms if term.columns == [j] for value in term.far]
-    if not levels and 0 < np.count_nonzero(near := ~np.isin(seen, far)) < len(seen):
-        ax.plot([], [], " ", label=f"{np.count_nonzero(~near):,} far rows are not drawn")
-        seen = seen[near]
-    side, none = np.linspace(seen.min(), seen.max(), RESOLUTION), np.zeros(RESOLUTION, bool)
-    for k in levels:
-        counts = np.bincount(view.values[k][view.values[k] >= 0])
-        seen_levels = np.count_nonzero(counts)
-        if seen_levels > MOST_LINES:
-            ax.plot([], [], " ", label=f"the commonest {MOST_LINES} of {seen_levels:,}")
-        for code in np.sort(np.argsort(-counts, kind="stable")[: min(MOST_LINES, seen_levels)]):
-            curve = view.at({j: (side, none), k: np.full(RESOLUTION, code)})
-            ax.plot(side, canvas.drawable(curve), label=view.level(k, code))
-    if not levels:
-        (line,) = ax.plot(side, canvas.drawable(view.at({j: (side, none)})))
-        if (column := view.encoding.columns[j]).gaps:
-            height = view.at({j: (np.array([column.mean]), ~none[:1])})[0]
-            ax.axhline(height, color=line.get_color(), linestyle=":", label="(missing)")
-    rug = seen[canvas.spaced(len(seen), MOST_POINTS)]
-    floor = ax.get_xaxis_transform()
-    ax.plot(rug, np.full(len(rug), 0.02), "|", color=canvas.GREY, alpha=0.5, transform=floor)
-
-
-def _points(ax: Axes, view: _View, numbers: list[int], what: str) -> None:
-    rows = canvas.spaced(len(view.values[numbers[0]][0]), MOST_POINTS)
-    values = {j: tuple(part[rows] for part in view.values[j]) for j in numbers}
-    x, y = (values[j][0] for j in numbers)
-    points = ax.scatter(
-        x, y, 12, canvas.drawable(view.at(values)), cmap="YlGnBu", edgecolors="0.4", linewidths=0.3
-    )
-    ax.figure.colorbar(points, ax=ax).set_label(what, usetex=False)
+    def effect(self, label: Any) -> Effect:
+        if self.errors:
+            return self.errors._effect(self.encoding, label, self.output, self.level)
+        return Effect.of(self.fit, self.encoding, label, self.output, self.centre)

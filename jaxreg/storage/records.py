@@ -73,12 +73,12 @@ PARTS = {
         Setup,
         "family classes feature_names target_names has_offset fit_intercept standardize "
         "penalty_factor class_weight feature_std encoding penalty_matrix kernel "
-        "weight_sums consecutive_folds",
+        "weight_sums consecutive_folds feature_mean feature_range",
         has_target_axis="many",
     ),
     "encoding": _record(Encoding, "columns terms named"),
-    "column": _record(Column, "name levels gaps mean"),
-    "term": _record(Term, "kind columns degree span basis far"),
+    "column": _record(Column, "name levels gaps mean length range"),
+    "term": _record(Term, "kind columns degree span basis far free_lines"),
     "kernel": _record(Pairwise, "name options rows names centre std"),
     "factored": _record(Factored, "basis coords fit penalty dtype"),
 }
@@ -104,6 +104,8 @@ def from_version_2(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
 def from_version_3(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
     added: dict[str, Any] = {"weight_sums": None, "consecutive_folds": False, "far": ()}
     added |= {"permute": "rows", "shrinkage": False, "level_priors": None, "covariance_root": None}
+    added |= {"feature_mean": None, "feature_range": None, "length": None, "range": None}
+    added |= {"free_lines": (0,)}
     if tag == "standard_errors":
         known = [fields[name] for name in ("covariance", "small_covariance")]
         for covariance in (matrix for matrix in known if matrix is not None):

@@ -1,5 +1,6 @@
 """Whether a loaded result is one that jaxreg could have made. A checksum cannot tell."""
 
+import sys
 from functools import singledispatch
 from typing import Any
 
@@ -10,6 +11,8 @@ from jaxreg.functional.descent import Descent
 from jaxreg.inputs.kernels import Pairwise, checked_options
 from jaxreg.inputs.setup import Setup
 from jaxreg.inputs.tables.encoding import Encoding
+from jaxreg.inputs.tables.parts import Term
+from jaxreg.model.bases import DEGREE
 from jaxreg.model.families import resolve
 from jaxreg.results import Factored, Fit, Sweep
 from jaxreg.selection.cross_validation import CrossValidation
@@ -17,6 +20,9 @@ from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 Shape = tuple[int, ...]
+# The least and most columns of each kind of term.
+COLUMNS = {"smooth": (1, 2), "cycle": (1, 2), "surface": (2, 2), "interaction": (2, 2)}
+COLUMNS |= {"polynomial": (1, sys.maxsize)}
 
 
 def _require(holds: Any, fault: str) -> None:
@@ -47,7 +53,8 @@ def _axes(setup: Setup, targets: Shape) -> tuple[int, Shape]:
     _require(all(isinstance(flag, bool | np.bool_) for flag in flags), "a flag is not a boolean")
     _require(len(targets) == setup.many, "its axis of targets contradicts its setup")
     _numbers(setup, "penalty_factor", (n,), (n, *targets))
-    _numbers(setup, "feature_std?", (n,))
+    _numbers(setup, "feature_std? feature_mean?", (n,))
+    _numbers(setup, "feature_range?", (2, n))
     _numbers(setup, "weight_sums?", (2,))
     _numbers(setup, "consecutive_folds", ())
     _require(len(likelihood.units or ()) in (0, np.prod(targets)), "its family has other targets")
@@ -84,20 +91,35 @@ def _kernel(kernel: Pairwise, n: int) -> int:
 def _encoding(encoding: Encoding, n: int) -> None:
     _numbers(encoding, "named", ())
     for column in encoding.columns:
-        _numbers(column, "gaps mean?", ())
+        _numbers(column, "gaps length?", ())
+        _numbers(column, "mean?", () if column.length is None else (column.length,))
+        _numbers(column, "range?", (2,))
+        _require(column.length is None or (column.length > 0 and not column.levels), "a bad length")
     for term in encoding.terms:
-        count = {"smooth": 1, "interaction": 2, "polynomial": len(term.columns)}[term.kind]
-        known = {j for j in term.columns if 0 <= j < len(encoding.columns)}
-        _require(len(known) == len(term.columns) == count > 0, "a term has the wrong columns")
-        _require(isinstance(term.degree, int) and 0 < term.degree <= n, "a term's degree is wrong")
-        if term.kind != "interaction":
-            _require(all(encoding.columns[j].levels is None for j in known), "a curve has levels")
-        if term.kind == "smooth":
-            size = max(len(np.asarray(term.basis)), 4)
-            _numbers(term, "basis", (size, size - 1))
-            _numbers(term, "span", (2,))
-            _numbers(term, "far", (len(term.far),))
+        _term(term, encoding, n)
     _require(encoding.width == n, f"its columns make {encoding.width} features, and not {n}")
+    free = (0 <= j < part.width for part in encoding.parts for j in part.free)
+    _require(all(free), "a free line belongs to no curve")
+
+
+def _term(term: Term, encoding: Encoding, n: int) -> None:
+    count = len(term.columns)
+    least, most = COLUMNS[term.kind]
+    known = {j for j in term.columns if 0 <= j < len(encoding.columns)}
+    _require(least <= len(known) == count <= most, "a term has the wrong columns")
+    _require(isinstance(term.degree, int) and 0 < term.degree <= n, "a term's degree is wrong")
+    if term.kind == "interaction":
+        return
+    if term.kind != "polynomial":
+        size, each = max(len(np.asarray(term.basis)), 4), (2,) * (term.kind == "surface")
+        _numbers(term, "basis", (size, size - 1 - DEGREE * (term.kind == "cycle")))
+        _numbers(term, "span", (*each, 2))
+        _require(len(term.margins) == 1 + len(each), "a surface lacks a column")
+        for margin in term.margins:
+            _numbers(margin, "far", (len(margin.far),))
+    curved = (encoding.columns[j] for j in known if j != term.by)
+    _require(all(column.levels is None for column in curved), "a curve has levels")
+    _require(all(encoding.columns[j].length is None for j in known), "a curve has lists")
 
 
 def _part(part: Any, kind: type, setup: Setup, converged: Shape) -> None:

@@ -2,18 +2,22 @@
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+from jaxreg.design.memory import amount
+from jaxreg.inputs import frames
 from jaxreg.inputs.options import positive_number
 from jaxreg.inputs.setup import Setup
+from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.results import Fit, HasStatus, as_status
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import ConvergenceWarning, warn
 from jaxreg.runtime.shown import Shown
+from jaxreg.uncertainty.effects import RESULT_COLUMNS, Effect, output_of
 from jaxreg.uncertainty.predicted import mean_interval
 from jaxreg.uncertainty.units import resample
 
@@ -113,11 +117,57 @@ class StandardErrors(Shown):
         That is the probability of `classes[1]` for logistic, and of each class for softmax. A new
         row's own noise is not included, but the unknown effect of an unseen level is.
         """
+        root = self._kept_root()
+        return mean_interval(self.fit, root, self._priors, X, offset, self._multiple(level))
+
+    def effect(
+        self, key: Any, level: float = 0.95, *, output: Any = None, backend: str = "pandas"
+    ) -> Any:
+        """What a column or term adds to η, less its mean over the training rows, with a band.
+
+        The frame has the term's columns, `effect`, `low` and `high`. Its rows are every level, and
+        evenly spaced numbers over the training rows' range. A gap has a row, if the fit had gaps.
+
+        Args:
+            key: As in `contributions`, or the term itself.
+            output: The class or target, where there are several.
+            backend: "pandas" or "polars".
+
+        >>> import jaxreg
+        >>> X, y = [[0], [1], [2], [3]], [1, 3, 2, 6]
+        >>> errors = jaxreg.standard_errors(jaxreg.fit(X, y, 0), X, y, kind="model")
+        >>> errors.effect(0).iloc[-1].round(2).to_dict()
+        {'x0': 3.0, 'effect': 2.1, 'low': -2.08, 'high': 6.28}
+        """
+        encoding = self.fit._setup.as_table()
+        label, (place, *_) = encoding.label_of("key", key), output_of(self.fit, output)
+        columns, band = self._effect(encoding, label, place, level).on_grid()
+        return frames.from_columns(columns | dict(zip(RESULT_COLUMNS, band, strict=True)), backend)
+
+    def _effect(self, encoding: Encoding, label: Any, output: int, level: float) -> Effect:
+        effect, span = (
+            Effect.of(self.fit, encoding, label, output, True),
+            encoding.by_label()[label],
+        )
+        if self._root is None and len(effect.coef) == 1:  # Its variance is all that it needs.
+            root = self.coef.reshape(len(self.coef), -1)[span, output, None]
+        else:
+            root = self._kept_root()[1:][span]
+            root = root.reshape(*root.shape[:2], -1)[..., output]
+        multiple = np.broadcast_to(self._multiple(level), self.fit.coef[0].size)[output]
+        return replace(effect, root=root, multiple=multiple)
+
+    def _kept_root(self) -> Host:
         if self._root is None:
+            targets = np.size(self.fit.converged)
+            size = 8 * (2 * targets + 4) * (self.fit.theta.size / targets) ** 2
             raise ValueError(
-                "This needs the covariance. Pass keep_covariance=True to standard_errors."
+                "This needs the covariance, which is not kept for so large a model. Pass "
+                f"keep_covariance=True to standard_errors, which takes about {amount(size)}. "
+                + "For less, fit one target alone. " * (targets > 1)
+                + "The fit's own predict, contributions and plots need none."
             )
-        return mean_interval(self.fit, self._root, self._priors, X, offset, self._multiple(level))
+        return self._root
 
     def interval(self, level: float = 0.95) -> Host:
         """(2, features[, outputs]): the coefficients, less and plus a multiple of their errors.

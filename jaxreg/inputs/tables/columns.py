@@ -11,8 +11,8 @@ from narwhals.dependencies import is_pandas_series
 from jaxreg.design.columns import Collect, Summary, summarise
 from jaxreg.design.design import describe_non_finite
 from jaxreg.inputs import checks, frames
-from jaxreg.inputs.tables import text
-from jaxreg.runtime.arrays import Host
+from jaxreg.inputs.tables import lists, text
+from jaxreg.runtime.arrays import F32, Host
 from jaxreg.runtime.feedback import listed, warn
 
 
@@ -20,11 +20,13 @@ class Column(NamedTuple):
     name: Any  # or its number, in an array
     levels: list[Any] | None  # None for numbers
     gaps: bool  # whether it had any, and so has a feature for them
-    mean: float | None  # what fills a gap in numbers, if anything does
+    mean: Any  # what fills a gap in numbers, if anything does: a number, or one for each in a list
+    length: int | None = None  # of each row's list, if it holds lists of numbers
+    range: tuple[float, float] | None = None  # the least and greatest, if it holds single numbers
 
     @property
     def width(self) -> int:
-        return (1 if self.levels is None else len(self.levels)) + self.gaps
+        return ((self.length or 1) if self.levels is None else len(self.levels)) + self.gaps
 
 
 class Coded(NamedTuple):
@@ -37,6 +39,9 @@ class Coded(NamedTuple):
 
 def coded(column: nw.Series[Any]) -> Coded:
     """Each library's own hashing is many times faster than sorting the text in NumPy."""
+    if frames.is_boolean(column):
+        values = frames.FrameRows("X", column.to_frame().to_native()).whole()[:, 0]
+        return Coded([False, True], np.nan_to_num(values, nan=-1).astype(np.int8), True)
     native, declared = column.to_native(), column.dtype in (nw.Categorical, nw.Enum)
     if is_pandas_series(native) and native.dtype == "category":
         return Coded(native.cat.categories.tolist(), np.asarray(native.cat.codes), True)
@@ -83,20 +88,26 @@ def _distinct(column: Coded) -> Coded:
     return Coded(labels, table[column.codes], column.declared)
 
 
-def read(X: Any, names: list[Any], of_levels: list[bool]) -> list[Any]:
-    """These columns: each a `Coded`, or numbers with NaN for a gap."""
+def read(X: Any, names: list[Any], of_levels: list[bool], lengths: list[int | None]) -> list[Any]:
+    """These columns: each a `Coded`, or numbers (rows[, length]) with NaN for a gap."""
+    kinds = list(zip(names, of_levels, lengths, strict=True))
     if not frames.is_frame(X):
-        if any(of_levels):
+        for name, levels, _ in (kind for kind in kinds if any(kind[1:])):
             raise TypeError(
-                f"X must be a data frame, since the fit's column {names[of_levels.index(True)]!r} "
-                "has levels. Pass the raw rows, with their column names."
+                f"X must be a data frame, since the fit's column {name!r} has "
+                f"{'levels' if levels else 'lists'}. Pass the raw rows, with their column names."
             )
         return list(X.T)
     frame = nw.from_native(X, eager_only=True)
-    numeric = [name for name, levels in zip(names, of_levels, strict=True) if not levels]
-    numbers = iter(frames.FrameRows("X", frames.in_order(X, numeric)).whole().T if numeric else ())
-    pairs = zip(names, of_levels, strict=True)
-    return [coded(frame.get_column(name)) if levels else next(numbers) for name, levels in pairs]
+    found: dict[Any, Any] = {
+        name: lists.read(frame.get_column(name), length) for name, _, length in kinds if length
+    }
+    if numeric := [name for name, levels, length in kinds if not (levels or length)]:
+        numbers = frames.FrameRows("X", own := frames.in_order(X, numeric)).whole()
+        if found and all(x.dtype == F32 for x in found.values()) and frames.is_single(own):
+            numbers = numbers.astype(F32, copy=False)
+        found.update(zip(numeric, numbers.T, strict=True))
+    return [coded(frame.get_column(name)) if levels else found[name] for name, levels, _ in kinds]
 
 
 def learn(
@@ -106,7 +117,9 @@ def learn(
     rows = slice(None) if counted.all() else counted
     found = collect([_survey(own, rows, fill) for own in values])
     return [
-        _levels(name, shares) if isinstance(own, Coded) else _numbers(name, shares, fill)
+        (_levels if isinstance(own, Coded) else _numbers if own.ndim == 1 else _lists)(
+            name, shares, fill
+        )
         for name, own, *shares in zip(names, values, *found, strict=True)
     ]
 
@@ -116,25 +129,36 @@ def _survey(values: Any, rows: Any, fill: bool) -> tuple[Any, ...]:
         codes = values.codes[rows] + np.intp(1)
         counts = np.bincount(codes, minlength=len(values.labels) + 1).tolist()
         return values.labels, counts[1:], counts[0], values.declared
+    if values.ndim == 2:
+        return values.shape[1], *(lists.sums(values[rows]) if fill else ())
     values = values[rows]
     known = values[np.isfinite(values)]
     summary = Summary(len(known), np.zeros(1), np.zeros(1))
     with np.errstate(all="ignore"):  # The fit names a column that overflows.
         summary = summarise(known[:, None], np.ones(len(known))) if fill and len(known) else summary
-    return tuple(summary), len(values)
+    ends = (float(known.min()), float(known.max())) if len(known) else ()
+    return tuple(summary), len(values), ends
 
 
 def _numbers(name: Any, shares: list[Any], fill: bool) -> Column:
     """Where there are only gaps, as in one fold of a rare measurement, they get 0."""
-    summaries, rows = zip(*shares, strict=True)
+    summaries, rows, ends = zip(*shares, strict=True)
     with np.errstate(all="ignore"):
         known, mean, _ = reduce(Summary.merge, map(Summary._make, summaries))
     if not (known or fill):
         raise ValueError(f"X's column {name!r} has no values, only gaps. Drop it.")
-    return Column(name, None, bool(fill and known < sum(rows)), float(mean[0]) if fill else None)
+    gaps, ends = bool(fill and known < sum(rows)), sum(ends, ()) or (0.0,)
+    return Column(name, None, gaps, float(mean[0]) if fill else None, None, (min(ends), max(ends)))
 
 
-def _levels(name: Any, shares: list[Any]) -> Column:
+def _lists(name: Any, shares: list[Any], fill: bool) -> Column:
+    if not fill:
+        return Column(name, None, False, None, shares[0][0])
+    _, totals, known, rows = (np.sum(each, axis=0) for each in zip(*shares, strict=True))
+    return Column(name, None, bool(known.min() < rows), totals / known.clip(1), len(totals))
+
+
+def _levels(name: Any, shares: list[Any], fill: bool) -> Column:
     counts: Counter[Any] = Counter()
     for labels, rows, *_ in shares:
         counts.update(dict(zip(labels, rows, strict=True)))
@@ -177,13 +201,15 @@ def cleaned(columns: list[Column], values: list[Any], counted: Host | None = Non
 
 
 def _filled(column: Column, values: Host, table: list[Any]) -> tuple[Host, Host]:
+    if values.ndim == 2:
+        return lists.filled(column.name, values, column.mean)
     gaps = np.isnan(values)
     filled = (
         values if column.mean is None or not gaps.any() else np.where(gaps, column.mean, values)
     )
     for row in np.flatnonzero(~np.isfinite(filled))[:1]:
         if len(table) > 1 and all(
-            x.codes[row] < 0 if isinstance(x, Coded) else np.isnan(x[row]) for x in table
+            x.codes[row] < 0 if isinstance(x, Coded) else np.isnan(x[row]).all() for x in table
         ):
             raise ValueError(f"X's row {row} is empty: every value is missing. Drop such rows.")
         place = checks.place((row, 0), [column.name])

@@ -11,8 +11,8 @@ from scipy import sparse
 from jaxreg.inputs import checks, frames
 from jaxreg.inputs.tables import columns as reading
 from jaxreg.inputs.tables.columns import Column
-from jaxreg.inputs.tables.parts import FeatureRun, Term, parts_of
-from jaxreg.model.terms import Interaction, Polynomial, Smooth
+from jaxreg.inputs.tables.parts import FeatureRun, Term, label_for, parts_of
+from jaxreg.model.terms import AnyTerm, Interaction
 from jaxreg.runtime.arrays import F32, F64, Host
 from jaxreg.runtime.feedback import listed
 
@@ -75,7 +75,10 @@ class Encoding:
         return np.concatenate([np.broadcast_to(part.scaled, part.width) for part in self.parts])
 
     def penalised(self) -> Host:
-        return np.concatenate([np.arange(part.width) >= part.free for part in self.parts])
+        found = np.ones(self.width, bool)
+        for part, span in zip(self.parts, self.spans, strict=True):
+            found[span][list(part.free)] = False
+        return found
 
     def by_label(self) -> dict[Any, slice]:
         """The features of each column or term."""
@@ -94,23 +97,29 @@ class Encoding:
     def place_of(self, what: str, column: Any) -> int:
         return place_of(what, column, [column.name for column in self.columns])
 
+    def key_of(self, term: Term) -> Any:
+        return label_for([self.columns[j] for j in term.columns], self.named, term.is_product)
+
     def label_of(self, what: str, key: Any) -> Any:
         """From a label, a term, or the name or number of a column, which a term may have taken."""
-        if not isinstance(key, Smooth | Interaction | Polynomial):
-            labels = list(dict.fromkeys(part.label for part in self.parts))
-            if key in labels:
-                return key
-            if isinstance(key, str) and key not in (column.name for column in self.columns):
-                raise ValueError(
-                    f"{what} names {key!r}, but X's columns and terms are {listed(labels, 12)}."
-                )
-            j = self.place_of(what, key)
-            return next(part.label for part in self.parts if j in part.columns)
-        columns = [self.place_of(what, column) for column in key.columns]
-        for part in self.parts if isinstance(key, Interaction) else self.parts[::-1]:
-            if part.columns == columns:
-                return part.label
-        raise ValueError(f"{what} names {key!r}, which is not among the terms.")
+        labels = list(dict.fromkeys(part.label for part in self.parts))
+        if isinstance(key, AnyTerm):
+            columns = [self.columns[self.place_of(what, column)] for column in key.columns]
+            is_product = isinstance(key, Interaction) or getattr(key, "by", None) is not None
+            if (label := label_for(columns, self.named, is_product)) not in labels:
+                raise ValueError(f"{what} names {key!r}, which is not among the terms.")
+            return label
+        if key in labels:
+            return key
+        if isinstance(key, str) and key not in (column.name for column in self.columns):
+            raise ValueError(
+                f"{what} names {key!r}, but X's columns and terms are {listed(labels, 12)}."
+            )
+        j = self.place_of(what, key)
+        for term in sorted(self.terms, key=lambda term: term.is_product):
+            if term.kind != "interaction" and j in term.columns and j != term.by:
+                return self.key_of(term)
+        return self.columns[j].name
 
     def features_of(self, what: str, keys: Any) -> list[range]:
         """For each of some keys as `label_of` takes them, or names of single features."""
@@ -157,16 +166,21 @@ class Encoding:
             names = given or names
         if not X.shape[0]:
             raise ValueError(f"X has no rows: its shape is {X.shape}.")
-        found = reading.read(X, names, [column.levels is not None for column in self.columns])
+        of_levels = [column.levels is not None for column in self.columns]
+        found = reading.read(X, names, of_levels, [column.length for column in self.columns])
         return reading.cleaned(self.columns, found, counted)
 
     def matrix(self, values: list[Any]) -> Any:
         """From the cleaned columns: an array, or a CSR array whose indices are the codes."""
         numbers = [own[0] for own in values if isinstance(own, tuple)]
-        m, single = len(numbers[0] if numbers else values[0]), numbers and numbers[0].dtype == F32
+        m, single = len(numbers[0] if numbers else values[0]), {x.dtype for x in numbers} == {F32}
         dtype, count = F32 if single and not self.terms else F64, self.entries
+        lists = [own for own in numbers if own.ndim == 2]
+        if lists and lists[0].shape[1] == self.width:
+            return lists[0].astype(dtype, copy=False)
         if self.dense:
-            out, every = np.zeros((m, self.width), dtype, "F"), np.arange(m)[:, None]
+            out = np.zeros((m, self.width), dtype, "C" if lists else "F")
+            every = np.arange(m)[:, None]
         else:
             index = np.int32 if max(m * count, self.width) < 2**31 else np.int64
             out, indices, start = np.empty((m, count), dtype), np.empty((m, count), index), 0
@@ -176,7 +190,7 @@ class Encoding:
             if not self.dense:
                 own, start = slice(start, start + part.entries), start + part.entries
                 out[:, own], indices[:, own] = entries, places + index(span.start)
-            elif len(places) < m:
+            elif part.entries == part.width:
                 out[:, span] = entries
             else:
                 out[every, places + span.start] = entries

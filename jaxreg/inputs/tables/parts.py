@@ -8,19 +8,43 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.inputs.tables.columns import Column
-from jaxreg.model import terms
+from jaxreg.model import bases
 from jaxreg.runtime.arrays import Host
 
 
-class Term(NamedTuple):
-    """A term as it was fitted."""
+class Margin(NamedTuple):
+    """A column along which a term has B-splines."""
 
-    kind: str  # "smooth", "interaction" or "polynomial"
+    column: int
+    span: tuple[float, float]  # of the knots, which for a cycle is one period
+    far: Sequence[float]  # the values beyond that span
+
+
+class Term(NamedTuple):
+    """A term as it was fitted. The second column of a smooth or a cycle is its `by`."""
+
+    kind: str  # "smooth", "cycle", "surface", "interaction" or "polynomial"
     columns: list[int]
     degree: int = 1
-    span: tuple[float, float] | None = None  # of a smooth's knots
-    basis: Host | None = None  # from a smooth's B-splines to its features
-    far: Sequence[float] = ()  # a smooth's values beyond that span
+    span: Any = None  # a `Margin`'s, or for a surface one for each column
+    basis: Host | None = None  # from the B-splines to the features
+    far: Any = ()  # like `span`
+    free_lines: Sequence[int] = (0,)  # the curves of a smooth whose line has no penalty
+
+    @property
+    def margins(self) -> list[Margin]:
+        if self.kind == "surface":
+            return list(map(Margin, self.columns, self.span, self.far))
+        return [] if self.span is None else [Margin(self.columns[0], self.span, self.far)]
+
+    @property
+    def by(self) -> int | None:
+        return self.columns[1] if len(self.margins) == 1 < len(self.columns) else None
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it may stand beside other terms of its columns."""
+        return self.kind == "interaction" or self.by is not None
 
 
 class RowEntries(NamedTuple):
@@ -41,7 +65,7 @@ class FeatureRun(NamedTuple):
     make: Callable[[list[Any]], RowEntries]  # from the cleaned columns
     scaled: Any  # for all its features or each: whether `standardize` applies
     tuned: bool = True  # whether it gets its own λ by default
-    free: int = 0  # how many of its first features have no penalty
+    free: Sequence[int] = ()  # the places of the features that have no penalty
 
 
 def _whole(values: Host) -> RowEntries:
@@ -51,22 +75,23 @@ def _whole(values: Host) -> RowEntries:
 def _of_column(column: Column, j: int, title: str) -> FeatureRun:
     """The column as it stands, with its gaps."""
     levels, gaps = column.levels, column.gaps
+    inner = levels if column.length is None else range(column.length)
 
     def names() -> list[str]:
-        own = [title] if levels is None else [f"{title}[{level}]" for level in levels]
+        own = [title] if inner is None else [f"{title}[{each}]" for each in inner]
         gap = f"{title}[missing]"
         return own + [f"{title}[(missing)]" if gap in own else gap] * gaps
 
     def make(values: list[Any]) -> RowEntries:
-        if levels is None:
-            return _whole(np.column_stack(values[j][: 1 + gaps]))
-        return RowEntries(values[j][:, None] >= 0, values[j].clip(0)[:, None])
+        if levels is not None:
+            return RowEntries(values[j][:, None] >= 0, values[j].clip(0)[:, None])
+        filled = values[j][0]
+        return _whole(np.column_stack(values[j]) if gaps else filled.reshape(len(filled), -1))
 
     if levels is None:
-        scaled = np.arange(column.width) == 0
-        return FeatureRun(
-            column.name, [j], column.width, column.width, names, make, scaled, tuned=False
-        )
+        width, tuned = column.width, column.length is not None
+        scaled = np.arange(width) < width - gaps
+        return FeatureRun(column.name, [j], width, width, names, make, scaled, tuned)
     return FeatureRun(column.name, [j], column.width, 1, names, make, False)
 
 
@@ -78,20 +103,62 @@ def _of_gaps(label: Any, columns: list[int], j: int, title: str) -> FeatureRun:
     )
 
 
+def _splines(term: Term, margin: Margin, values: list[Any]) -> Host:
+    assert term.basis is not None
+    x, (low, high) = values[margin.column][0].astype(float), margin.span
+    x = low + (x - low) % (high - low) if term.kind == "cycle" else x
+    return bases.spline_features(x, low, high, term.basis, margin.far)
+
+
+def _far_names(margin: Margin, title: str) -> list[str]:
+    return [f"{title}[at {repr(value).removesuffix('.0')}]" for value in margin.far]
+
+
 def _smooth(term: Term, label: Any, title: str) -> FeatureRun:
-    (j,), span, basis = term.columns, term.span, term.basis
-    assert span is not None and basis is not None
-    ends = [f"at {value!r}".removesuffix(".0") for value in term.far]
-    width = basis.shape[1] + len(ends)
+    (margin,), line = term.margins, term.kind == "smooth"
+    count = np.shape(term.basis)[1]  # type: ignore[arg-type]
+    width = count + len(margin.far)
 
     def names() -> list[str]:
-        curves = (f"curve {k}" for k in range(1, basis.shape[1]))
-        return [f"{title}[{name}]" for name in ("line", *curves, *ends)]
+        curves = [f"{title}[curve {k + 1}]" for k in range(count - line)]
+        return [f"{title}[line]"] * line + curves + _far_names(margin, title)
 
     def make(values: list[Any]) -> RowEntries:
-        return _whole(terms.spline_features(values[j][0].astype(float), *span, basis, term.far))
+        return _whole(_splines(term, margin, values))
 
-    return FeatureRun(label, [j], width, width, names, make, False, free=1)
+    free = [width * k for k in term.free_lines]
+    return FeatureRun(label, term.columns, width, width, names, make, False, free=free)
+
+
+def _smooth_by(curve: FeatureRun, by: FeatureRun) -> FeatureRun:
+    """One whole curve after another, for each of the features of `by`."""
+
+    def names() -> list[str]:
+        own = curve.names()
+        return [f"{x}:{y}" for y in by.names() for x in own]
+
+    product = _interaction(by, curve, curve.label)
+    return curve._replace(width=product.width, names=names, make=product.make)
+
+
+def _surface(term: Term, label: Any, titles: list[str]) -> FeatureRun:
+    basis, margins = term.basis, term.margins
+    assert basis is not None
+    count, own = len(basis) ** 2 - 1, basis.shape[1]
+    ends = [name for pair in zip(margins, titles, strict=True) for name in _far_names(*pair)]
+    width = count + len(ends)
+
+    def names() -> list[str]:
+        lines = [f"{title}[line]" for title in titles]
+        curves = [f"{label}[curve {k + 1}]" for k in range(count - 3)]
+        return [*lines, f"{label}[product]", *curves, *ends]
+
+    def make(values: list[Any]) -> RowEntries:
+        a, b = (_splines(term, margin, values) for margin in margins)
+        products = bases.surface_features(a[:, :own], b[:, :own], basis)
+        return _whole(np.hstack([products, a[:, own:], b[:, own:]]) if ends else products)
+
+    return FeatureRun(label, term.columns, width, width, names, make, False, free=range(3))
 
 
 def _polynomial(term: Term, label: Any, titles: list[str]) -> FeatureRun:
@@ -100,12 +167,12 @@ def _polynomial(term: Term, label: Any, titles: list[str]) -> FeatureRun:
     def names() -> list[str]:
         return [
             " ".join(titles[k] + f"^{power}" * (power > 1) for k, power in Counter(each).items())
-            for each in terms.monomials(len(titles), term.degree)
+            for each in bases.monomials(len(titles), term.degree)
         ]
 
     def make(values: list[Any]) -> RowEntries:
         columns = [values[j][0].astype(float) for j in term.columns]
-        return _whole(terms.polynomial_features(columns, term.degree))
+        return _whole(bases.polynomial_features(columns, term.degree))
 
     return FeatureRun(label, term.columns, width, width, names, make, True)
 
@@ -129,24 +196,47 @@ def _interaction(a: FeatureRun, b: FeatureRun, label: str) -> FeatureRun:
     )
 
 
+def titles_of(columns: list[Column], named: bool) -> list[str]:
+    return [str(column.name) if named else f"x{column.name}" for column in columns]
+
+
+def label_for(columns: list[Column], named: bool, is_product: bool) -> Any:
+    """The key of a term of these columns."""
+    if len(columns) == 1:
+        return columns[0].name
+    return (":" if is_product else ", ").join(titles_of(columns, named))
+
+
+def _of_term(term: Term, columns: list[Column], named: bool) -> FeatureRun:
+    own = [columns[j] for j in term.columns]
+    label, titles = label_for(own, named, term.is_product), titles_of(own, named)
+    if term.kind == "interaction":
+        first, second = map(_of_column, own, term.columns, titles)
+        return _interaction(first, second, label)
+    if term.kind in ("polynomial", "surface"):
+        return (_surface if term.kind == "surface" else _polynomial)(term, label, titles)
+    curve = _smooth(term, label, titles[0])
+    if term.by is None:
+        return curve
+    by = own[1]._replace(gaps=False) if own[1].levels is None else own[1]
+    return _smooth_by(curve, _of_column(by, term.by, titles[1]))
+
+
 def parts_of(columns: list[Column], fitted: list[Term], named: bool) -> list[FeatureRun]:
     """In the order of the columns, with a term in place of its first, and interactions last."""
-    titles = [str(column.name) if named else f"x{j}" for j, column in enumerate(columns)]
-    plain = [_of_column(column, j, titles[j]) for j, column in enumerate(columns)]
-    by_column, last = [[part] for part in plain], []
-    for term in fitted:
-        own = [titles[j] for j in term.columns]
+    titles = titles_of(columns, named)
+    by_column = [[_of_column(column, j, titles[j])] for j, column in enumerate(columns)]
+    last, replaced = [], set[int]()
+    for term in sorted(fitted, key=lambda term: term.is_product):
+        part = _of_term(term, columns, named)
         if term.kind == "interaction":
-            last.append(_interaction(plain[term.columns[0]], plain[term.columns[1]], ":".join(own)))
+            last.append(part)
             continue
-        label = columns[term.columns[0]].name if len(own) == 1 else ", ".join(own)
-        part = (
-            _smooth(term, label, own[0]) if term.kind == "smooth" else _polynomial(term, label, own)
-        )
-        gaps = [
-            _of_gaps(label, term.columns, j, titles[j]) for j in term.columns if columns[j].gaps
-        ]
-        for j in term.columns:
+        own = [j for j in term.columns if j != term.by]
+        new = [j for j in own if j not in replaced]
+        replaced.update(new)
+        for j in new:
             by_column[j] = []
-        by_column[min(term.columns)] = [part, *gaps]
+        gaps = [_of_gaps(part.label, term.columns, j, titles[j]) for j in new if columns[j].gaps]
+        by_column[min(own)] += [part, *gaps]
     return [part for some in by_column for part in some] + last
