@@ -75,7 +75,7 @@ def finish(ax: Axes, x: str, y: str, loc: Any = "best") -> Axes:
 
 def note(ax: Axes, text: str) -> None:
     """A line of the legend that says what the picture leaves out."""
-    ax.plot([], [], " ", label=text)
+    ax.plot([], [], " ", color=GREY, label=text)
 
 
 def rising(lams: Host) -> Host:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
+from matplotlib.figure import Figure, FigureBase
 
 from jaxreg.inputs.kernels import refuse_kernel
 from jaxreg.plots import canvas
@@ -15,8 +15,8 @@ from jaxreg.uncertainty.effects import Effect, output_of
 from jaxreg.uncertainty.results import StandardErrors
 
 MOST_PANELS = 36
-# In inches: a panel's width and height, a row of dots, and what lies above and below such rows.
-WIDTH, HEIGHT, TICK, MARGIN = 4.2, 3.2, 0.15, 0.8
+# In inches: a panel's width, its Axes' height, a row of dots, and the labels below the Axes.
+WIDTH, HEIGHT, TICK, MARGIN = 4.2, 2.5, 0.16, 0.6
 
 
 def effect(
@@ -88,14 +88,25 @@ def effects(
     panels = [Panel(own.effect(label), values, "contribution to η") for label in labels]
     across = min(len(panels), max(2, int(np.ceil(np.sqrt(len(panels))))) + (len(panels) == 3))
     rows = [panels[start : start + across] for start in range(0, len(panels), across)]
-    heights = [max(HEIGHT, MARGIN + TICK * max(panel.ticks for panel in row)) for row in rows]
-    if figure is None:
+    heights = [max(HEIGHT, TICK * max(panel.ticks for panel in row)) for row in rows]
+    if new := figure is None:
         from matplotlib import pyplot
 
-        figure = pyplot.figure(figsize=(WIDTH * across, sum(heights) + 0.3), layout="constrained")
-    grid = figure.add_gridspec(len(rows), across, height_ratios=heights)
+        figure = pyplot.figure(layout="constrained")
+    assert figure is not None
+    grid = figure.add_gridspec(len(rows), across, height_ratios=heights, wspace=0.08)
     figure.suptitle(own.what[0].upper() + own.what[1:], usetex=False, wrap=True)
-    return [panel.draw(figure.add_subplot(grid[k])) for k, panel in enumerate(panels)]
+    axes = [panel.draw(figure.add_subplot(grid[k]), True) for k, panel in enumerate(panels)]
+    if new and isinstance(figure, Figure):
+        above = (max(map(_above, axes[k : k + across])) for k in range(0, len(axes), across))
+        figure.set_size_inches(WIDTH * across, sum(heights) + sum(above) + MARGIN * (len(rows) + 1))
+    return axes
+
+
+def _above(ax: Axes) -> float:
+    """The height of its legend, in inches."""
+    legend = ax.get_legend()
+    return legend.get_window_extent().height / ax.figure.dpi if legend else 0
 
 
 class _Model:

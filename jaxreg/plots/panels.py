@@ -4,16 +4,24 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 
 from jaxreg.plots import canvas
+from jaxreg.report import naming
 from jaxreg.runtime.arrays import Host
 from jaxreg.uncertainty.effects import Effect
 
 MOST_LEVELS, MOST_LINES, MOST_POINTS, RESOLUTION = 30, 10, 2000, 200
 # A surface is drawn on a square grid of this side, as far as this share of it from any row.
 GRID, REACH = 60, 0.1
+LEGEND_WIDTH = 48  # in letters
+
+
+def _not_drawn(rows: Host, noun: str) -> str:
+    count = int(rows.sum())
+    return f"{naming.counted(count, noun)} {'is' if count == 1 else 'are'} not drawn"
 
 
 @dataclass
@@ -36,20 +44,42 @@ class Panel:
         widths = [self.effect.encoding.columns[j].width for j in self.levels]
         return 0 if self.numbers else min(math.prod(widths), MOST_LEVELS)
 
-    def draw(self, ax: Axes) -> Axes:
-        ax.ticklabel_format(scilimits=(-3, 4))  # Longer numbers would run into each other.
+    def draw(self, ax: Axes, legend_above: bool = False) -> Axes:
+        """Above the Axes a legend hides nothing, but needs a figure that makes room for it."""
+        self._marks(ax)
+        if (legend := ax.get_legend()) is None:
+            return ax
+        labels, options = ax.get_legend_handles_labels()[1], dict[str, Any]()
+        if legend_above:
+            across = int(np.clip(LEGEND_WIDTH // (max(map(len, labels)) + 6), 1, 4))
+            options = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": across}
+            options |= {"frameon": False, "borderaxespad": 0, "handlelength": 1.4}
+        by = (self.numbers + self.levels)[1:2] if self._is_curves else []
+        title = "".join(map(self._title, by)) or None
+        with mpl.rc_context({"text.usetex": False}):
+            legend.remove()
+            ax.legend(fontsize="small", title=title, title_fontsize="small", **options)
+        return ax
+
+    @property
+    def _is_curves(self) -> bool:
         term = self.effect.term
-        if self.effect.has_lists or len(self.numbers) > 2:
-            self._spread(ax)
-            return canvas.finish(ax, self.what, f"rows, by {canvas.literal(self.effect.label, 36)}")
+        single = len(self.numbers) == 1 and not self.effect.has_lists
+        return single or (term is not None and term.by is not None)
+
+    def _marks(self, ax: Axes) -> Axes:
+        ax.ticklabel_format(scilimits=(-3, 4))  # Longer numbers would run into each other.
+        if self._is_curves:
+            self._curves(ax)
+            return canvas.finish(ax, self._title(self.numbers[0]), self.what)
         if not self.numbers:
             self._dots(ax)
             return canvas.finish(ax, self.what, " and ".join(map(self._title, self.levels)))
-        if len(self.numbers) == 2 and not (term and term.by is not None):
-            (self._surface if term else self._points)(ax)
-            return canvas.finish(ax, *map(self._title, self.numbers))
-        self._curves(ax)
-        return canvas.finish(ax, self._title(self.numbers[0]), self.what)
+        if self.effect.has_lists or len(self.numbers) > 2:
+            self._spread(ax)
+            return canvas.finish(ax, self.what, f"rows, by {canvas.literal(self.effect.label, 36)}")
+        (self._surface if self.effect.term else self._points)(ax)
+        return canvas.finish(ax, *map(self._title, self.numbers))
 
     def _title(self, j: int) -> str:
         return canvas.literal(self.effect.title(j), 48 // len(self.levels or [j]))
@@ -84,9 +114,9 @@ class Panel:
         if (far | gaps).all():
             return np.ones(len(gaps), bool)
         if far.any():
-            canvas.note(ax, f"{np.count_nonzero(far):,} far rows are not drawn")
+            canvas.note(ax, _not_drawn(far, "far row"))
         if gaps.any() and len(self.effect.columns) > 1:
-            canvas.note(ax, f"{np.count_nonzero(gaps):,} rows with gaps are not drawn")
+            canvas.note(ax, _not_drawn(gaps, "incomplete row"))
         return ~(far | gaps)
 
     def _spread(self, ax: Axes) -> None:
@@ -111,6 +141,7 @@ class Panel:
         ticks = [", ".join(map(self._level, self.levels, codes[:, k])) for k in shown]
         ax.set_yticks(rows, ticks, usetex=False, fontsize="small")
         ax.set_ylim(max(len(shown), 1) - 0.5, -0.5)
+        ax.locator_params(axis="x", nbins=5)
         ax.axvline(0, color="black", linewidth=0.6)
 
     def _lines(self, ax: Axes) -> list[tuple[str | None, dict[int, Any]]]:
@@ -118,15 +149,13 @@ class Panel:
         for k in self.numbers[1:]:
             some = np.unique(np.quantile(self.values[k][0], [0.1, 0.5, 0.9], method="nearest"))
             some = some if len(some) > 1 else np.unique(np.quantile(self.values[k][0], [0, 1]))
-            name = canvas.literal(self.effect.title(k))
-            return [(f"{name} = {value:.4g}", {k: value}) for value in some]
+            return [(f"{value:.4g}", {k: value}) for value in some]
         for k in self.levels:
             counts = np.bincount(self.values[k][self.values[k] >= 0])
             if (seen := np.count_nonzero(counts)) > MOST_LINES:
                 canvas.note(ax, f"the commonest {MOST_LINES} of {seen:,}")
             codes = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_LINES, seen)])
-            name = canvas.literal(self.effect.title(k), 16)
-            return [(f"{name} = {self._level(k, code)}", {k: code}) for code in codes]
+            return [(self._level(k, code), {k: code}) for code in codes]
         return [(None, {})]
 
     def _curves(self, ax: Axes) -> None:

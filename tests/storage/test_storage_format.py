@@ -130,6 +130,14 @@ def test_version_3_kernels_matrices_and_families_predict_the_known_answers():
     assert_allclose(fit.predict([[1]]), np.exp(0.35702604 + 0.4520639), rtol=1e-6)
 
 
+def test_version_4_curves_surfaces_lists_and_means_give_the_known_answers():
+    rows = {"t": [2.5, 11], "c": ["a", "b"], "u": [0.5, 3], "v": [2, 1], "emb": [[1, 2], None]}
+    found = load(SAVED / "v4" / "fit_curves.npz").predict(pd.DataFrame(rows))
+    assert_allclose(found, [2.58176476, 1.94247602])
+    plain = load(SAVED / "v4" / "fit_means.npz")  # A, at λ = 2
+    assert_allclose(plain.contributions([[4]], centre=True)[0], [2.5])
+
+
 def test_version_1_labels_have_their_types():
     model = version_1("fit_labels")
     assert repr(model.feature_names) == repr(NAMES)

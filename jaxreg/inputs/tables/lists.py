@@ -75,7 +75,7 @@ def _as_numbers(name: Any, flatten: Any, count: int) -> Host:
         values = flatten()
     except ValueError:
         values = np.array([[]])
-    if values.shape != (count,):
+    if values.shape != (count,) or _length(values[0]) is not None:
         raise TypeError(f"X's column {name!r} holds lists within lists. Flatten each row's.")
     if values.dtype.kind in "biuf":
         single = values.dtype.kind == "f" and values.itemsize <= 4
