@@ -4,6 +4,7 @@ A lane that rounding stops is tried again in its fold's own orthogonal axes, whe
 do no harm. Without room for those, only the free columns are made orthogonal.
 """
 
+import weakref
 from collections.abc import Iterator
 from itertools import product
 
@@ -89,7 +90,16 @@ class Iterative:
     """For so many λ, or with None for a search."""
 
     def __init__(self, problem: Problem, folds: Folds, count: int | None) -> None:
-        self.problem, self.folds, self.count, budget = problem, folds, count, problem.budget
+        self.problem, self.folds, self.count = problem, folds, count
+        self.kept: dict[int, _Batch] = {}
+        self.last = np.inf  # the λ from which to look ahead
+        # A search's estimates failed an audit up to the first λ. It proves those up to the second.
+        self.misled = self.proved_below = 0.0
+        self._arrange()
+
+    def _arrange(self) -> None:
+        """Choose the frames, and cut the problems into batches."""
+        problem, folds, count, budget = self.problem, self.folds, self.count, self.problem.budget
         lanes = folds.size * problem.targets * max((count or 1) / ABREAST, 1)
         self.shape, m = shape_of(problem, lanes), problem.hosts.most
         near = problem.init if count == 1 else None  # A walk finds closer starts by itself.
@@ -112,10 +122,6 @@ class Iterative:
         self.keep = len(self.batches) == 1 or budget.folds_that_fit(m, 1 / 2, beside) >= problems
         calls = self.shape.work(folds.size * problem.targets) < CALL and not problem.workspace.jit
         self.abreast = 0 if budget.streamed else ABREAST if calls else 1
-        self.kept: dict[int, _Batch] = {}
-        self.last = np.inf  # the λ from which to look ahead
-        # A search's estimates failed an audit up to the first λ. It proves those up to the second.
-        self.misled = self.proved_below = 0.0
 
     @property
     def pace(self) -> tuple[int, int]:
@@ -212,7 +218,9 @@ class _Batch:
     """Some targets × some folds."""
 
     def __init__(self, solver: Iterative, folds: range, targets: slice) -> None:
-        self.solver, self.folds, self.targets, problem = solver, folds, targets, solver.problem
+        # A circle of references would keep the copies of X until the next garbage collection.
+        self.solver, problem = weakref.proxy(solver), solver.problem
+        self.folds, self.targets = folds, targets
         self.rows = rows_of(problem, list(map(solver.folds.pair, folds)), targets, problem.merged)
         frames = solver.shared or solver.in_axes(self.rows.weight[0])
         self.path = self._path(frames, self.rows, len(folds))
@@ -223,7 +231,7 @@ class _Batch:
         if isinstance(frame, Axes):
             factor = np.broadcast_to(frame.penalty, (len(rows.weight), frame.shape[1]))
         else:
-            factor = problem.occupied.narrowed(problem.factors(rows.weight, self.targets))
+            factor = problem.occupied.narrowed(problem.factors(rows.weight))
         if isinstance(frame, Whitened):  # A penalty keeps a blank column's coefficient at 0.
             factor = assigned(factor.copy(), (..., frame.blank), 1)
         share = 1 / len(solver.batches) if solver.keep else 1
@@ -258,7 +266,7 @@ class _Batch:
         for x, node in sorted(path.nodes.items()) if path.engine.plan.lbfgs_passes else ():
             if (lam := np.exp(x) * (1 + 64 * EPS)) > max(self.solver.proved_below * 1.01, lowest):
                 lanes = path.lanes(np.full((1, 1), lam), path.every)
-                if not audit_failed(path.engine, lanes, node.theta, LOSS_ERROR):
+                if not audit_failed(path.engine, lanes, node.theta, LOSS_ERROR).any():
                     break
                 found = lam
         return found

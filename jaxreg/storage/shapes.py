@@ -15,7 +15,7 @@ from jaxreg.inputs.tables.parts import Term
 from jaxreg.model.bases import DEGREE
 from jaxreg.model.families import resolve
 from jaxreg.results import Factored, Fit, Sweep
-from jaxreg.selection.cross_validation import CrossValidation
+from jaxreg.selection.result import CrossValidation
 from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
