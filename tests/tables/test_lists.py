@@ -94,6 +94,9 @@ def test_a_null_is_a_gap(form):
     assert fit.feature_names[3] == "emb[missing]"
     assert_allclose(fit.predict(X), same.predict(plain))
     assert_allclose(fit.predict(X[:1]), same.predict(plain[:1]))
+    if not isinstance(X, pd.DataFrame):
+        with pytest.raises(ValueError, match="'emb' has no values"):
+            jaxreg.fit(X[:1], Y[:1], missing="mean")
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))

@@ -16,7 +16,10 @@ def lengths(frame: Any) -> dict[Any, int]:
     found = {}
     for name in frames.may_hold_lists(frame):
         column = nw.from_native(frame, eager_only=True).get_column(name)
-        for row in np.flatnonzero(~column.is_null().to_numpy())[:1].tolist():
+        known = np.flatnonzero(~column.is_null().to_numpy())
+        if len(column) and not len(known) and column.dtype in (nw.Array, nw.List):
+            raise ValueError(f"X's column {name!r} has no values, only gaps. Drop it.")
+        for row in known[:1].tolist():
             if (length := _length(column[row : row + 1].to_list()[0])) == 0:
                 raise ValueError(
                     f"X's column {name!r} has an empty list at row {row}. Each row needs the same "
