@@ -175,7 +175,8 @@ def prepare(X: Any, y: Any, options: Mapping[str, Any], job: Job | None = None) 
 
 def remembered(problem: Problem) -> Setup:
     """The setup for a result, with what the fit has found of X's columns."""
-    setup = _with_columns(problem)
+    # A result that holds no model, as of a permutation test, need not read X for this.
+    setup = _with_columns(problem) if "design" in vars(problem) else problem.setup
     if not problem.standardize:
         return setup
     return setup._replace(feature_std=np.sqrt(problem.design.variance))

@@ -42,6 +42,24 @@ def test_each_centred_term_has_a_weighted_mean_of_zero():
         assert_allclose(WEIGHT @ part, 0, atol=1e-10)
 
 
+@pytest.mark.parametrize("family", ["linear", "logistic"])
+@pytest.mark.parametrize("width", [3, 50])
+def test_every_way_to_a_fit_remembers_the_means(family, width):
+    rows = np.random.default_rng(2).normal(3, 1, (2, 40, width))
+    y, given = (rows[..., 0] + Y[:40, 1] > 4.5) * 1.0, {"family": family}
+    own, both = (rows[1], y[1]), (rows[1], y.T)
+    for fit in [
+        jaxreg.sweep(*own, [1, 2], **given)[1],
+        jaxreg.cross_validate(*own, [1, 2], cv="loo", **given).best,
+        jaxreg.cross_validate(*own, [1, 2], outer_cv=2, **given).best,
+        jaxreg.cross_validate(rows, y[1], [1, 2], batch_axis=0, **given)[1].best,
+        jaxreg.fit(rows, y[1], batch_axis=0, **given)[1],
+        jaxreg.tune_penalties(*both, np.arange(width) % 2, **given).best,
+        jaxreg.bootstrap(*own, 1.0, draws=2, **given).fit,
+    ]:
+        assert_allclose(fit.contributions(rows[1], centre=True)[1].mean(axis=0), 0, atol=1e-12)
+
+
 def test_an_older_file_cannot_be_centred_and_says_so():
     errors = jaxreg.load(Path(__file__).parents[1] / "saved" / "v3" / "standard_errors.npz")
     for call in lambda: errors.fit.contributions([[1]], centre=True), lambda: errors.effect(0):
@@ -82,7 +100,7 @@ def test_a_band_is_the_covariance_along_the_centred_features(family, tmp_path):
 def test_a_plain_columns_band_is_the_textbooks_at_any_origin(origin):
     x, y = X.b.to_numpy(), Y[:, 0]
     rows, line = x[:, None] + origin, stats.linregress(x, y)
-    frame = jaxreg.standard_errors(jaxreg.fit(rows, y, 0), rows, y, kind="model").effect(0)
+    frame = jaxreg.standard_errors(jaxreg.fit(rows, y[1], 0), rows, y, kind="model").effect(0)
     away = np.linspace(x.min(), x.max(), 100) - x.mean()
     assert_allclose(frame.effect, line.slope * away, atol=1e-5)
     reach = stats.t.ppf(0.975, 148) * line.stderr * np.abs(away)
