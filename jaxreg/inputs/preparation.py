@@ -192,14 +192,11 @@ def _with_columns(problem: Problem) -> Setup:
         return setup
     design = problem.design
     mean = design.mean if hasattr(design, "mean") else design.moments(design.weight)[0]
-    if setup.encoding:
-        return setup._replace(feature_mean=mean)
-    if isinstance(X, np.ndarray) and X.size <= SCANNED:
-        rows = X if design.weight.all() else X[design.weight > 0]
-        ends = np.array([rows.min(axis=0), rows.max(axis=0)], F64)
-    else:
-        ends = mean + np.outer([-2, 2], np.sqrt(design.variance))
-    return setup._replace(feature_mean=mean, feature_range=ends)
+    setup = setup.with_moments(mean, design.variance)
+    if setup.encoding or not isinstance(X, np.ndarray) or X.size > SCANNED:
+        return setup
+    rows = X if design.weight.all() else X[design.weight > 0]
+    return setup._replace(feature_range=np.array([rows.min(axis=0), rows.max(axis=0)], F64))
 
 
 def as_lam(problem: Problem, lam: Any) -> Host:

@@ -39,6 +39,11 @@ class Setup(NamedTuple):
         """Which features are penalised as z-scores, as a mask or one flag for all."""
         return self.standardize and (self.encoding.scaled() if self.encoding else True)
 
+    def with_moments(self, mean: Host, variance: Host) -> "Setup":
+        """With the features' means, and for their ranges two deviations to each side."""
+        ends = None if self.encoding else mean + np.outer([-2, 2], np.sqrt(variance))
+        return self._replace(feature_mean=mean.copy(), feature_range=ends)
+
     def as_table(self) -> Encoding:
         """The encoding, or else one in which each feature is a column."""
         if self.encoding:

@@ -100,7 +100,7 @@ def test_a_band_is_the_covariance_along_the_centred_features(family, tmp_path):
 def test_a_plain_columns_band_is_the_textbooks_at_any_origin(origin):
     x, y = X.b.to_numpy(), Y[:, 0]
     rows, line = x[:, None] + origin, stats.linregress(x, y)
-    frame = jaxreg.standard_errors(jaxreg.fit(rows, y[1], 0), rows, y, kind="model").effect(0)
+    frame = jaxreg.standard_errors(jaxreg.fit(rows, y, 0), rows, y, kind="model").effect(0)
     away = np.linspace(x.min(), x.max(), 100) - x.mean()
     assert_allclose(frame.effect, line.slope * away, atol=1e-5)
     reach = stats.t.ppf(0.975, 148) * line.stderr * np.abs(away)
