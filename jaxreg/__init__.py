@@ -12,7 +12,7 @@ from jaxreg.functional.descent import gradient_descent, normal_equation
 from jaxreg.functional.solve import solve
 from jaxreg.model.families import Family, NegativeBinomial, Tweedie
 from jaxreg.model.penalty import difference_penalty
-from jaxreg.model.terms import Interaction, Polynomial, Smooth
+from jaxreg.model.terms import Interaction, Polynomial, Smooth, Surface
 from jaxreg.report import batches as _batches  # noqa: F401
 from jaxreg.report import display as _display
 from jaxreg.report import tables as _tables
@@ -48,6 +48,7 @@ __all__ = [
     "Smooth",
     "StandardErrors",
     "Status",
+    "Surface",
     "Sweep",
     "Tuning",
     "Tweedie",
