@@ -22,8 +22,10 @@ def setup_of(problem: Problem, one: DataSet) -> Setup:
     """What the result for one of its data sets remembers."""
     if not isinstance(problem, Stacked):
         return remembered(problem)
-    std = np.sqrt(problem.stack.scaled.variance[one.number]) if problem.standardize else None
-    return problem.setup._replace(feature_std=std)
+    scaled = problem.stack.scaled
+    mean, variance = scaled.mean[one.number], scaled.variance[one.number]
+    std = np.sqrt(variance) if problem.standardize else None
+    return problem.setup.with_moments(mean, variance)._replace(feature_std=std)
 
 
 class SweepBuilder:

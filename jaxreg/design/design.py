@@ -62,7 +62,7 @@ class Design(Frame):
         mean, self.variance = self.moments(weight)
         spread = np.sqrt(self.variance) if intercept else np.hypot(np.sqrt(self.variance), mean)
         self._check(mean, spread, names)
-        self.spread = spread
+        self.mean, self.spread = mean, spread
         self.blank = spread == 0  # These columns of A are zero.
         centred = source.centred(mean, spread) & intercept
         size = np.where(centred, spread, np.hypot(np.sqrt(self.variance), mean))
@@ -158,7 +158,7 @@ class Design(Frame):
         """Some features, scaled alike. Without a `source` that has them, they are held densely."""
         part, columns = copy.copy(self), np.r_[: self.first, features + self.first]
         part.layout = source or Source(self.layout.strip(features), self.layout.hosted())
-        for name in ("variance", "spread", "blank", "scale", "centre"):
+        for name in ("mean", "variance", "spread", "blank", "scale", "centre"):
             setattr(part, name, getattr(self, name)[features])
         part.scaling = Scaling(part.centre, ~part.blank / part.scale, self.intercept)
         part.shape, part.units = (self.shape[0], len(columns)), self.units[:, columns]

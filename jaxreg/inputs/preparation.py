@@ -191,8 +191,7 @@ def _with_columns(problem: Problem) -> Setup:
     if setup.kernel or setup.feature_mean is not None:
         return setup
     design = problem.design
-    mean = design.mean if hasattr(design, "mean") else design.moments(design.weight)[0]
-    setup = setup.with_moments(mean, design.variance)
+    setup = setup.with_moments(design.mean, design.variance)
     if setup.encoding or not isinstance(X, np.ndarray) or X.size > SCANNED:
         return setup
     rows = X if design.weight.all() else X[design.weight > 0]

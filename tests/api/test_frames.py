@@ -243,7 +243,7 @@ def test_a_column_that_should_be_numbers_is_named_with_the_remedy(library, colum
         pd.DataFrame({"x": pd.date_range("2020-01-01", periods=30)}),
         pd.DataFrame({"x": pd.date_range("2020-01-01", periods=30).date, "word": WORDS}),
         pd.DataFrame({"x": [1.5, "n/a"] * 15}),
-        pl.DataFrame({"x": [[1.0, 2.0]] * 30, "word": WORDS}),
+        pl.DataFrame({"x": [{"a": 1.0}] * 30, "word": WORDS}),
     ],
 )
 def test_a_column_of_neither_numbers_nor_levels_is_named_with_the_remedy(frame):
