@@ -9,12 +9,13 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from jaxreg.batch import Batch
 from jaxreg.design.memory import amount, free_memory
 from jaxreg.model.families import AnyFamily, Family
 from jaxreg.runtime.arrays import Host
@@ -58,7 +59,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     with _replacing(_as_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
         # A ZipInfo has a fixed date, so equal results give equal bytes.
         archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps(manifest), zipfile.ZIP_DEFLATED)
-        for name, array in encoder.arrays.items():
+        for name, array in encoder.members():
             with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
@@ -84,12 +85,13 @@ def load(path: str | os.PathLike[str], family: AnyFamily | None = None) -> Any:
     with path.open("rb") as file:
         archive, tree, version = _open(file, path)
         with _intact(path):
-            result = ResultDecoder(partial(_read, archive), given, version).decode(tree)
+            result = ResultDecoder(cache(partial(_read, archive)), given, version).decode(tree)
     if fingerprints:
         _check_family(family, fingerprints[0], path)
     with _intact(path):
         check(result)
-    setup = getattr(getattr(result, "fit", result), "_setup", None)
+    first = result[0] if isinstance(result, Batch) else result
+    setup = getattr(getattr(first, "fit", first), "_setup", None)
     if not fingerprints and family is not None and setup is not None and family != setup.family:
         raise ValueError(
             f"{path} was fitted with family={setup.family!r}, which it remembers. Leave family out."

@@ -8,6 +8,7 @@ for the old one, and files of the new one in tests/saved.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jaxreg.batch import Batch
 from jaxreg.design.factor import square_root
 from jaxreg.functional.descent import Descent
 from jaxreg.inputs.kernels import Pairwise
@@ -41,9 +42,10 @@ RESULTS = {
     "cross_validation": _record(
         CrossValidation,
         "lams loss mean_loss std_error score mean_score metric best_lam lam_1se converged "
-        "status reason predictions best sweep",
+        "status reason predictions best sweep test_lam test_loss test_score",
         setup="_setup",
     ),
+    "batch": _record(Batch, "batch_axis", results="_results"),
     "descent": _record(Descent, "theta costs grad_norm lam"),
     "tuning": _record(
         Tuning,
@@ -105,7 +107,7 @@ def from_version_3(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
     added: dict[str, Any] = {"weight_sums": None, "consecutive_folds": False, "far": ()}
     added |= {"permute": "rows", "shrinkage": False, "level_priors": None, "covariance_root": None}
     added |= {"feature_mean": None, "feature_range": None, "length": None, "range": None}
-    added |= {"free_lines": (0,)}
+    added |= {"free_lines": (0,), "test_lam": None, "test_loss": None, "test_score": None}
     if tag == "standard_errors":
         known = [fields[name] for name in ("covariance", "small_covariance")]
         for covariance in (matrix for matrix in known if matrix is not None):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.batch import Batch
 from jaxreg.engine.status import Status
 from jaxreg.functional.descent import Descent
 from jaxreg.inputs.kernels import Pairwise, checked_options
@@ -177,9 +178,23 @@ def _(cv: CrossValidation) -> None:
     _require(np.isin([cv.best_lam, cv.lam_1se], cv.lams).all(), "a chosen λ is not in lams")
     _require((cv.metric is None) == (cv.mean_score is None), "its metric and scores disagree")
     _numbers(cv, "predictions?", (*np.shape(cv.predictions)[:1], *outputs))
+    outer = *np.shape(cv.test_loss)[:1], *targets
+    _numbers(cv, "test_lam? test_loss?", outer)
+    _numbers(cv, "test_score?", outer if each else outer[:1])
+    _require((cv.test_lam is None) == (cv.test_loss is None), "its outer folds are incomplete")
     if cv.best is not None or cv.sweep is not None:
         _part(cv.best, Fit, cv._setup, targets)
         _part(cv.sweep, Sweep, cv._setup, curve)
+
+
+@check.register
+def _(batch: Batch) -> None:
+    _require(batch.batch_axis in (0, 1, 2), f"its batch_axis is {batch.batch_axis!r}")
+    kinds = set(map(type, batch))
+    _require(len(kinds) == 1 and kinds <= {Fit, Sweep, CrossValidation}, "its results are wrong")
+    for result in batch:
+        check(result)
+    _ = batch.status, batch.best_loss, batch.best_score, batch.test_loss  # They must line up.
 
 
 @check.register

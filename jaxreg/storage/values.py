@@ -1,6 +1,7 @@
 """The kinds of value that a file holds besides those of `runtime.encoding`: results, a Family."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from jaxreg.model.families import WITH_PARAMETERS, Family
+from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.encoding import Decoder, Encoder
 from jaxreg.runtime.programs import float64
 from jaxreg.storage.records import RECORDS, UPGRADES, VERSION
@@ -25,12 +27,29 @@ def fingerprint(family: Family) -> list[float]:
 
 
 class ResultEncoder(Encoder):
+    def __init__(self, purpose: str) -> None:
+        super().__init__(purpose)
+        self.family: list[float] = []
+        # A batch's data sets share one member for each field: its parts so far, and their size.
+        self.joined: dict[str, tuple[list[Host], int]] = {}
+
+    def members(self) -> Iterator[tuple[str, Host]]:
+        yield from self.arrays.items()
+        yield from ((name, np.concatenate(parts)) for name, (parts, _) in self.joined.items())
+
     def encode(self, value: Any, place: str = "") -> Any:
+        if type(value) is np.ndarray and place.startswith("results/") and not value.dtype.hasobject:
+            name = f"results/{place.split('/', 2)[2]}.{value.dtype.name}.npy"
+            parts, start = self.joined.get(name, ([], 0))
+            parts.append(value.ravel())
+            self.joined[name] = parts, start + value.size
+            return {"array_part": [name, start, list(value.shape)]}
         if tag := _TAGS.get(type(value)):
             fields = {name: getattr(value, field) for name, field in RECORDS[tag].fields.items()}
             return {tag: {name: self.inside(item, place, name) for name, item in fields.items()}}
         if isinstance(value, Family):
-            return {"custom_family": self.encode(fingerprint(value), place)}
+            self.family = self.family or fingerprint(value)  # A result has only one.
+            return {"custom_family": self.encode(self.family, place)}
         for name, kind in WITH_PARAMETERS.items():
             if type(value) is kind:
                 own = [x if isinstance(x, tuple) else float(x) for x in vars(value).values()]
@@ -54,6 +73,9 @@ class ResultDecoder(Decoder):
     def build(self, tag: str, body: Any) -> Any:
         if tag == "custom_family":
             return self.family(self.decode(body))
+        if tag == "array_part":
+            name, start, shape = body
+            return self.read(name)[start : start + math.prod(shape)].reshape(shape)
         if tag == "named_family":
             name, *parameters = self.decode(body)
             return WITH_PARAMETERS[name](*parameters)

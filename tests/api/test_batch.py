@@ -217,3 +217,15 @@ def test_the_wrong_axes_are_refused():
         jaxreg.fit(X, y, batch_axis=1)
     with pytest.raises(ValueError, match="X has 4 data sets"):
         jaxreg.fit(X, y, batch_axis=0).predict(X[1:])
+
+
+@pytest.mark.parametrize("call", [jaxreg.fit, jaxreg.sweep, jaxreg.cross_validate])
+def test_it_saves_in_one_file_whose_members_do_not_grow_in_number(call, tmp_path):
+    X, y, _ = sets_of(10, "softmax")
+    for count in (2, 5):
+        batch = call(X[:count], y, family="softmax", standardize=True, batch_axis=0)
+        jaxreg.save(batch, tmp_path / f"{count}.npz")
+    loaded = jaxreg.load(tmp_path / "5.npz")
+    for ours, theirs in zip(loaded, batch, strict=True):
+        assert ours.to_frame().equals(theirs.to_frame())
+    assert len(np.load(tmp_path / "2.npz").files) == len(np.load(tmp_path / "5.npz").files)
