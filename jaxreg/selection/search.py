@@ -64,7 +64,6 @@ class Search:
         self.validation, self.per_target, self.refit = validation, per_target, refit
         validation.score_accuracy = FLAT
         self.pieces: list[Piece] = []  # with points in place of places in a grid
-        self.ragged_to: int | None = None
         self.least, self.bottom, self.top = default_span(validation.problem)
         highest = PER_DECADE * np.log10(ABOVE * validation.solver().ceiling())
         self.start = int(np.clip(np.ceil(highest), min(self.bottom + 1, self.top), self.top))
@@ -202,10 +201,9 @@ class Search:
         last, floor = self.points[0], self._floor()
         if floor == np.inf:
             return None
-        if self.ragged_to is None and self._ragged().any():
-            self.ragged_to = int(max(min(floor - PER_DECADE, last), self.least))
-        if self.ragged_to is not None and self.ragged_to < last and self._ragged().any():
-            return max(self.ragged_to, last - PER_DECADE)
+        # The floor sinks with the curvature, so it is asked for anew at each decade.
+        if (bottom := int(max(floor - PER_DECADE, self.least))) < last and self._ragged().any():
+            return max(bottom, last - PER_DECADE)
         points, better = self._better(floor)
         return int(points[better.any(axis=1)].max()) if better.any() else None
 

@@ -40,7 +40,9 @@ class StackSearch(Search):
             self.add(np.array([here := here - 2]))
             ends, open_, _ = self.needs()
             going = self._any((ends < here) | (open_ & self.falling())) | (promised < here)
-            looked &= ~going
+            # The floor sinks with the curvature, so one that has walked down to it asks anew.
+            ragged = self._any(self._ragged())
+            looked &= ~going & ~(ragged & (ragged_to >= here))
             due = walking & ~going & ~looked & self._any(open_)
             if due.any() and due.sum() >= DUE * np.count_nonzero(walking & ~looked):
                 floor, looked = self._floor(), looked | due
@@ -53,7 +55,7 @@ class StackSearch(Search):
                 going |= promised < here
             else:
                 going |= due
-            going |= (ragged_to < here) & self._any(self._ragged())
+            going |= (ragged_to < here) & ragged
             # One that has failed so far will not mend.
             going &= ~self._any(~self.curves.converged[:, -1].all(axis=0))
             self.low[walking & ~going] = here

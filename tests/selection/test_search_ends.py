@@ -29,7 +29,7 @@ def test_a_cubic_in_the_year_is_found(family, route):
     assert free < 0.9 * null and result.mean_loss.min() <= free + 1e-3 * null
 
 
-@pytest.mark.parametrize("seed", [60003, 60517, 60559, 60767, 400067, 600661, 600887])
+@pytest.mark.parametrize("seed", [60003, 60517, 701069, 60559, 60767, 400067, 600661, 600887])
 def test_basins_that_hide_from_a_look_ahead(seed):
     assert fuzz_search.judge(seed)[0] == fuzz.MATCHED
 
