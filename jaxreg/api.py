@@ -61,6 +61,12 @@ def fit(
     if len(units) + (lam is not ONE) > 1:
         raise ValueError("lam, df and fraction each set λ. Give one.")
 
+    if batch_axis is not None and np.size(lam) > 1 and np.ndim(y) == 1:
+        raise ValueError(
+            "A batch's data sets share lam. For each one's best λ, take batch[i].best, or the "
+            "batch's coef, from cross_validate."
+        )
+
     def solve(problem: Problem) -> Results:
         if not units:
             return _fits(problem, lam)
@@ -70,7 +76,7 @@ def fit(
     def plan(problem: Problem) -> Call:
         return Call(solve, False, stacks=not units and bool(as_lam(problem, lam).all()))
 
-    return results_for(X, batch_axis, options, preparing(y, lam=lam), plan)
+    return results_for(X, y, batch_axis, options, preparing(y, lam=lam), plan)
 
 
 def preparing(y: Any, **known: Any) -> Callable[..., Problem]:
@@ -123,7 +129,7 @@ def sweep(
             own = grid if given is None else given
             order = np.searchsorted(grid, own)
             if given is None and isinstance(problem, Stacked):
-                order = order[problem.bottoms[one.number] - problem.bottoms.min() :]
+                order = order[problem.spans.bottom[one.number] - problem.spans.bottom.min() :]
                 own = one.lams(grid[order])
             if one.number is not None and builder.status[order, one.targets].any():
                 return None
@@ -132,7 +138,7 @@ def sweep(
         return result
 
     call = Call(solve, given is None, stacks=given is None or bool(given.all()))
-    return results_for(X, batch_axis, options, preparing(y, lams=lams), lambda _: call)
+    return results_for(X, y, batch_axis, options, preparing(y, lams=lams), lambda _: call)
 
 
 def on_all_rows(problem: Problem, lams: Host, scored: bool = True) -> SweepBuilder:

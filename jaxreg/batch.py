@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxreg.inputs.data_sets import DataSets
@@ -30,6 +31,7 @@ class Batch(Shown):
         batch_axis: The axis of X that runs over the data sets, from 0.
         best_lam, test_loss, test_score, test_lam: Those of each `CrossValidation`.
         best_loss, best_score: Its `mean_loss` and `mean_score` at `best_lam`.
+        coef, intercept: Those of each fit, sweep or `best`.
         converged: (sets[, targets]): whether every fit did, at any λ and in any fold.
         status: Like `converged`: the code of `Status` for one that did not.
     """
@@ -102,12 +104,26 @@ class Batch(Shown):
     def converged(self) -> Host:
         return self.status == 0
 
-    def _applied(self, method: str, X: Any, *args: Any, **options: Any) -> Host:
+    @property
+    def coef(self) -> Host:
+        return np.array([model.coef for model in self._models()])
+
+    @property
+    def intercept(self) -> Host:
+        return np.array([model.intercept for model in self._models()])
+
+    def _models(self) -> list[Any]:
         models = [result.best if isinstance(result, HasBest) else result for result in self]  # type: ignore[attr-defined]
         if models[0] is None:
             raise ValueError("This batch has no models, since it was made with refit=False.")
         if not isinstance(models[0], Fit) and len(set(map(len, models))) > 1:
             raise ValueError("The data sets' grids differ in length. Use batch[i], or give lams.")
+        return models
+
+    def _applied(self, method: str, X: Any, *args: Any, **options: Any) -> Host:
+        if isinstance(X, jax.core.Tracer):
+            raise TypeError("X is traced. Use one data set's model, or the batch's coef.")
+        models = self._models()
         if len(sets := DataSets(X, self.batch_axis)) != len(self):
             raise ValueError(
                 f"X has {len(sets)} data sets along axis {self.batch_axis}, but the batch has "

@@ -1,4 +1,4 @@
-"""One call on many data sets: small ones in stacks that share the loop, and the others in turn."""
+"""One call on many data sets. Small ones are solved together, as a stack, and others in turn."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from jaxreg.inputs.data_sets import DataSets
 from jaxreg.inputs.options import Options
 from jaxreg.runtime.feedback import Progress, held_back, listed, naming_data_set, warn
 
-# Gives a data set's result. For one of a stack, None asks for a call of its own.
+# Gives a data set's result, or None if one of a stack must be solved again on its own.
 Results = Callable[[DataSet], Any]
 Outcome = tuple[Any, list[Any]]  # a result, and its warnings
 
@@ -21,21 +21,29 @@ class Call(NamedTuple):
     solve: Callable[[Problem], Results]
     own_grids: bool  # whether the λ come from the data
     folds: int = 1  # that are solved together
-    stacks: bool = True  # whether it can take a stack, on any thread
+    stacks: bool = True  # whether `solve` accepts a stack, and is safe on any thread
 
 
 def results_for(
     X: Any,
+    y: Any,
     batch_axis: Any,
     options: Options,
     prepare: Callable[..., Problem],
     plan: Callable[[Problem], Call],
 ) -> Any:
-    """The result for X, or a `Batch`. `prepare` takes an X, the options and a `Job`'s `repeats`."""
+    """The result for X, or a `Batch`. `prepare` takes an X, the options and the sets' count."""
     if batch_axis is None:
         problem = prepare(X, options)
         return plan(problem).solve(problem)(*data_sets(problem))
     sets = DataSets(X, batch_axis)
+    shape = sets[0].shape
+    if hasattr(y, "__len__") and not isinstance(y, str) and len(y) != shape[0]:
+        raise ValueError(
+            f"With batch_axis={batch_axis}, X has {len(sets)} data sets of {shape[0]} rows × "
+            f"{shape[1]} features, but y has {len(y)} rows. Name the axis that runs over the data "
+            "sets. Of the other two, the rows must come first."
+        )
     if options.get("missing") != "mean":
         sets.require_finite()
     with held_back() as shared:
@@ -57,6 +65,8 @@ class _Run(NamedTuple):
     def all(self, progress: Progress) -> list[Outcome]:
         sets, workspace, found = self.sets, self.first.workspace, dict[int, Outcome]()
         most = stack_size(self.first, self.call.folds) * (self.call.stacks and sets.alike)
+        # An α that was estimated is the first data set's own.
+        most *= self.options.get("family", "linear") == self.first.setup.family
         with progress.bar(len(sets), "data set"):
             for stacks in workspace.rounds(len(sets), most) if min(most, len(sets)) > 1 else ():
                 for settled in workspace.map(self.together, stacks):
@@ -73,7 +83,7 @@ class _Run(NamedTuple):
             return self.call.solve(problem)(*data_sets(problem)), warnings
 
     def together(self, some: slice) -> dict[int, Outcome]:
-        """Those that a stack can settle."""
+        """The outcomes of those among `some` data sets that could be solved together."""
         found: dict[int, Outcome] = {}
         try:
             with held_back():  # Its results warn for themselves.
@@ -81,7 +91,7 @@ class _Run(NamedTuple):
                 if problem is None:
                     return found
                 results = self.call.solve(problem)
-        except ValueError:  # The data set that is at fault will say so.
+        except ValueError:  # Each is then solved alone, and the error names the one at fault.
             return found
         for place, one in zip(places.tolist(), data_sets(problem), strict=True):
             with held_back() as warnings:

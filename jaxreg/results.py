@@ -94,6 +94,12 @@ class Model(HasStatus):
         """X's column names, if it was a data frame, or those of the features made of them."""
         return self._setup.feature_names
 
+    @property
+    def theta(self) -> Host:
+        """[θ₀, θ₁, …], as `cost` takes it: (1 + features[, outputs]), in float64."""
+        first = np.expand_dims(np.asarray(self.intercept, np.float64), self._leading)
+        return np.concatenate([first, self.coef], self._leading)
+
     def decision_function(self, X: Any, *, offset: Any = None) -> Host:
         """The linear predictor η: (rows,), or (rows, outputs) for classes or targets."""
         if any(isinstance(x, jax.core.Tracer) for x in (X, offset)):
@@ -113,8 +119,8 @@ class Model(HasStatus):
         self._require_offset(offset)
         if self._setup.encoding or self._setup.kernel:
             raise TypeError(
-                "X is traced, but this fit makes its features with NumPy, from levels, gaps, terms "
-                "or a kernel. Under jit, grad or vmap, use a fit of plain numeric columns."
+                "X is traced, but this fit makes features in NumPy, from levels, lists, gaps, "
+                "terms or a kernel. Under jit, grad or vmap, use a fit of plain numeric columns."
             )
         X, coef = jnp.asarray(X), np.moveaxis(self.coef, self._leading, 0)
         if X.shape[-1:] != coef.shape[:1]:
@@ -260,11 +266,6 @@ class Fit(Model):
     _setup: Setup
     status: Any = None
     _leading = 0
-
-    @property
-    def theta(self) -> Host:
-        """[θ₀, θ₁, …], as `cost` takes it: (1 + features[, outputs]), in float64."""
-        return np.concatenate([np.asarray(self.intercept, np.float64)[None], self.coef])
 
     def contributions(self, X: Any, *, centre: bool = False) -> dict[Any, Host]:
         """Each column's or term's part of η. With the intercept and any offset, they sum to it.

@@ -15,11 +15,11 @@ def lattice(points: Any) -> Host:
 
 
 class Span(NamedTuple):
-    """Points of the lattice."""
+    """Points of the lattice. A stack has an array of each."""
 
-    least: int  # float64 resolves nothing that a lower λ would free
-    bottom: int  # hardly restrains the weakest column, unless that is far weaker than most
-    top: int  # flattens all the columns together
+    least: Any  # float64 resolves nothing that a lower λ would free
+    bottom: Any  # hardly restrains the weakest column, unless that is far weaker than most
+    top: Any  # flattens all the columns together
 
 
 def default_grid(problem: Problem) -> Host:

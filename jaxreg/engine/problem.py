@@ -61,7 +61,7 @@ class Problem:
     setup: Setup  # the call in the caller's terms, for a result to remember
     given: Given  # X and y as they were passed, for the caller's own splitter or metric
     rotation: Rotation | None = None  # for a penalty matrix
-    strictness: float = 1  # so many times below `tol` a solver must then aim
+    strictness: float = 1  # solvers then aim for tol / strictness
     kernel_slack: float | None = None  # for a kernel, how indefinite rounding may make it
     # Where the targets differ in them: (rows, targets), each one's share of a row's weight, and
     # (features, targets), each one's factors. `penalty_factor` then has the least.
@@ -118,7 +118,7 @@ class Problem:
         return twin._on_same_design(**own)
 
     def within(self, workspace: Workspace) -> Problem:
-        """With less memory."""
+        """The same problem under another memory budget."""
         if "design" in vars(self) and workspace.budget.matrix_free == self.matrix_free:
             return self._on_same_design(workspace=workspace)
         return replace(self, workspace=workspace)
@@ -196,7 +196,7 @@ class Problem:
         return replace(self, workspace=self.workspace.with_room_to_factorise(what, remedy))
 
     def ready_for(self, lams: Any) -> Problem:
-        """The same, able to fit these λ. Only a factorisation shows the rank where none is free."""
+        """The same, able to fit these λ. A fit with no penalty must factorise X, for its rank."""
         if np.all(lams) and self.penalty_factor.any():
             return self
         return self.factorising("A fit without a penalty, as at λ = 0,")
@@ -225,7 +225,7 @@ class Problem:
 
     @property
     def hosts(self) -> Hosts:
-        """Arrays over the rows have this process's. Sums and tests over all of them go by this."""
+        """Arrays hold only this process's rows. This sums and tests across the processes."""
         return self.workspace.hosts
 
     @property
@@ -271,7 +271,7 @@ class Problem:
 
     @property
     def occupied(self) -> Design:
-        """The design that the iterative fits step in, unless a kernel reduces it."""
+        """The design for iterative fits. On the matrix-free route it lacks the blank columns."""
         return self.design.occupied if self.matrix_free else self.design
 
     @cached_property
@@ -288,7 +288,7 @@ class Problem:
         return self.budget.room_for(numbers, share)
 
     def beside(self, lanes: float) -> int:
-        """The numbers that a pass of so many lanes holds per row. The host takes few at a time."""
+        """The extra numbers per row that a pass of so many lanes holds on a device. 0 on a CPU."""
         return int(lanes * self.columns) * self.workspace.accelerated
 
     # Classes.
@@ -311,7 +311,7 @@ class Problem:
 
     @cached_property
     def columns(self) -> int:
-        """The columns of θ that one target has."""
+        """The columns of θ that one target has: its fitted classes, or 1."""
         return int(self.present.sum())
 
     def for_all_classes(self, values: Host, absent: float, axis: int = -1) -> Host:
@@ -397,7 +397,7 @@ class Problem:
 
     @property
     def standardize(self) -> bool:
-        """Whether each fold has a penalty of its own."""
+        """Whether any feature is standardised, which gives each fold a penalty of its own."""
         return self.standardized is not False
 
     def factor(self, weight: Host, gram: Host | None = None) -> Host:

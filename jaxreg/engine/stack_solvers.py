@@ -57,6 +57,10 @@ class OfStack(Iterative):
 
         self.batch.path.engine.idle = idle
 
+    def ceilings(self) -> Host:
+        """(sets,): as `ceiling` has it for one."""
+        return self.problem.strengths[:, 0] * self.batch.path.engine.problems.null.curvature.max()
+
     def floor(self, lam: float) -> Any:
         """(sets,)."""
         self.last = lam

@@ -43,14 +43,20 @@ class DataSet(NamedTuple):
 @dataclass(frozen=True)
 class Stacked(Problem):
     single: Any = None  # the `Problem` of one data set
-    shifts: Any = None  # (sets,)
-    bottoms: Any = None  # (sets,): where each one's default grid ends
+    shifts: Any = None  # (sets,): as a `DataSet` has it
+    spans: Any = None  # each one's default grid, as a `Span` of the problem's points
 
     wide = closed_form = matrix_free = False  # type: ignore[assignment]
 
     @property
     def stack(self) -> Stack:
         return vars(self)["design"]
+
+    def shifted(self, points: Host) -> Any:
+        """The same problem, in which each data set's point 0 is what this one of its points was."""
+        own = Span(*(ends - points for ends in self.spans))
+        span = Span(int(own.least.min()), int(own.bottom.min()), int(own.top.max()))
+        return self._on_same_design(shifts=self.shifts + points, spans=own, span=span)
 
     @property
     def strengths(self) -> Host:
@@ -104,8 +110,7 @@ def stacked(single: Problem, X: Host, own_grids: bool) -> tuple[Stacked | None, 
     if not (count := len(places)):
         return None, places
     scaled = scaled.only(places)
-    least, bottoms, tops = np.transpose(spans(single, [x[x > 0] for x in scaled.strength]))
-    span = Span(int((least - tops).min()), int((bottoms - tops).min()), 0)
+    ends = Span(*np.transpose(spans(single, [x[x > 0] for x in scaled.strength])))
 
     def tiled(array: Host | None, axis: int, shared: int = 0) -> Any:
         same = array is None or array.shape[axis] == shared
@@ -126,11 +131,10 @@ def stacked(single: Problem, X: Host, own_grids: bool) -> tuple[Stacked | None, 
         "class_weight": tiled(single.class_weight, 0, shared=1),
         "target_weight": tiled(single.target_weight, 1),
         "strictness": scaled.unevenness.max() * single.tol / single.aim,
-        "span": span,
     }
     changed |= {"dtype": F64, "patterns": None, "init": None, "progress": Progress(False)}
     kept = {field.name: getattr(single, field.name) for field in fields(Problem)}
-    own = {"single": single, "shifts": tops * own_grids, "bottoms": bottoms - tops}
+    own = {"single": single, "shifts": 0 * ends.top, "spans": ends}
     problem = Stacked(**(kept | changed | own))
     vars(problem)["design"] = stack
-    return problem, places
+    return problem.shifted(ends.top * own_grids), places

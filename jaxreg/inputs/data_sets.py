@@ -1,6 +1,7 @@
 """An X with one more axis, read one data set at a time."""
 
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ class DataSets:
             raise TypeError(f"batch_axis must be a whole number, not {axis!r}.")
         if not -3 <= int(axis) < 3:
             raise ValueError(f"batch_axis must be 0, 1 or 2, as X has three axes, but is {axis}.")
+        if isinstance(X, dict | Iterator) and not sparse.issparse(X):
+            remedy = "list(X.values())" if isinstance(X, dict) else "list(X)"
+            raise TypeError(f"X must be an array or a list of matrices. Pass {remedy}.")
         checks.refuse_file(X := frames.received("X", X))
         self.axis, self.listed = int(axis) % 3, False
         if self.axis == 0 and isinstance(X, list | tuple):
@@ -65,4 +69,13 @@ class DataSets:
                 part = np.moveaxis(self[some], self.axis, 0)[:, rows]
                 for i in np.flatnonzero(~np.ma.filled(np.isfinite(part), False).all(axis=(1, 2))):
                     with naming_data_set(some.start + i):
-                        checks.finite_rows(self[some.start + i], rows, None)
+                        _refuse(self[some.start + i], rows)
+
+
+def _refuse(X: Host, rows: slice) -> None:
+    for column in np.flatnonzero(np.isnan(X).all(axis=0))[:1]:
+        raise ValueError(
+            f"X's column {column} has no values, only NaN. Set such columns to 0, as "
+            "np.nan_to_num does, and they add nothing."
+        )
+    checks.finite_rows(X, rows, None)

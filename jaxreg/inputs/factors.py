@@ -15,7 +15,7 @@ def as_factors(
     given: Any, n: int, names: checks.Names, encoding: Encoding | None, response: Response
 ) -> Host:
     """(features,), or (features, targets) where the targets' differ."""
-    each = _by_target(given, response, names)
+    each = _by_target(given, n, response, names)
     found = [_of_one(own, n, names, encoding) for own in each]
     if len(found) not in (1, targets := response.values.shape[1]):
         raise ValueError(
@@ -26,7 +26,7 @@ def as_factors(
     return found[0] if same else np.stack(found).T
 
 
-def _by_target(given: Any, response: Response, names: checks.Names) -> list[Any]:
+def _by_target(given: Any, n: int, response: Response, names: checks.Names) -> list[Any]:
     if isinstance(given, Mapping):
         if not any(map(np.ndim, given.values())):
             return [given]
@@ -42,6 +42,10 @@ def _by_target(given: Any, response: Response, names: checks.Names) -> list[Any]
     array = checks.as_numbers("penalty_factor", frames.by_labels(given, response.names))
     if array.ndim != 2 or not array.size:
         return [given]
+    if array.shape == (response.values.shape[1], n) != array.shape[::-1]:
+        raise ValueError(
+            f"penalty_factor has shape {array.shape}, and not (features, targets). Transpose it."
+        )
     rows = list(given.index) if frames.is_frame(given) and hasattr(given, "index") else []
     if names and rows and set(rows) <= set(names):
         return [dict(zip(rows, own, strict=True)) for own in array.T]

@@ -67,9 +67,8 @@ def prepared(
 
 def _started(problem: Problem, init: Any) -> Problem:
     if type(init).__name__ != "Fit":  # whose class lies in a layer above
-        hint = " Pass its .best." * hasattr(init, "best_lam") + " Pass its .best." * hasattr(
-            init, "lam_of"
-        )
+        hint = " Pass its .best." * hasattr(init, "best")
+        hint += " Pass one of its fits, as init[i]." * hasattr(init, "batch_axis")
         raise TypeError(f"init must be a jaxreg.Fit, not {type(init).__name__}.{hint}")
     shape = problem.X.shape[1], problem.targets * len(problem.present)
     if (own := init.coef.reshape(len(init.coef), -1).shape) != shape:

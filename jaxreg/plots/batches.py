@@ -17,7 +17,7 @@ def by_data_set(batch: Batch, ax: Axes | None = None, *, x: Any = None, target: 
     """The metric, or else the loss, of each data set: on the outer folds, if there are any.
 
     Args:
-        x: A number for each data set, such as its time. By default, its position.
+        x: A number or a name for each data set, such as its time. By default, its position.
         target: The one to draw, by name or position. By default, their mean.
 
     >>> import jaxreg, numpy as np
@@ -30,9 +30,12 @@ def by_data_set(batch: Batch, ax: Axes | None = None, *, x: Any = None, target: 
     canvas.expect("batch", batch, (Batch,), "Get one from cross_validate with batch_axis.")
     if batch.best_loss is None:
         raise ValueError("This batch has no scores. Get one from cross_validate, or plot batch[i].")
-    first, places = batch[0], np.arange(len(batch)) if x is None else checks.finite("x", x, "place")
+    first, names = batch[0], [] if x is None else [name for name in x if isinstance(name, str)]
+    places = (
+        np.arange(len(names or batch)) if x is None or names else checks.finite("x", x, "place")
+    )
     if places.shape != (len(batch),):
-        raise ValueError(f"x must have a number for each of the {len(batch)} data sets.")
+        raise ValueError(f"x must have a number or a name for each of the {len(batch)} data sets.")
     nested, kind = batch.test_loss is not None, "loss" if first.metric is None else "score"
     name = naming.loss_name(first._setup) if kind == "loss" else canvas.literal(first.metric, 40)
     values, chosen = by_target(batch, f"{'test' if nested else 'best'}_{kind}"), slice(None)
@@ -53,6 +56,8 @@ def by_data_set(batch: Batch, ax: Axes | None = None, *, x: Any = None, target: 
         error = canvas.drawable(folds).std(axis=1, ddof=1) / count**0.5
         ax.fill_between(places, mean - error, mean + error, color=line.get_color(), alpha=0.2, lw=0)
     canvas.mark_unconverged(ax, places, batch.converged.reshape(len(batch), -1)[:, chosen])
-    if x is None:
+    if names:
+        ax.set_xticks(places, list(map(canvas.literal, names)), usetex=False)
+    elif x is None:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return canvas.finish(ax, "data set" if x is None else "", name)

@@ -97,7 +97,7 @@ def cross_validate(
         once = problem.setup.standardize and (problem.is_kernel or problem.rotation)
         return for_rows if once else None
 
-    return results_for(X, batch_axis, options, prepare, plan)
+    return results_for(X, y, batch_axis, options, prepare, plan)
 
 
 def _folds(

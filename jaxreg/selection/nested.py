@@ -1,7 +1,7 @@
 """Nested validation: λ is chosen anew in each outer split, and then scored on rows it never saw.
 
-The inner folds of all the outer splits are lanes of one walk. A closed form has no walk to share,
-so there the splits go in turn.
+The inner folds of all the outer splits are fitted together, along one descending path of λ. A
+closed form has no such path to share, so there the splits go in turn.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,14 +26,14 @@ class Splits(NamedTuple):
     inner: list[Any]  # for each, its `Folds`, or the name of a form of leave-one-out
 
 
-class Tested(NamedTuple):
+class OuterScores(NamedTuple):
     """Each is (outer folds, targets)."""
 
     lam: Host
     loss: Host
     score: Host
     status: Host  # of the fit that is scored
-    searched: Host  # the status of some inner fit that did not converge
+    inner_status: Host  # the worst of the inner fits'
 
 
 def nested_splits(
@@ -51,16 +51,19 @@ def nested_splits(
     for k in range(outer.size):
         train = outer.pair(k)[0]
         try:
-            with held_back():  # Of course some of the folds that `cv` lists are now empty.
+            with held_back():  # of the listed folds that the outer split has emptied
                 own = folds_within(problem, cv, groups, seed, train > 0) if cuts_rows(cv) else folds
                 left = problem.reweighted(train)
                 inner.append(own if isinstance(own, str) else make_folds(left, own, None, seed))
         except ValueError as error:
-            raise ValueError(f"In the training rows of outer fold {k}: {error}") from None
+            raise ValueError(
+                f"In the training rows of outer fold {k}: {error} cv cuts those rows again, so "
+                "they must have at least two of its labels, or as many groups as it has folds."
+            ) from None
     return Splits(outer, inner)
 
 
-class _Abreast(Validation):
+class _AllInnerFolds(Validation):
     """All the inner folds, whose curves have the outer splits side by side, as further targets."""
 
     def __init__(self, problem: Problem, splits: Splits, scorer: Scorer | None) -> None:
@@ -74,7 +77,7 @@ class _Abreast(Validation):
 
         self.flat = Validation(problem, Folds(int(sizes.sum()), pair), None, 0, scorer)
         vars(self).update(vars(self.flat), held_out_rows=self.flat.held_out_rows // len(sizes))
-        # A split with fewer folds than another gets some without weight.
+        # A split with fewer folds than another is padded with folds of weight 0.
         self.places = np.where(numbers < sizes, starts + numbers, sizes.sum())
         shape = self.folds.size, 1, problem.targets
         self.weight, self.score_weight = (
@@ -101,7 +104,7 @@ class _Abreast(Validation):
 def _inner_curves(
     problem: Problem, splits: Splits, scorer: Scorer | None, wanted: Grid
 ) -> Iterator[tuple[Validation, Host, Curves, Host]]:
-    """For each outer split, with each target's status of some fit that did not converge."""
+    """Each outer split's validation, grid and curves, and each target's worst status in them."""
 
     def validation(k: int) -> Validation:
         own = problem.reweighted(splits.outer.pair(k)[0])
@@ -112,8 +115,8 @@ def _inner_curves(
             grid, curves, *_ = along(own, wanted)[0]
             yield own, grid, curves, curves.status.max(axis=(0, 1))
         return
-    abreast = _Abreast(problem, splits, scorer)
-    grid, curves, _, _, spans = along(abreast, wanted._replace(per_target=True))[0]
+    inner = _AllInnerFolds(problem, splits, scorer)
+    grid, curves, _, _, spans = along(inner, wanted._replace(per_target=True))[0]
     # A stack's data set has no fits beyond its own grid, which is no failure.
     outside = np.zeros((len(grid), problem.targets), bool)
     for one, span in zip(data_sets(problem), spans or (), strict=False):
@@ -122,23 +125,23 @@ def _inner_curves(
         else:
             problem.stack.doubtful[one.number] = True  # type: ignore[attr-defined]
     for k, own in enumerate(map(validation, range(splits.outer.size))):
-        own.score_accuracy, targets = abreast.score_accuracy, problem.targets
+        own.score_accuracy, targets = inner.score_accuracy, problem.targets
         index = slice(own.folds.size), slice(None), slice(k * targets, (k + 1) * targets)
         mine = Curves(*(x[index] for x in curves))
         yield own, grid, mine, np.where(outside, 0, mine.status).max(axis=(0, 1))
 
 
-def tested(
+def outer_scores(
     problem: Problem,
     splits: Splits,
     scorer: Scorer | None,
     wanted: Grid,
     prepare: Callable[[Host], Problem] | None = None,
-) -> Tested:
+) -> OuterScores:
     """`prepare` makes the problem anew for some training rows, if its features depend on them."""
     if prepare is not None:
         each = (
-            tested(
+            outer_scores(
                 prepare(splits.outer.pair(k)[0]),
                 Splits(splits.outer.only([k]), [own]),
                 scorer,
@@ -146,7 +149,7 @@ def tested(
             )
             for k, own in enumerate(splits.inner)
         )
-        return Tested(*map(np.concatenate, zip(*each, strict=True)))
+        return OuterScores(*map(np.concatenate, zip(*each, strict=True)))
     problem, found = problem.sharing_kernel(), []
     outer = Validation(problem, splits.outer, None, 0, scorer)
     with held_back():  # The choice on all rows has warned of the same.
@@ -159,4 +162,4 @@ def tested(
             x[k, 0] for x in outer.curves(lam[None], folds=range(k, k + 1))
         )
         found.append((np.broadcast_to(lam, loss.shape), loss, score, status, searched))
-    return Tested(*map(np.array, zip(*found, strict=True)))
+    return OuterScores(*map(np.array, zip(*found, strict=True)))

@@ -8,7 +8,7 @@ from jaxreg.assembly import setup_of
 from jaxreg.engine.grid import default_grid
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solvers import causes, warn_deficient, warn_unconverged
-from jaxreg.engine.stacked import DataSet, Stacked
+from jaxreg.engine.stacked import DataSet, Stacked, data_sets
 from jaxreg.engine.status import Status
 from jaxreg.inputs.metrics.scorers import Scorer
 from jaxreg.results import plain
@@ -17,9 +17,10 @@ from jaxreg.runtime.feedback import ConvergenceWarning, warn
 from jaxreg.selection import curves as steps
 from jaxreg.selection.choice import Choice
 from jaxreg.selection.curves import Grid
-from jaxreg.selection.nested import Splits, Tested, tested
+from jaxreg.selection.nested import OuterScores, Splits, outer_scores
 from jaxreg.selection.result import CrossValidation
 from jaxreg.selection.search import Reason
+from jaxreg.selection.stack_search import at_first_points
 from jaxreg.selection.validation import Curves, Validation
 
 
@@ -36,12 +37,15 @@ class Request(NamedTuple):
 
 
 class Outcome:
-    """`prepare` is for `tested`."""
+    """`prepare` is for `outer_scores`."""
 
     def __init__(self, problem: Problem, request: Request, prepare: Any) -> None:
         wanted, folds, splits, scorer, _, refit, keep_predictions = self.request = request
         # To a stack, each data set's one target is one of many.
         wanted = wanted._replace(per_target=wanted.per_target or isinstance(problem, Stacked))
+        if isinstance(problem, Stacked) and wanted.lams is None:
+            problem = at_first_points(problem, folds.and_all_rows(problem.rows))
+        self.sets = data_sets(problem)
         validation = Validation(problem, folds, None, 0, scorer, refit)
         self.problem = problem = validation.problem
         count = len(default_grid(problem) if wanted.lams is None else np.unique(wanted.lams))
@@ -61,12 +65,14 @@ class Outcome:
             self.std_error = problem.reported(validation.std_error(*curves[:2]))
             self.mean_score = validation.pooled(curves.score, scored=True) if scorer else None
             del validation  # Its solver's matrices make way.
-            self.tested = splits and tested(problem, splits, scorer, wanted, prepare)
+            self.outer = splits and outer_scores(problem, splits, scorer, wanted, prepare)
 
     def result(self, one: DataSet) -> CrossValidation | None:
         """None for a data set that its stack has not settled."""
         span, reason, choice = slice(None), self.found.reason, self.choice
         if one.number is not None:
+            one = self.sets[one.number]
+            assert one.number is not None
             if (own := self.found.own[one.number] if self.found.own else (span, reason)) is None:
                 return None
             (span, reason), choice = own, Choice(*(x[..., one.targets] for x in choice))
@@ -74,10 +80,10 @@ class Outcome:
         builder = self.builder.of(one) if self.builder else None
         curves = Curves(*(x[:, span, one.targets] for x in self.found.curves))
         status = np.concatenate([curves.status, *([builder.status[None, span]] if builder else [])])
-        nested = self.tested and Tested(*(x[:, one.targets] for x in self.tested))
+        nested = self.outer and OuterScores(*(x[:, one.targets] for x in self.outer))
         counts, grid = self.counts[:, span, one.targets], one.lams(self.found.grid)
         if one.number is not None:
-            failed = status.any() or (nested and (nested.status.any() or nested.searched.any()))
+            failed = status.any() or (nested and (nested.status.any() or nested.inner_status.any()))
             if failed or (~np.isfinite(curves.loss) & counts).any():
                 return None
         _warn_unsound(one.problem, grid[span], curves, status, builder, choice)
@@ -137,9 +143,9 @@ class Outcome:
         }
 
 
-def _test_fields(one: DataSet, found: Tested, scorer: Scorer | None) -> dict[str, Any]:
+def _test_fields(one: DataSet, found: OuterScores, scorer: Scorer | None) -> dict[str, Any]:
     problem, lam = one.problem, one.lams(found.lam)
-    status = np.where(found.status, found.status, found.searched)
+    status = np.where(found.status, found.status, found.inner_status)
     if status.any():
         warn(
             f"In {status.any(axis=1).sum()} of {len(status)} folds of outer_cv, some fit did not "

@@ -57,6 +57,12 @@ class Searched(NamedTuple):
     own: list[tuple[slice, Reason] | None] | None = None
 
 
+def first_point(ceiling: Any, bottom: Any, top: Any) -> Any:
+    """Where a walk starts, from the λ that frees the first axis and the default grid's ends."""
+    highest = np.ceil(PER_DECADE * np.log10(ABOVE * ceiling))
+    return np.clip(highest, np.minimum(bottom + 1, top), top).astype(int)
+
+
 class Search:
     """The curves at the points so far. A point is the number k of λ = 10^(k / PER_DECADE)."""
 
@@ -65,8 +71,7 @@ class Search:
         validation.score_accuracy = FLAT
         self.pieces: list[Piece] = []  # with points in place of places in a grid
         self.least, self.bottom, self.top = default_span(validation.problem)
-        highest = PER_DECADE * np.log10(ABOVE * validation.solver().ceiling())
-        self.start = int(np.clip(np.ceil(highest), min(self.bottom + 1, self.top), self.top))
+        self.start = int(first_point(validation.solver().ceiling(), self.bottom, self.top))
         self.points, self.curves = np.zeros(0, int), validation.blank(0)
 
     def add(self, points: Host) -> None:
@@ -264,16 +269,16 @@ class Search:
 
     def up(self) -> None:
         """While some chosen λ is the largest, and its curve is still changing."""
-        while self.points[-1] < self.top + FURTHEST:
+        while self.points[-1] < np.max(self.top) + FURTHEST:
             cost = self.costs(self.curves)[-1]
             cost = np.where(np.isfinite(cost), cost, np.nan)
             change = np.abs(
                 cost[-1] - cost[max(np.searchsorted(self.points, self.points[-1] - PAST), 0)]
             )
             wanted = cost[-1] == np.fmin.reduce(cost)
-            if self.points[-1] < self.top:
+            if np.any(inside := self.points[-1] < self.top):
                 choice = choose(self.validation, self.curves, self.per_target)
-                wanted |= choice.one_se == len(cost) - 1
+                wanted |= inside & (choice.one_se == len(cost) - 1)
             if not np.any(wanted := wanted & (change > FLAT * np.abs(cost[-1]))):
                 return
             self.extend(wanted, self.points[-1] + np.arange(1, 7))

@@ -153,6 +153,24 @@ def test_what_no_stack_takes_goes_in_turn(options):
     assert batch[1].mean_loss == pytest.approx(jaxreg.cross_validate(X[1], y, **options).mean_loss)
 
 
+def test_each_data_set_estimates_its_own_alpha():
+    X, y, _ = sets_of(11, "gamma")
+    counts, family = np.round(3 * y**2), jaxreg.NegativeBinomial()
+    batch = jaxreg.fit(X, counts, family=family, batch_axis=0)
+    fits = [jaxreg.fit(x, counts, family=family) for x in X]
+    assert [fit.family.alpha for fit in batch] == [fit.family.alpha for fit in fits]
+    assert batch.coef == pytest.approx(np.array([fit.coef for fit in fits]))
+
+
+@pytest.mark.parametrize("metric", ["roc_auc", "accuracy"])
+def test_a_metric_picks_a_lam_whatever_the_other_data_sets_are(metric):
+    X, y = np.random.default_rng(0).normal(size=(40, 60, 9)), np.arange(60) % 2
+    X[:, :, 0] += y * np.linspace(0, 2, 40)[:, None]
+    options = {"family": "logistic", "metric": metric}
+    found = jaxreg.cross_validate(X, y, batch_axis=0, **options).best_lam
+    assert found.tolist() == [jaxreg.cross_validate(x, y, **options).best_lam for x in X]
+
+
 def test_a_splitter_without_a_seed_is_shared():
     X, y, _ = sets_of(6, "linear", n=200, m=170, count=1)
     batch = jaxreg.cross_validate(X[[0, 0]], y, cv=KFold(shuffle=True), batch_axis=0)
@@ -213,7 +231,7 @@ def test_the_wrong_axes_are_refused():
         jaxreg.fit(X[0], y, batch_axis=0)
     with pytest.raises(ValueError, match="must be 0, 1 or 2"):
         jaxreg.fit(X, y, batch_axis=3)
-    with pytest.raises(ValueError, match="y has 120 rows but X has 5"):
+    with pytest.raises(ValueError, match="120 data sets of 5 rows × 5 features, but y has 120"):
         jaxreg.fit(X, y, batch_axis=1)
     with pytest.raises(ValueError, match="X has 4 data sets"):
         jaxreg.fit(X, y, batch_axis=0).predict(X[1:])
