@@ -17,6 +17,8 @@ from jaxreg.uncertainty.results import StandardErrors
 MOST_PANELS = 36
 # In inches: a panel's width, its Axes' height, a row of dots, and the labels below the Axes.
 WIDTH, HEIGHT, TICK, MARGIN = 4.2, 2.5, 0.16, 0.6
+# A panel's axis spans at least this share of the widest effect's.
+SLIGHT = 0.1
 
 
 def effect(
@@ -97,10 +99,22 @@ def effects(
     grid = figure.add_gridspec(len(rows), across, height_ratios=heights, wspace=0.08)
     figure.suptitle(own.what[0].upper() + own.what[1:], usetex=False, wrap=True)
     axes = [panel.draw(figure.add_subplot(grid[k]), True) for k, panel in enumerate(panels)]
+    _widen_slight(
+        [(ax, panel.along) for ax, panel in zip(axes, panels, strict=True) if panel.along]
+    )
     if new and isinstance(figure, Figure):
         above = (max(map(_above, axes[k : k + across])) for k in range(0, len(axes), across))
         figure.set_size_inches(WIDTH * across, sum(heights) + sum(above) + MARGIN * (len(rows) + 1))
     return axes
+
+
+def _widen_slight(axes: list[tuple[Axes, Any]]) -> None:
+    """An effect that has been shrunk to nothing must not fill its panel, as a large one does."""
+    limits = [getattr(ax, f"get_{name}lim")() for ax, name in axes]
+    least = SLIGHT * max((high - low for low, high in limits), default=0)
+    for (ax, name), (low, high) in zip(axes, limits, strict=True):
+        if high - low < least:
+            ax.set(**{f"{name}lim": (low + high + np.array([-least, least])) / 2})
 
 
 def _above(ax: Axes) -> float:

@@ -67,6 +67,13 @@ class Panel:
         single = len(self.numbers) == 1 and not self.effect.has_lists
         return single or (term is not None and term.by is not None)
 
+    @property
+    def along(self) -> str | None:
+        """The axis that shows the effect, unless colours do."""
+        if self._is_curves:
+            return "y"
+        return "x" if len(self.numbers) != 2 or self.effect.has_lists else None
+
     def _marks(self, ax: Axes) -> Axes:
         ax.ticklabel_format(scilimits=(-3, 4))  # Longer numbers would run into each other.
         if self._is_curves:
@@ -77,7 +84,9 @@ class Panel:
             return canvas.finish(ax, self.what, " and ".join(map(self._title, self.levels)))
         if self.effect.has_lists or len(self.numbers) > 2:
             self._spread(ax)
-            return canvas.finish(ax, self.what, f"rows, by {canvas.literal(self.effect.label, 36)}")
+            return canvas.finish(
+                ax, self.what, f"{canvas.literal(self.effect.label, 28)}: count of rows"
+            )
         (self._surface if self.effect.term else self._points)(ax)
         return canvas.finish(ax, *map(self._title, self.numbers))
 

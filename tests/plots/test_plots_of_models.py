@@ -217,3 +217,10 @@ def test_theta_and_a_descent_are_drawn_with_their_familys_mean(family):
         assert_allclose(curve, reference.mean(family, theta[1, 0] + theta[1, 1] * side))
     with pytest.raises(ValueError, match=r"θ has shape \(2, 2\).*each θ on the same ax"):
         plots.fitted(found.theta, x, y + 0.5, blank())
+
+
+def test_an_effect_of_nothing_looks_flat_beside_a_real_one():
+    X = np.random.default_rng(0).normal(size=(50, 2))
+    fit = jaxreg.fit(X, X.sum(axis=1), penalty_factor=[1, 1e9])
+    real, none = (np.ptp(ax.get_ylim()) for ax in plots.effects(fit, X, figure=Figure()))
+    assert none == pytest.approx(real / 10)
