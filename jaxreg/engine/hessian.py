@@ -33,15 +33,21 @@ AXES_ERROR = 1e-6
 class Hessian:
     """The factorised form, class by class in the coordinates of `data`'s frame."""
 
-    data: Data
+    data: Data | None  # Only the leverages need it.
     of_loss: Host  # Aᵀ·C·A
     ridge: Host  # (width,)
 
     @cached_property
     def root(self) -> Host:
         """R with RᵀR = H⁻¹. It is NaN if there is no inverse."""
+        if not len(self.of_loss):
+            return self.of_loss
         with np.errstate(all="ignore"):
             return joint_inverse(self.of_loss[None], self.ridge[None]).whitening[0]
+
+    @cached_property
+    def inverse(self) -> Host:
+        return self.root.T @ self.root
 
     def solve(self, vectors: Host) -> Host:
         """H⁻¹ times each row."""
@@ -59,6 +65,7 @@ class Hessian:
     @cached_property
     def unit_leverages(self) -> Host:
         """aᵀ·H⁻¹·a for each row a, which times its weighted curvature is its leverage."""
+        assert self.data is not None
         return self.data.join(self.data.map(staged(_leverages), F64, None, self.root))
 
 

@@ -14,7 +14,7 @@ from jaxreg.report import naming
 from jaxreg.results import Fit, Sweep
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.cross_validation import CrossValidation
-from jaxreg.tuning.result import Tuning
+from jaxreg.tuning.result import Terms, Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
 BACKENDS = ("pandas", "polars")
@@ -127,6 +127,25 @@ def _(tuning: Tuning) -> Columns:
         "features": np.bincount(tuning.membership, minlength=len(groups)),
         "lam": lams,
         "converged": np.reshape(tuning.converged, (-1, 1)),
+    }
+
+
+@columns.register
+def _(terms: Terms) -> Columns:
+    """(targets, groups)."""
+    tuning = terms.tuning
+    table = columns(tuning)
+
+    def by_target(values: Host | None) -> Any:
+        return np.nan if values is None else values.reshape(len(values), -1).T
+
+    return {
+        **_target_labels(tuning._setup, np.arange(len(table["lam"]))[:, None]),
+        "term": table["group"],
+        "features": table["features"],
+        "lam": np.where(by_target(tuning._penalised), table["lam"], 0),
+        "df": by_target(tuning.degrees_of_freedom),
+        "spread": by_target(tuning.spreads),
     }
 
 

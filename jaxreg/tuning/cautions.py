@@ -43,14 +43,14 @@ def warn_optimistic(rows: int, effective: float, count: int) -> None:
         )
 
 
-def warn_restless(problem: Problem, status: Host, restless: Host) -> None:
+def warn_restless(problem: Problem, status: Host, restless: Host, reml: bool) -> None:
     if not status.any():
         return
     names = problem.response.names or range(problem.targets)
     failed = listed(names[t] for t in np.flatnonzero(status))
     warn(
-        f"The tuning did not converge{f' for target {failed}' * problem.response.many}: the result "
-        "is no worse than the best single λ. "
+        f"The tuning did not converge{f' for target {failed}' * problem.response.many}"
+        + (". " if reml else ": the result is no worse than the best single λ. ")
         + "The search had not come to rest when its steps ran out. " * bool(restless.any())
         + causes(problem, status[~restless]),
         ConvergenceWarning,

@@ -1,9 +1,8 @@
 """A prior that draws the groups' log λ together, so that they do not fit the folds' noise.
 
-It is in units of deviance, with heavy tails so that a group can still be shut off. It is
-firmer the more groups there are for each effective row. Also, a free search gains about half a unit
-per group even where the groups are alike. What it gains beyond that measures how much they differ,
-and the prior's precision is in inverse proportion, as if it had been fitted to the data.
+It is in units of deviance, with heavy tails so that a group can still be shut off. The marginal
+likelihood says whether the groups differ at all, and by how much: its gradient at the single λ has
+a known variance if they are alike, and what it has beyond that measures the spread of their λ.
 """
 
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc
 
 from jaxreg.design.spectral import Axes
 from jaxreg.engine.grid import typical_curvature
@@ -18,18 +18,20 @@ from jaxreg.engine.problem import Problem
 from jaxreg.engine.spectra import Spectra
 from jaxreg.runtime.arrays import Host
 from jaxreg.tuning.groups import Bands
+from jaxreg.tuning.marginal import Marginal
+from jaxreg.tuning.model import GroupedModel
 from jaxreg.tuning.search import Criterion, Found, search
 
-# So few groups are tuned freely, and so are any with so many effective rows each. Their λ can
-# overfit by about groups / effective rows of the loss.
-FEW_GROUPS, AMPLE_ROWS = 10, 200
-# The gain per group that noise alone brings, and the precision at one unit more.
-CHANCE, PRECISION = 0.5, 2.0
+# Groups with so many effective rows each are tuned freely. Their λ can overfit by about groups /
+# effective rows of the loss.
+AMPLE_ROWS = 200
 # The least precision for each group per effective row. As in Stein's estimate, three go uncounted.
 # Halving or doubling it trades some error where the groups are alike for some where they differ.
 CROWDING, UNCOUNTED = 20.0, 3
-# A precision that leaves the λ as good as equal.
-FIRMEST = 100.0
+# The groups are taken to be alike unless so small a share of such data would differ as much.
+LEVEL = 0.05
+# From so many targets of wide data on, they are tuned together and pooled, however ample the rows.
+MANY_TARGETS = 48
 # The degrees of freedom of the prior, which is Student's.
 TAILS = 4.0
 # Groups whose columns' variances differ by more than this are taken to be in different units.
@@ -62,10 +64,6 @@ def effective_rows(problem: Problem, lams: Host, held_out: int, axes: Axes | Non
     return np.fmax(held_out * share[which], 1)
 
 
-def needs_pooling(groups: int, rows: Host) -> bool:
-    return groups > FEW_GROUPS and rows.min() < AMPLE_ROWS * groups
-
-
 class Prior:
     """Over the groups that have anything to penalise."""
 
@@ -73,20 +71,8 @@ class Prior:
         self.movable = bands.movable
         self.count, scale = int(self.movable.sum()), bands.scale()[self.movable]
         self.unlike = self.count > 0 and scale.max() > UNLIKE * scale.min()
-        self.columns = np.count_nonzero(bands.strength)
         self.unit = scale if self.unlike else np.ones(self.count)
         self.sizes = bands.total(bands.strength)[self.movable] / self.unit
-
-    def least(self, rows: Host) -> Host:
-        return CROWDING * max(self.count - UNCOUNTED, 0) / rows
-
-    def optimism(self, precision: Host, rows: Host) -> Host:
-        """By how much deviance a search with this precision flatters itself: twice its freedom.
-
-        A column tells about a quarter of a unit of its group's log λ, and a row at most a half.
-        """
-        known = np.minimum(self.columns / 4, rows / 2) / max(self.count, 1)
-        return 2 * max(self.count - UNCOUNTED, 0) * known / (known + precision + 1e-300)
 
     def __call__(self, lams: Host) -> tuple[Host, Host]:
         """Its value at λ (..., groups), and its gradient in the movable groups' log λ."""
@@ -104,47 +90,92 @@ class Prior:
         lams[..., self.movable] = self.unit / (share * variances + (1 - share) * mean)
         return lams
 
-    def precision(self, gain: Host, rows: Host) -> Host:
-        """After a free search that gained so much deviance."""
-        excess = np.nan_to_num(gain / max(self.count, 1)) - CHANCE
-        return np.maximum(PRECISION / np.maximum(excess, PRECISION / FIRMEST), self.least(rows))
+
+def precisions(problem: Problem, bands: Bands, single: Single) -> Host:
+    """Each target's prior: 0 where it needs none, and infinite where its groups are alike."""
+    prior = Prior(bands)
+    least = CROWDING * max(prior.count - UNCOUNTED, 0) / single.rows
+    if not least.any() or np.median(single.rows) >= AMPLE_ROWS * prior.count:
+        return least * (problem.wide and problem.targets >= MANY_TARGETS)
+    model = None if prior.unlike else GroupedModel.within(problem, bands, np.inf)
+    if model is None:
+        return least
+    # The targets of one λ share a Hessian, and are taken together so that only one is kept.
+    found, shared = least.copy(), None
+    with np.errstate(all="ignore"):
+        for t in np.argsort(single.lam):
+            if at := Marginal(model, t).at(np.full(len(bands), single.lam[t])):
+                if shared is None or shared[0] is not at.hessian:
+                    shared = at.hessian, at.hessian.freedom, at.hessian.overlaps
+                sizes = model.groups.total(model.groups.factor * at.point.theta**2)
+                found[t] = np.fmax(least[t], 1 / variance_between(sizes, *shared[1:]))
+    return found
+
+
+def variance_between(sizes: Host, freedom: Host, overlaps: Host) -> float:
+    """That of the groups' prior variances, relative to their mean, or 0 if chance explains it.
+
+    At one λ, the groups' θᵀPθ, `sizes`, should be in proportion to their effective parameters.
+    The differences are the marginal likelihood's gradient, whose covariance is twice `overlaps`.
+    """
+    known = np.diagonal(overlaps) > 0
+    sizes, freedom, overlaps = sizes[known], freedom[known], overlaps[known][:, known]
+    # The common level is fitted, so it is projected out.
+    project = np.eye(len(sizes)) - freedom[:, None] / freedom.sum()
+    project /= np.sqrt(2 * np.diagonal(overlaps))[:, None]
+    scores = project @ sizes * freedom.sum() / sizes.sum()
+    covariance = 2 * project @ overlaps @ project.T
+    # Satterthwaite's χ² has the mean and variance of the sum of their squares.
+    mean, unit = np.trace(covariance), np.sum(covariance**2) / np.trace(covariance)
+    if chdtrc(mean / unit, scores @ scores / unit) > LEVEL:
+        return np.float64(0)
+    return (scores @ scores - mean) / np.sum((project @ overlaps) ** 2)
 
 
 @dataclass
 class Pooled:
-    """An criterion with the prior added, times each target's strength."""
+    """Some targets' criterion with the prior added, times each one's strength."""
 
     criterion: Criterion
     prior: Prior
+    targets: Host
     strength: Host
 
-    def __call__(self, lams: Host, targets: Host) -> tuple[Host, Host]:
-        (loss, grad), (value, slope) = self.criterion(lams, targets), self.prior(lams)
-        grad[:, self.prior.movable] += self.strength[targets, None] * slope
-        return loss + self.strength[targets] * value, grad
+    def __call__(self, lams: Host, some: Host) -> tuple[Host, Host]:
+        loss, grad = self.criterion(lams, self.targets[some])
+        if self.strength.any():
+            value, slope = self.prior(lams)
+            grad[:, self.prior.movable] += self.strength[some, None] * slope
+            loss = loss + self.strength[some] * value
+        return loss, grad
 
 
 def pooled_search(
     criterion: Criterion,
     bands: Bands,
     single: Single,
+    precision: Host,
     classifies: bool,
     report: Callable[[int], object],
 ) -> Found:
-    """A free search shows how much the groups differ, and then one with the prior finds the λ.
+    """From the single λ, which targets whose groups are alike keep.
 
-    That starts afresh, as the first may end in a pit that only noise dug, unless the groups' units
-    make the single λ no guide.
+    Where the groups' units make that λ no guide, a search without the prior gives the start.
     """
-    prior, (lam, loss, _, rows), every = Prior(bands), single, np.arange(len(single.lam))
-    start = np.tile(lam[:, None], len(bands))
-    free = search(criterion, start, *bands.limits(start), lambda count: None)
-    least = criterion(free.lams, every)[0]
-    dispersion = np.abs(least) if prior.unlike else np.sqrt(np.abs(least * loss))
-    unit = np.where(classifies, 0.5, dispersion) / rows
-    precision = prior.precision((loss - least) / (unit + 1e-300), rows)
-    pooled, first = Pooled(criterion, prior, unit * precision), free.lams if prior.unlike else start
-    found = search(pooled, first, *bands.limits(start), report)
-    chance = loss - criterion(found.lams, every)[0] < unit * prior.optimism(precision, rows)
-    found.lams[chance] = start[chance]
-    return found._replace(n_iter=free.n_iter + found.n_iter)
+    prior, count, some = Prior(bands), len(precision), np.flatnonzero(np.isfinite(precision))
+    whole = Found(
+        np.tile(single.lam[:, None], len(bands)), np.ones(count, bool), np.zeros(count, int)
+    )
+    report(count - len(some))
+    if not len(some):
+        return whole
+    start, loss = whole.lams[some], single.loss[some]
+    limits = bands.limits(start)
+    if prior.unlike and precision.any():
+        start, _, whole.n_iter[some] = search(criterion, start, *limits, lambda count: None)
+        loss = criterion(start, some)[0]
+    strength = precision[some] * (0.5 if classifies else np.abs(loss)) / single.rows[some]
+    found = search(Pooled(criterion, prior, some, np.nan_to_num(strength)), start, *limits, report)
+    whole.lams[some], whole.rested[some] = found.lams, found.rested
+    whole.n_iter[some] += found.n_iter
+    return whole

@@ -9,6 +9,8 @@ from jaxreg.engine.status import Status
 from jaxreg.inputs.setup import Setup
 from jaxreg.results import Fit, HasBest, plain
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import warn
+from jaxreg.runtime.shown import VIEWS
 
 
 @dataclass(eq=False)
@@ -23,7 +25,7 @@ class GroupFactors:
         return len(self.factor)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Host:
-        return np.asarray((self.lams[self.membership].T * self.factor).T, dtype)
+        return np.asarray((self.lams[self.membership].T * self.factor.T).T, dtype)
 
 
 @dataclass(eq=False, repr=False)
@@ -37,12 +39,20 @@ class Tuning(HasBest):
         membership: (features,): each feature's place in `feature_groups`.
         lams: (groups[, targets]): the tuned λ.
         mean_loss: The held-out loss at `lams`, pooled over the folds as in `cross_validate`. The
-            same rows chose `lams`, so it understates the loss on new ones.
-        single_lam, single_loss: The best single λ, where the search began, and its held-out loss.
+            same rows chose `lams`, so it understates the loss on new ones. Under REML it is the
+            leave-one-out loss, exact or approximate, and may be above `single_loss`.
+        single_lam, single_loss: The best single λ by the same criterion, and its held-out loss.
         converged: Whether the search came to rest, and the fits at `lams` were verified to `tol`.
         status: Like `converged`: a `Status`. `MAX_ITER` may mean that the search had not rested.
-        n_iter: How often the held-out loss and its gradient were evaluated.
+        n_iter: How often the criterion and its gradient were evaluated.
         best: The `Fit` on all rows. Its `lam` is 1, since `lams` act as its penalty factors.
+        criterion: What chose `lams`: "folds" or "reml".
+        dispersion: φ, which is the noise's variance for the linear family, and 1 for a family
+            that has none.
+        degrees_of_freedom: (groups[, targets]): the effective parameters, without the intercept.
+        spreads: (groups[, targets]): the standard deviation of each group's part of η, over the
+            training rows. By folds, these three are None for a large job, softmax or a `Family`.
+        predictions: With `keep_predictions`, each row's out-of-fold mean, as in `cross_validate`.
     """
 
     feature_groups: Host
@@ -56,11 +66,57 @@ class Tuning(HasBest):
     best: Fit
     _setup: Setup
     status: Any = None
+    criterion: str | None = None
+    dispersion: Any = None
+    degrees_of_freedom: Host | None = None
+    spreads: Host | None = None
+    predictions: Host | None = None
+
+    def _by_label(self, values: Host) -> dict[Any, Any]:
+        return dict(zip(self.feature_groups.tolist(), map(plain, values), strict=True))
+
+    def _known(self, values: Any) -> Any:
+        if values is None:
+            warn(
+                "This tuning did not find its terms' effective parameters, spreads and dispersion, "
+                "so they are NaN. By folds they are found only where that is cheap, and never for "
+                "softmax or a custom Family. cv='reml' finds them wherever it converges."
+            )
+        return np.full(self.lams.shape, np.nan) if values is None else values
+
+    @property
+    def _penalised(self) -> Host:
+        """Like `lams`: whether the group has a column that its λ acts on."""
+        setup, found = self._setup, np.zeros(self.lams.shape, bool)
+        acts = setup.penalty_factor.T > 0
+        if setup.penalty_matrix is not None:
+            acts = acts & (setup.penalty_matrix.diagonal() > 0)
+        for k in range(len(found)):
+            found[k] = acts[..., self.membership == k].any(axis=-1)
+        return found
 
     @property
     def lam_of(self) -> dict[Any, Any]:
         """`lams` by the groups' labels."""
-        return dict(zip(self.feature_groups.tolist(), map(plain, self.lams), strict=True))
+        return self._by_label(self.lams)
+
+    @property
+    def std_of(self) -> dict[Any, Any]:
+        """By group, √(φ/λ): the standard deviation of its effects. NaN if they have no penalty."""
+        std = np.sqrt(self._known(self.dispersion) / self.lams)
+        return self._by_label(np.where(self._penalised, std, np.nan))
+
+    @property
+    def df_of(self) -> dict[Any, Any]:
+        """By group, the effective number of parameters, with those that have no penalty."""
+        return self._by_label(self._known(self.degrees_of_freedom))
+
+    def summary(self, backend: str = "pandas") -> Any:
+        """A frame with a row for each term, and target: its `lam`, its effective parameters `df`,
+        and the `spread` of its effect over the training rows.
+        """
+        self._known(self.degrees_of_freedom)
+        return VIEWS["table"](Terms(self), backend)
 
     def contributions(self, X: Any) -> dict[Any, Host]:
         """Each group's part of η. With the intercept and any offset, they sum to it."""
@@ -68,6 +124,12 @@ class Tuning(HasBest):
         return self.best._by_features(
             X, {key: np.flatnonzero(self.membership == k) for k, key in groups}
         )
+
+
+class Terms(NamedTuple):
+    """A `Tuning`, to be shown term by term."""
+
+    tuning: Tuning
 
 
 class Refit(NamedTuple):
@@ -84,6 +146,6 @@ class Refit(NamedTuple):
     def verified(self) -> Host:
         return self.worst == Status.CONVERGED
 
-    def store(self, targets: slice | Host, found: "Refit") -> None:
+    def store(self, targets: Any, found: "Refit") -> None:
         for array, part in zip(self, found, strict=True):
             array[targets] = part

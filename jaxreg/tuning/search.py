@@ -3,24 +3,25 @@
 It is L-BFGS on top of a diagonal model. The loss flattens exponentially as a group is shut off or
 set free, so the groups' curvatures differ by many orders and keep changing. But the loss bends
 over about one unit of log λ, so the largest gradient seen nearby is a fair guess at each. That
-keeps the number of steps from growing with the number of groups.
+keeps the number of steps from growing with the number of groups. A criterion that knows its
+Hessian gets the steps of `newton.py` instead.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.engine.step import History
 from jaxreg.runtime.arrays import Host
+from jaxreg.tuning.newton import LONGEST, Newton
 
-# From λ (targets, groups) and the targets' places, to their value and its gradient in log λ.
-Criterion = Callable[[Host, Host], tuple[Host, Host]]
+# From λ (targets, groups) and the targets' places, to their value, its gradient in log λ, and
+# perhaps its Hessian.
+Criterion = Callable[[Host, Host], tuple[Host, ...]]
 
 MOST_STEPS = 200
 HISTORY = 8
-# The most that one step changes a log λ.
-LONGEST = 3.0
 # A plateau ends where a group's gradient reaches this share of the loss.
 EDGE = 1e-4
 # A target rests after this many steps in a row that gain under this share of its loss per group.
@@ -51,6 +52,25 @@ class _Moving(NamedTuple):
     moves: Host  # (targets, history, groups): the newest first
     changes: Host  # what each did to the gradient
 
+    @staticmethod
+    def start(*fields: Host) -> "_Moving":
+        target, low, high, point, loss, grad = fields
+        count, ring = len(target), np.zeros((len(target), HISTORY, grad.shape[1]))
+        return _Moving(
+            *(target, low, high, point, loss, grad, np.abs(grad), np.abs(grad)),
+            *(np.ones_like(grad), 0 * point, np.ones(count), np.zeros(count, int), ring, ring),
+        )
+
+    def step(self) -> Host:
+        return _step(self)
+
+    @property
+    def rested(self) -> Host:
+        return self.idle >= PATIENCE
+
+    def judged(self, trial: Host, loss: Host, grad: Host) -> "_Moving":
+        return _judge(self, trial, loss, grad)
+
 
 def search(
     criterion: Criterion, start: Host, low: Host, high: Host, report: Callable[[int], object]
@@ -59,28 +79,27 @@ def search(
 
     `report` is told how many targets have finished.
     """
-    count, groups = start.shape
+    count = len(start)
     found = Found(start.copy(), np.zeros(count, bool), np.ones(count, int))
-    loss, grad = criterion(start, np.arange(count))
-    ring = np.zeros((count, HISTORY, groups))
-    walk = _Moving(
-        np.arange(count),
-        *(np.log(low), np.log(high), np.log(start), loss, grad, np.abs(grad), np.abs(grad)),
-        *(np.ones_like(grad), 0 * start, np.ones(count), np.zeros(count, int), ring, ring),
-    )
-    going = np.isfinite(loss) & np.isfinite(grad).all(axis=1)
-    while True:
+    first = criterion(start, np.arange(count))
+    kind: Any = Newton if len(first) > 2 else _Moving
+    walk = kind.start(np.arange(count), np.log(low), np.log(high), np.log(start), *first)
+    sound = np.all([np.isfinite(x).reshape(count, -1).all(axis=1) for x in first], axis=0)
+    report(int((~sound).sum()))
+    walk = kind(*(part[sound] for part in walk))
+    while len(walk.target):
+        found.rested[walk.target] = rested = walk.rested
+        going = ~rested & (found.n_iter[walk.target] < MOST_STEPS)
         report(int((~going).sum()))
-        walk = _Moving(*(part[going] for part in walk))
+        walk = kind(*(part[going] for part in walk))
         if not going.any():
-            return found
-        trial = np.clip(walk.point + _step(walk), walk.low, walk.high)
-        walk = _judge(walk, trial, *criterion(np.exp(trial), walk.target))
+            break
+        trial = np.clip(walk.point + walk.step(), walk.low, walk.high)
+        walk = walk.judged(trial, *criterion(np.exp(trial), walk.target))
         moved = (walk.point == trial).all(axis=1)
         found.lams[walk.target[moved]] = np.exp(trial[moved])
-        found.rested[walk.target] = walk.idle >= PATIENCE
         found.n_iter[walk.target] += 1
-        going = (walk.idle < PATIENCE) & (found.n_iter[walk.target] < MOST_STEPS)
+    return found
 
 
 def _dot(a: Host, b: Host) -> Host:

@@ -176,6 +176,7 @@ def search_together(
     lams = 10 ** np.round(np.log10(start)) if sharing else start
     models = modelled(np.clip(lams, space.low, space.high), np.arange(count), np.ones(count))
     going, n_iter = np.asarray(np.isfinite(models.hessian).all(axis=(1, 2))), np.ones(count, int)
+    going &= enough > 0
     for _ in range(search.MOST_STEPS - 1):
         if going.any():
             trial, hope = _proposed(models.only(going), space)

@@ -7,14 +7,11 @@ import numpy as np
 from jaxreg.runtime.arrays import Host
 from jaxreg.tuning.criteria import HeldOut
 from jaxreg.tuning.groups import Bands
-from jaxreg.tuning.pooling import Prior, Single
+from jaxreg.tuning.pooling import MANY_TARGETS, Prior, Single
 from jaxreg.tuning.result import Refit
 from jaxreg.tuning.search import Found
 from jaxreg.tuning.shared.kernels import GroupKernels, Together
 from jaxreg.tuning.shared.rounds import Space, search_together
-
-# From so many targets of wide data on, they are tuned together and pooled, whatever their groups.
-MANY_TARGETS = 48
 
 
 def shared_kernels(held_out: HeldOut, bands: Bands, pooling: bool) -> GroupKernels | None:
@@ -26,18 +23,18 @@ def shared_kernels(held_out: HeldOut, bands: Bands, pooling: bool) -> GroupKerne
 
 
 def tuned_together(
-    kernels: GroupKernels, single: Single, report: Callable[[int], object]
+    kernels: GroupKernels, single: Single, precision: Host, report: Callable[[int], object]
 ) -> Iterator[tuple[Found, Host, Refit | None]]:
     """For each batch: its λ, the targets that have left the single one, and their final fits."""
-    bands, many = kernels.bands, kernels.problem.targets >= MANY_TARGETS
+    bands = kernels.bands
     movable, prior = bands.movable, Prior(bands)
     low, high = np.where(movable, bands.span(), 1)
     for part in kernels.parts():
         batch, count = Together(kernels, part), part.stop - part.start
         start, rows = np.tile(single.lam[part, None], len(bands)), single.rows[part]
-        precision, space = prior.least(rows), Space(low, high, prior, kernels.points(count))
-        enough = single.loss[part] * np.exp(-prior.optimism(precision, rows) / rows * many)
-        found = search_together(batch.expand, space, start, enough, precision / rows * many)
+        space, differ = Space(low, high, prior, kernels.points(count)), np.isfinite(precision[part])
+        enough, strength = single.loss[part] * differ, np.where(differ, precision[part], 0) / rows
+        found = search_together(batch.expand, space, start, enough, strength)
         found.lams[:, ~movable] = start[:, ~movable]
         moved = np.flatnonzero((found.lams != start).any(axis=1))
         report(count - len(moved))
