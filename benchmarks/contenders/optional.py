@@ -17,15 +17,35 @@ from benchmarks.contenders import paths
 from benchmarks.data import data_file
 
 R_FAMILIES = {"linear": "gaussian", "logistic": "binomial", "softmax": "multinomial"}
-NO_GLMNET = 3  # The exit status of glmnet.R.
+NO_PACKAGE = 3  # The exit status of an R script whose package is missing.
 BATCH_BYTES = 2**30  # himalaya holds a held-out × training matrix for each λ of a batch.
+
+
+def _in_r(script: str, package: str, folder: str, *settings: Any) -> tuple[np.ndarray, str]:
+    """The numbers that a script writes into the folder, and its package's version."""
+    if not (rscript := shutil.which(os.environ.get("JAXREG_RSCRIPT", "Rscript"))):
+        raise Unavailable("Rscript is not installed")
+    done = subprocess.run([rscript, Path(__file__).with_name(script), folder, *map(str, settings)])
+    if done.returncode == NO_PACKAGE:
+        raise Unavailable(f"{package} is not installed")
+    done.check_returncode()
+    return np.fromfile(Path(folder, "answer")), Path(folder, "version").read_text().strip()
+
+
+def reml(function: str, family: str, table: Any, formula: str) -> Answer:
+    """mgcv's `gam` or `bam`, or lme4's `lmer`, timed inside R. Its model is the rows' η."""
+    with tempfile.TemporaryDirectory() as folder:
+        table.to_csv(Path(folder, "table.csv"), index=False)
+        settings = function, R_FAMILIES.get(family, family), formula
+        found, version = _in_r(
+            "reml.R", "lme4" if function == "lmer" else "mgcv", folder, *settings
+        )
+    return Answer(model=found[1:], figures={"version": version}, seconds=found[0])
 
 
 def glmnet(problem: Problem) -> Answer:
     """R's glmnet, timed inside R, so starting R and passing it the data do not count."""
     family, X, y, folds, lams, options = problem
-    if not (rscript := shutil.which(os.environ.get("JAXREG_RSCRIPT", "Rscript"))):
-        raise Unavailable("Rscript is not installed")
     inputs = {"X": X.T, "y": y, "folds": folds}
     if issparse(X):
         X = X.tocsc()
@@ -36,17 +56,12 @@ def glmnet(problem: Problem) -> Answer:
         for name, values in inputs.items():
             np.ascontiguousarray(values, dtype=np.float64).tofile(Path(folder, name))
         settings = R_FAMILIES.get(family, family), CORES, options.get("standardize", False)
-        script = Path(__file__).with_name("glmnet.R")
-        done = subprocess.run([rscript, script, folder, *map(str, settings)])
-        if done.returncode == NO_GLMNET:
-            raise Unavailable("glmnet is not installed")
-        done.check_returncode()
-        found, version = np.fromfile(Path(folder, "answer")), Path(folder, "version").read_text()
+        found, version = _in_r("glmnet.R", "glmnet", folder, *settings)
 
     def coef() -> np.ndarray:
         return found[2:].reshape(problem.outputs, len(problem.probes), -1).transpose(1, 2, 0)
 
-    figures = {"version": version.strip()}
+    figures = {"version": version}
     return Answer(found[1], None if lams is None else coef, figures=figures, seconds=found[0])
 
 

@@ -1,6 +1,17 @@
 """The registry: every suite, with the most important first, so that a run cut short is useful."""
 
-from benchmarks.suites import calls, figures, gpu, grids, jobs, raw_tables, real, streaming, tuning
+from benchmarks.suites import (
+    calls,
+    figures,
+    gpu,
+    grids,
+    jobs,
+    raw_tables,
+    real,
+    reml,
+    streaming,
+    tuning,
+)
 
 SUITES = {
     suite.name: suite
@@ -9,6 +20,7 @@ SUITES = {
         calls.LOOPS,
         raw_tables.TABLES,
         raw_tables.ADDITIVE,
+        reml.REML,
         real.FITS,
         grids.GRIDS,
         jobs.JOBS,

@@ -237,13 +237,12 @@ def changes(tasks: dict[str, Task]) -> Answer:
 
 
 def unpooled_changes(tasks: dict[str, Task]) -> Answer:
-    groups = int(tasks["alike"].groups.max()) + 1
-    with mock.patch.multiple(POOLING, FEW_GROUPS=groups, UNCOUNTED=groups):
+    with mock.patch.multiple(POOLING, UNCOUNTED=int(tasks["alike"].groups.max()) + 1):
         return changes(tasks)
 
 
 def _overfitting(rows: int, features: int, groups: int) -> Case:
-    pooled = groups > (3 if features > rows else 10)  # As docs/tuning.md says.
+    pooled = groups > 3
     contenders = {"jaxreg": Contender(changes)}
     contenders |= {"unpooled": Contender(unpooled_changes)} if pooled else {}
     data = partial(three_signals, rows, features, groups)

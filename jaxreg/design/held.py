@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 
 from jaxreg.design.design import Design
 from jaxreg.runtime.arrays import Host
-from jaxreg.runtime.sizes import PRODUCT_ROWS, TEMPORARY, at_a_time, batches
+from jaxreg.runtime.sizes import PRODUCT_ROWS, TEMPORARY, at_a_time, batches, in_cache
 
 # A sparse X's column is made dense if it has an entry in this share of the rows.
 FULL = 1 / 4
@@ -54,7 +55,7 @@ class Parts(NamedTuple):
         return np.concatenate([amounts @ self.dense, (self.thin.T @ amounts.T).T], axis=-1)
 
     def _blocks(self) -> list[slice]:
-        return batches(len(self.dense), at_a_time(self.split + 1, PRODUCT_ROWS))
+        return batches(len(self.dense), max(in_cache(self.split), PRODUCT_ROWS // 2))
 
     def gram(self, weight: Host) -> Host:
         """Aᵀ·diag(weight)·A, for weights that are not negative."""
@@ -78,6 +79,11 @@ class Parts(NamedTuple):
             return dense @ dense.T
         thin = used.thin @ sparse.diags_array(root[k:])
         return dense @ dense.T + (thin @ thin.T).toarray()
+
+    def norms(self, root: Host) -> Host:
+        """(rows,): ‖root·a‖² for each row a of a matrix that is all dense, and a lower triangle."""
+        found = (blas.dtrmm(1, root.T, self.dense[rows].T, trans_a=1) for rows in self._blocks())
+        return np.concatenate([np.vecdot(block.T, block.T) for block in found])
 
     def forms(self, matrix: Host, other: "Parts | None" = None, which: Host | None = None) -> Host:
         """(rows,): aᵀ·matrix·b for each row a, where b is a, or the row `which` of `other`."""

@@ -144,7 +144,7 @@ class _Eliminated:
     @cached_property
     def unit_leverages(self) -> Host:
         rest, coded, inverse = self.form.rest, self.form.coded, self.schur.inverse
-        found = rest.forms(inverse)
+        found = rest.forms(inverse) if rest.thin.shape[1] else rest.norms(self.schur.root)
         if self.cross is not None:
             level = np.zeros(len(found), int)
             level[np.diff(coded.indptr) > 0] = coded.indices

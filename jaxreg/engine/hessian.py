@@ -62,6 +62,12 @@ class Hessian:
     def degrees_of_freedom(self) -> float:
         return float(((self.root @ self.of_loss) * self.root).sum())
 
+    @property
+    def spent(self) -> float:
+        """tr(2S − S²), where S smooths y: the degrees of freedom that the residuals lose."""
+        shrunk = np.eye(len(self.root)) - self.root @ self.of_loss @ self.root.T
+        return len(shrunk) - float((shrunk**2).sum())
+
     @cached_property
     def unit_leverages(self) -> Host:
         """aᵀ·H⁻¹·a for each row a, which times its weighted curvature is its leverage."""
@@ -96,6 +102,21 @@ def _of_loss(block: Any, rows: tuple[Tensor, Tensor]) -> Tensor:
 
 def _leverages(block: Any, _: None, root: Tensor) -> Tensor:
     return leverages(block, root)
+
+
+def _curvature(problem: Problem, eta: Host, target: int, expected: bool) -> Host:
+    """(1, classes, rows). A built-in family's is linear in y."""
+    likelihood, y = problem.likelihood, problem.y([target])
+    if expected and likelihood.rate and not likelihood.classifies:
+        y = likelihood.means(eta)
+    return Loss(likelihood, Tile.fitting(1, problem.columns, problem.rows)).curvature(eta[None], y)
+
+
+@np.errstate(all="ignore")
+def curvatures(problem: Problem, eta: Host, target: int, expected: bool = False) -> Host:
+    """(classes, rows): C's diagonal, or for softmax w·p."""
+    weight = problem.weights(np.ones(problem.rows), [target])[0]
+    return weighted(_curvature(problem, eta, target, expected)[0], weight)
 
 
 class Hessians:
@@ -135,30 +156,22 @@ class Hessians:
         self._find_axes(target, lam)
         matrix = np.diag(self.axes.fit)
         if not self.problem.likelihood.quadratic:
-            rows = self.data.split((self._curvature(eta, target, expected), self.weight[None]), F64)
+            rows = self.data.split(
+                (_curvature(self.problem, eta, target, expected), self.weight[None]), F64
+            )
             piece = hessian_piece(len(eta) * len(matrix))
             matrix = np.asarray(self.data.sum(staged(_of_loss), F64, rows, piece=piece))
         return Hessian(self.data, matrix, lam * self.axes.penalty)
 
-    def _curvature(self, eta: Host, target: int, expected: bool) -> Host:
-        """(1, classes, rows). A built-in family's is linear in y."""
-        likelihood, y = self.problem.likelihood, self.problem.y([target])
-        if expected and likelihood.rate and not likelihood.classifies:
-            y = likelihood.means(eta)
-        return self.loss.curvature(eta[None], y)
-
-    @np.errstate(all="ignore")
-    def curvatures(self, eta: Host, target: int, expected: bool = False) -> Host:
-        """(classes, rows): C's diagonal, or for softmax w·p, for the target last asked for."""
-        return weighted(self._curvature(eta, target, expected)[0], self.weight)
-
     def leverages(self, eta: Host, target: int, lam: float) -> Host:
         """(rows,), for a family with one η for each."""
-        return self.at(eta, target, lam).unit_leverages * self.curvatures(eta, target)[0]
+        return self.at(eta, target, lam).unit_leverages * curvatures(self.problem, eta, target)[0]
 
     @np.errstate(all="ignore")
     def left_out(self, eta: Host, target: int, lam: float) -> Host:
         """Each row's η after one Newton step on the data without that row."""
         hessian, y = self.at(eta, target, lam), self.problem.y([target])
         slope = weighted(self.loss.slope_and_loss(eta[None], y)[0][0], self.weight)
-        return eta + step_without_row(hessian.unit_leverages, slope, self.curvatures(eta, target))
+        return eta + step_without_row(
+            hessian.unit_leverages, slope, curvatures(self.problem, eta, target)
+        )

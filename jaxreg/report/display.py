@@ -27,7 +27,7 @@ from jaxreg.selection.search import Reason
 from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
-MOST_ITEMS = 4
+MOST_ITEMS, MOST_TERMS = 4, 30
 VARIES = "how the shrunken estimate varies, not where the truth is"
 PERMUTED = {"rows": "", "shifts": " by circular shifts", "groups": " of whole groups"}
 
@@ -40,7 +40,8 @@ class Overview(NamedTuple):
 def text(result: Any) -> str:
     heading, facts = summary(result)
     width = max(map(len, facts), default=0)
-    lines = [f"  {key:<{width}}  {value}" for key, value in facts.items()]
+    below = "\n" + " " * (width + 4)
+    lines = [f"  {key:<{width}}  {value}".replace("\n", below) for key, value in facts.items()]
     return "\n".join([f"{type(result).__name__}: {', '.join(heading)}", *lines])
 
 
@@ -48,7 +49,7 @@ def html(result: Any) -> str:
     heading, facts = summary(result)
     left = 'style="text-align:left"'
     rows = "".join(
-        f"<tr><th {left}>{escape(key)}</th><td {left}>{escape(value)}</td></tr>"
+        f"<tr><th {left}>{escape(key)}</th><td {left}>{_cell(value)}</td></tr>"
         for key, value in facts.items()
     )
     # The classes keep Jupyter from typesetting a name with dollar signs as mathematics.
@@ -56,6 +57,10 @@ def html(result: Any) -> str:
         f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(type(result).__name__)}</b>: '
         f"{escape(', '.join(heading))}<table>{rows}</table></div>"
     )
+
+
+def _cell(value: str) -> str:
+    return f"<pre>{escape(value)}</pre>" if "\n" in value else escape(value)
 
 
 @singledispatch
@@ -145,18 +150,38 @@ def _(descent: Descent) -> Overview:
 
 @summary.register
 def _(tuning: Tuning) -> Overview:
-    groups, targets = tuning.feature_groups, np.size(tuning.mean_loss)
-    shown = zip(groups[:MOST_ITEMS], tuning.lams, strict=False)
-    average = ", averaged over targets" * (targets > 1)
-    facts = {
-        "lams": _some([f"{short(group)}: {_range(lam)}" for group, lam in shown], len(groups)),
-        "mean_loss": f"{naming.loss_name(tuning._setup)} {_mean(tuning.mean_loss)}{average}",
+    targets, reml = np.size(tuning.mean_loss), tuning.criterion == "reml"
+    loss = "leave-one-out " * reml + naming.loss_name(tuning._setup)
+    facts = {"summary": _terms(tuning)}
+    if tuning.dispersion is not None and resolve(tuning._setup.family).dispersed:
+        facts["dispersion"] = _range(tuning.dispersion)
+    facts |= {
+        "mean_loss": f"{loss} {_mean(tuning.mean_loss)}"
+        + ", averaged over targets" * (targets > 1),
         "single_lam": _span(tuning.single_lam),
         "single_loss": _mean(tuning.single_loss),
         "converged": _converged(tuning.status),
     }
-    heading = [*_model(tuning._setup, targets), counted(len(groups), "group")]
-    return Overview(heading + _folds(tuning._setup), facts)
+    heading = [*_model(tuning._setup, targets), counted(len(tuning.feature_groups), "group")]
+    return Overview(heading + ["REML"] * reml + _folds(tuning._setup), facts)
+
+
+def _terms(tuning: Tuning) -> str:
+    """A table with a line for each. Of very many, those with the largest effects."""
+    count, penalised = len(tuning.feature_groups), tuning._penalised
+    sizes = np.zeros(count) if tuning.spreads is None else tuning.spreads.reshape(count, -1)
+    sizes = np.nan_to_num(sizes).reshape(count, -1).mean(axis=1)
+    shown = np.sort(np.argsort(-sizes, kind="stable")[:MOST_TERMS])
+    columns = [
+        ["term", *(short(tuning.feature_groups[k]) for k in shown)],
+        ["lam", *(_range(tuning.lams[k], 3) if penalised[k].any() else "free" for k in shown)],
+    ]
+    if tuning.degrees_of_freedom is not None and tuning.spreads is not None:
+        columns.append(["df", *(_range(tuning.degrees_of_freedom[k].round(2), 3) for k in shown)])
+        columns.append(["spread", *(_range(tuning.spreads[k], 3) for k in shown)])
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+    return "\n".join(lines + [f"and {count - len(shown):,} more"] * (count > len(shown)))
 
 
 @summary.register
@@ -295,11 +320,11 @@ def _mean(values: Any) -> str:
     return _number(defined.mean() if defined.size else np.nan)
 
 
-def _range(values: Any) -> str:
+def _range(values: Any, digits: int = 4) -> str:
     values = np.asarray(values)
     if not values.size:
         return "none"
-    low, high = (_number(end.reduce(values, axis=None)) for end in (np.fmin, np.fmax))
+    low, high = (_number(end.reduce(values, axis=None), digits) for end in (np.fmin, np.fmax))
     gaps = " and nan" if low != "nan" and np.isnan(values.min()) else ""
     return (low if low == high else f"{low} to {high}") + gaps
 

@@ -13,6 +13,7 @@ from jaxreg.engine.closed_form import ClosedForm
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solutions import Accuracy
 from jaxreg.engine.solvers import solver_for, warn_deficient
+from jaxreg.engine.status import Status
 from jaxreg.runtime.arrays import Host
 from jaxreg.selection.choice import check_losses, choose
 from jaxreg.selection.search import search as search_grid
@@ -95,7 +96,7 @@ def _describe(problem: Problem, bands: Bands, outcome: Outcome) -> None:
     if problem.targets > DESCRIBED:
         return
     if model := GroupedModel.within(problem, bands, DESCRIPTION / problem.targets):
-        for t in np.flatnonzero(outcome.final.status == 0):
+        for t in np.flatnonzero(outcome.final.status == Status.CONVERGED).tolist():
             if at := (marginal := Marginal(model, t)).at(outcome.lams[t]):
                 outcome.describe(t, marginal, at)
 

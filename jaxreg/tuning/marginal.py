@@ -57,6 +57,7 @@ class Expansion(NamedTuple):
     grad: Host  # of the loss alone
     curved: Curved
     hessian: Factorised
+    settled: float  # the most that a further step would move an η
 
 
 class Marginal:
@@ -103,10 +104,10 @@ class Marginal:
                 return trial
             step, move = step / 2, move / 2
 
-    def at(self, lams: Host) -> Expansion | None:
+    def at(self, lams: Host, settled: float = SETTLED) -> Expansion | None:
         """By Newton's method. None if that finds no minimum."""
         model, last, linear = self.model, self.last, self.likelihood.quadratic
-        if last and np.array_equal(last.lams, lams):
+        if last and np.array_equal(last.lams, lams) and last.settled <= settled:
             return last
         matrix, ridge = model.matrix, model.groups.ridge(lams)
         if last:
@@ -119,20 +120,24 @@ class Marginal:
         for _ in range(MOST_STEPS):
             step = hessian.solve(grad + ridge * point.theta)
             size = np.abs(move := matrix.predict(step)).max()
-            if not current and not SETTLED / 2 < size < CONTRACTION * before:
+            if not current and not settled / 2 < size < CONTRACTION * before:
                 curved, current, before = model.form(point.curvature), True, np.inf
                 hessian = curved(lams)
                 continue
             if not np.isfinite(size):
                 break
-            if linear or not current or size > SETTLED:
+            if linear or not current or size > settled:
                 point = self._stepped(point, step, move, ridge)
                 grad, current, before = matrix.combine(point.slope), linear, size
                 if not linear:
                     continue
-            self.last = Expansion(lams.copy(), point, grad, curved, hessian)
+            self.last = Expansion(lams.copy(), point, grad, curved, hessian, settled)
             return self.last
         return None
+
+    def near(self, lams: Host) -> Expansion | None:
+        """The last fit, or else a rough one at these λ."""
+        return self.last or self.at(lams, SAFE)
 
     def _log_det_slope(self, at: Expansion) -> Host:
         """The derivative of log |H| in θ."""
@@ -155,7 +160,7 @@ class Marginal:
         return self._expanded(self.last, lams[0], self.last.curved(lams[0]))
 
     def _expanded(self, at: Expansion, lams: Host, hessian: Factorised) -> tuple[Host, ...]:
-        """The Hessian leaves out the change in the rows' curvatures, which only slows a search."""
+        """The Hessian holds log |H|'s slope in θ fixed, which only slows a search."""
         ridge, theta = self.model.groups.ridge(lams), at.point.theta
         step = hessian.solve(grad := at.grad + ridge * theta)
         squares = 2 * at.point.loss + ridge @ theta**2 - grad @ step
@@ -173,13 +178,15 @@ class Marginal:
         expected = observed
         if hessian.exact.any():
             expected = np.where(np.outer(hessian.exact, hessian.exact), hessian.overlaps, observed)
-        second = 2 * observed - expected
+        second = 2 * observed - expected - np.diag(slope)
         if self.dispersion is None:
             second -= np.outer(sizes, sizes) / self.left
         if not self.likelihood.quadratic:
             tilt = self._log_det_slope(at)
             value, slope = value - tilt @ step, slope - moves @ tilt
-        return np.array([value]), slope[None], (second - np.diag(slope))[None]
+            across = self.model.masks * (ridge * hessian.solve(tilt)) @ moves.T
+            second += across + across.T - np.diag(moves @ tilt)
+        return np.array([value]), slope[None], second[None]
 
     def best_dispersion(self, at: Expansion) -> float:
         """The φ that minimises V, for the linear family."""

@@ -1,6 +1,6 @@
 """A problem's model in memory, with the form of its Hessian, and the size that this allows."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 from scipy.linalg import lapack
@@ -43,8 +43,13 @@ class GroupedModel:
         rows, width = len(held.rows), np.count_nonzero(~self._levels)
         self.wide = width > rows > np.count_nonzero(factor == 0)
         self.side = rows if self.wide else width
+        self.eliminates = bool(self._levels.any()) and not self.wide
         copies = 1 + self.wide
         self.nbytes = problem.budget.least + copies * held.nbytes + SQUARES * 8 * self.side**2
+        self._worth_keeping = self.wide and width >= WORTH_KEEPING * len(bands)
+        # Whether the groups' kernels would pay, but there is no room for them and their products.
+        kernels = 3 * 8 * len(bands) * rows**2
+        self.cramped = self._worth_keeping and self.nbytes + kernels > problem.budget.memory.host
 
     @staticmethod
     def within(problem: Problem, bands: Bands, work: float) -> "GroupedModel | None":
@@ -103,8 +108,7 @@ class GroupedModel:
     def form(self) -> Form:
         if not self.wide:
             return ByColumns(self.matrix, self.groups, self._levels[self.kept])
-        count, spare = len(self.bands), self.problem.budget.memory.host - self.nbytes
-        keep = self.matrix.shape[1] >= WORTH_KEEPING * count and 32 * count * self.side**2 < spare
+        keep = bool(self._worth_keeping and not self.cramped)
         return ByRows(
             self.matrix, self.groups, self.bands.apart[self.held.columns[self.kept]], keep
         )
@@ -112,9 +116,7 @@ class GroupedModel:
     @cached_property
     def weighted(self) -> Curved:
         """The Hessians of the linear family, whose targets all have the same."""
-        curved = self.form(self.problem.weight[self.held.rows])
-        latest = lru_cache(1)(lambda lams: curved(np.frombuffer(lams)))
-        return lambda lams: latest(lams.tobytes())
+        return self.form(self.problem.weight[self.held.rows])
 
     def lift(self, theta: Host) -> Host:
         """In the design's coordinates."""

@@ -5,18 +5,20 @@ likelihood says whether the groups differ at all, and by how much: its gradient 
 a known variance if they are alike, and what it has beyond that measures the spread of their λ.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import chdtrc
 
 from jaxreg.design.spectral import Axes
 from jaxreg.engine.grid import typical_curvature
+from jaxreg.engine.grouped import Factorised
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.spectra import Spectra
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.sizes import row_blocks
 from jaxreg.tuning.groups import Bands
 from jaxreg.tuning.marginal import Marginal
 from jaxreg.tuning.model import GroupedModel
@@ -98,18 +100,45 @@ def precisions(problem: Problem, bands: Bands, single: Single) -> Host:
     if not least.any() or np.median(single.rows) >= AMPLE_ROWS * prior.count:
         return least * (problem.wide and problem.targets >= MANY_TARGETS)
     model = None if prior.unlike else GroupedModel.within(problem, bands, np.inf)
-    if model is None:
+    if model is None or model.cramped:
         return least
-    # The targets of one λ share a Hessian, and are taken together so that only one is kept.
-    found, shared = least.copy(), None
+    found = least.copy()
     with np.errstate(all="ignore"):
-        for t in np.argsort(single.lam):
-            if at := Marginal(model, t).at(np.full(len(bands), single.lam[t])):
-                if shared is None or shared[0] is not at.hessian:
-                    shared = at.hessian, at.hessian.freedom, at.hessian.overlaps
-                sizes = model.groups.total(model.groups.factor * at.point.theta**2)
-                found[t] = np.fmax(least[t], 1 / variance_between(sizes, *shared[1:]))
+        for targets, thetas, hessian in _single_fits(model, single.lam):
+            freedom, overlaps = hessian.freedom, hessian.overlaps
+            for t, theta in zip(targets, thetas, strict=True):
+                sizes = model.groups.total(model.groups.factor * theta**2)
+                found[t] = np.fmax(least[t], 1 / variance_between(sizes, freedom, overlaps))
     return found
+
+
+def _single_fits(model: GroupedModel, lams: Host) -> Iterator[tuple[Host, Any, Factorised]]:
+    """Some targets, their θ near their single λ, and the Hessian that they share.
+
+    The test fits the common level anyway, so linear targets share one for each decade of λ.
+    """
+    problem, groups, rows = model.problem, model.groups.size, model.held.rows
+    if not problem.likelihood.quadratic:
+        for t, lam in enumerate(lams):
+            if at := Marginal(model, t).at(np.full(groups, lam)):
+                yield np.array([t]), [at.point.theta], at.hessian
+        return
+    weight = problem.weight[rows]
+
+    def thetas(targets: Host, hessian: Factorised) -> Iterator[Host]:
+        for some in row_blocks(targets, sum(model.matrix.shape)):
+            y, offset = problem.y(some, rows).astype(float), problem.offsets(some, rows)
+            y = y if offset is None else y - offset[0]
+            y = y - problem.fit_intercept * np.average(y, 1, weight, keepdims=True)
+            yield from hessian.solve(model.matrix.combine(y * weight))
+
+    decades = np.round(np.log10(lams))
+    for decade in np.unique(decades):
+        targets, hessian = (
+            np.flatnonzero(decades == decade),
+            model.weighted(np.full(groups, 10**decade)),
+        )
+        yield targets, thetas(targets, hessian), hessian
 
 
 def variance_between(sizes: Host, freedom: Host, overlaps: Host) -> float:

@@ -9,6 +9,7 @@ from jaxreg.engine.problem import Problem
 from jaxreg.engine.solvers import warn_deficient
 from jaxreg.engine.status import Status
 from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.feedback import warn
 from jaxreg.tuning.groups import Bands
 from jaxreg.tuning.marginal import Expansion, Marginal
 from jaxreg.tuning.model import FOLDS, GroupedModel, obstacle
@@ -54,7 +55,14 @@ def by_reml(problem: Problem, membership: Host, keep_predictions: bool) -> Outco
             own = problem.only([t]).with_factors(outcome.lams[t, membership])
             outcome.final.store([t], fits_at(own, np.ones(1), outcome.final.loss[[t]]))
         problem.progress.advance(1, "target")
-    outcome.status[:] = outcome.final.status
+    outcome.status[:], rows = outcome.final.status, len(model.held.rows)
+    spent = outcome.freedom.sum(axis=1) + problem.fit_intercept
+    if problem.likelihood.dispersed and problem.total >= rows + 1 and (spent > rows - 1).any():
+        warn(
+            "cv='reml' counts a row of weight w as w rows, and copies that agree exactly say that "
+            "there is no noise, so the fit passes through every row. Give sample_weight a mean of "
+            f"1, or {FOLDS}."
+        )
     return outcome
 
 
@@ -102,25 +110,25 @@ def _tied(criterion: Criterion, groups: int, lam: Host, targets: Host) -> tuple[
 
 def _minimum(marginal: Marginal, start: Host, low: Host, high: Host) -> Found:
     """From a λ for each group, or from one that they all share."""
-    likelihood, groups, n_iter = marginal.likelihood, marginal.model.groups.size, 0
+    likelihood, groups, n_iter = marginal.likelihood, marginal.model.groups.size, np.zeros(1, int)
     estimated = likelihood.dispersed and not likelihood.quadratic
 
     def searched(criterion: Criterion, start: Host) -> Found:
         own = criterion if len(start) == groups else partial(_tied, criterion, groups)
         return search(own, start[None], low[None], high[None], lambda count: None)
 
-    at = None if likelihood.quadratic else marginal.last or marginal.at(np.resize(start, groups))
+    at = None if likelihood.quadratic else marginal.near(np.resize(start, groups))
     for _ in range(MOST_ROUNDS):
         if at:
-            marginal.dispersion = marginal.pearson(at)
+            marginal.dispersion = dispersion = marginal.pearson(at)
             # Most of the way is found on the quadratic model, whose steps do not read the rows.
             start = searched(marginal.working, start).lams[0]
         found = searched(marginal, start)
         start, n_iter = found.lams[0], n_iter + found.n_iter
         at = marginal.at(np.resize(start, groups))
-        if not (estimated and at) or abs(marginal.pearson(at) / marginal.dispersion - 1) < SETTLED:  # type: ignore[operator]
+        if not (estimated and at) or abs(marginal.pearson(at) / dispersion - 1) < SETTLED:
             return found._replace(n_iter=n_iter)
-    return Found(found.lams, np.zeros(1, bool), n_iter)  # type: ignore[arg-type]
+    return Found(found.lams, np.zeros(1, bool), n_iter)
 
 
 def _record(marginal: Marginal, at: Expansion, t: int, outcome: Outcome) -> None:

@@ -39,21 +39,23 @@ def penalty_terms(root: Host, ridge: Host, dispersion: Host) -> Terms:
     yield root.T, dispersion[:, None] * np.resize(ridge, len(root))
 
 
-def row_terms(
-    problem: Problem, axes: Any, root: Host, slope: Host, curvature: Host, reach: Host, copies: Host
-) -> Terms:
-    """`group_terms` for single rows with one η, whose z the targets share.
+def row_amounts(slope: Host, curvature: Host, reach: Host, copies: Host) -> Host:
+    """(targets, rows): those of `group_terms` for single rows with one η, whose z targets share.
 
     `slope` is (targets, rows), and `reach` is each row's aᵀ·H⁻¹·a.
     """
-    present = np.flatnonzero(copies)
+    present, amounts = np.flatnonzero(copies), np.zeros_like(slope)
     slope, curvature, reach, copies = (x[..., present] for x in (slope, curvature, reach, copies))
     leverage, squares = reach * curvature / copies, slope**2 / copies
     left = np.maximum(1 - leverage, LEAST_LEFT)
     scale = squares @ reach / (copies @ (leverage * left) or 1)
+    amounts[:, present] = squares / left + scale[:, None] * (leverage * curvature)
+    return amounts
+
+
+def row_terms(problem: Problem, axes: Any, root: Host, amounts: Host, present: Host) -> Terms:
     for part in blocks(problem, len(present)):
-        amounts = squares[:, part] / left[part] + scale[:, None] * (leverage * curvature)[part]
-        yield axes.take(present[part]) @ root.T, amounts
+        yield axes.take(present[part]) @ root.T, amounts[:, present[part]]
 
 
 def group_terms(

@@ -1,15 +1,16 @@
 """`standard_errors`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxreg.design.memory import check_result
 from jaxreg.design.processes import fitting_scope
-from jaxreg.engine.hessian import Hessian, Hessians
+from jaxreg.engine.hessian import Hessian, Hessians, curvatures
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solutions import is_deficient
 from jaxreg.inputs.frames import warn_reordered
@@ -19,9 +20,11 @@ from jaxreg.results import Fit, holder_hint, model_of, plain
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
 from jaxreg.runtime.sizes import even, slices
+from jaxreg.tuning.model import GroupedModel
 from jaxreg.uncertainty import covariance
 from jaxreg.uncertainty.covariance import Terms, Unseen
 from jaxreg.uncertainty.freedom import problem_of
+from jaxreg.uncertainty.levels import LevelHessian, eliminating
 from jaxreg.uncertainty.predicted import level_priors
 from jaxreg.uncertainty.results import StandardErrors
 from jaxreg.uncertainty.stationarity import AtFit, evaluate
@@ -32,6 +35,8 @@ from jaxreg.uncertainty.units import as_units
 SIGMAS, MATTERS = 3, 1.2
 # A covariance of at most so many numbers is always kept, for `interval_at`.
 KEPT = 1 << 20
+
+H = TypeVar("H", Hessian, LevelHessian)
 
 
 def standard_errors(
@@ -51,8 +56,9 @@ def standard_errors(
     """The standard errors of a `Fit` or a `Tuning`. Pass the data that was fitted.
 
     The covariance is H⁻¹·(M + φλP)·H⁻¹, where H is the Hessian of the loss and the penalty, M the
-    covariance of the loss's gradient, and φ the dispersion. At a well-chosen λ, a 95% interval
-    covers the truth about that often, on average over the coefficients or rows.
+    covariance of the loss's gradient, and φ the dispersion, which a REML `Tuning` supplies. At a
+    well-chosen λ, a 95% interval covers the truth about that often, on average over the
+    coefficients or rows.
 
     Args:
         kind: "sandwich" takes M from the rows' own gradients, allowing for their leverage, and
@@ -71,6 +77,7 @@ def standard_errors(
     >>> jaxreg.standard_errors(jaxreg.fit(X, y, 0), X, y, kind="model").coef.round(4)
     array([0.6481])
     """
+    given = fit.dispersion if getattr(fit, "criterion", None) == "reml" else None
     _check(fit := model_of(fit), kind, groups, offset)
     counted, shrinkage = flag("frequency_weights", frequency_weights), flag("shrinkage", shrinkage)
     public = flag("keep_covariance", keep_covariance)
@@ -78,14 +85,16 @@ def standard_errors(
         problem = problem_of(fit, X, y, sample_weight, offset, memory)
         warn_reordered(X=X, groups=groups)
         whole = public or ((len(fit.coef) + 1) * problem.columns) ** 2 * problem.targets <= KEPT
-        errors = _Errors(problem, fit, kind, groups is not None, shrinkage, whole)
+        errors = _Errors(problem, fit, kind, groups is not None, shrinkage, whole, given)
         for some, own in problem.alike():
             errors.units = as_units(groups, own.weight, own.hosts)
             errors.copies = (errors.units >= 0) * (own.sample_weight if counted else 1.0)
             errors.groups[some] = errors.units.max() + 1
-            hessians = Hessians(own)
+            model = None if whole or errors.grouped else eliminating(own, fit.lam)
+            add = partial(errors.add_levels, model) if model else partial(errors.add, Hessians(own))
             for targets, lam in errors.batches(some):
-                errors.add(hessians, targets, lam)
+                add(targets, lam)
+                errors.add_priors(own, targets, lam)
     errors.warn()
     return errors.result(public)
 
@@ -122,6 +131,7 @@ class _Errors:
     grouped: bool
     shrinkage: bool
     whole: bool  # whether to find a root of the covariance, and not only the variances
+    given: Any  # REML's φ for each target, in y's own unit, or None
     # For the targets at hand: each row's unit, as `as_units` has it, and its observations.
     units: Host = field(init=False)
     copies: Host = field(init=False)
@@ -152,30 +162,52 @@ class _Errors:
             for part in slices(len(targets), even(len(targets), most)):
                 yield targets[part], lam
 
-    def add(self, hessians: Hessians, targets: Host, lam: float) -> None:
-        problem, first = hessians.problem, targets[0]
+    def _at_fit(self, problem: Problem, targets: Host, lam: float) -> AtFit:
         at = evaluate(problem, self.fit, targets, lam)
         if not at.stationary.all():
             raise ValueError(
                 f"fit is not the minimum for this data{self._name(targets[~at.stationary])}. Pass "
                 "the X, y, sample_weight and offset that were fitted."
             )
-        hessian = expected = hessians.at(at.eta[:, 0], first, lam, self.kind == "model")
-        if not np.isfinite(root := hessian.root).all():
+        return at
+
+    def _hessian(
+        self, make: Callable[[bool], H], problem: Problem, targets: Host, at: AtFit
+    ) -> tuple[H, Host]:
+        """That of this kind of error, and the dispersion. `make` is told whether it is Fisher's."""
+        hessian, likelihood = make(self.kind == "model"), problem.likelihood
+        self.freedom[targets] = freedom = hessian.degrees_of_freedom
+        if not np.isfinite(freedom):
             raise ValueError(
                 f"The Hessian at the fit is singular{self._name(targets)}: the loss is flat along "
                 "some unpenalised direction. Use a positive λ and penalty factor, or bootstrap."
             )
-        axes = hessians.axes
+        other = self.kind != "model" and likelihood.dispersed and not likelihood.quadratic
+        left = self.copies.sum() - (make(True) if other else hessian).spent
+        return hessian, self._dispersion(problem, targets, at, left)
+
+    def add_levels(self, model: GroupedModel, targets: Host, lam: float) -> None:
+        problem = model.problem
+        at, amounts = self._at_fit(problem, targets, lam), None
+
+        def curvature(expected: bool) -> Host:
+            return curvatures(problem, at.eta[:, 0], targets[0], expected)[0].clip(0)
+
+        hessian, dispersion = self._hessian(
+            lambda expected: LevelHessian(model, curvature(expected), lam), problem, targets, at
+        )
+        if self.kind != "model":
+            reach = hessian.unit_leverages
+            amounts = covariance.row_amounts(at.slope[0], curvature(False), reach, self.copies)
+        self.spread[targets] = hessian.variances(amounts, dispersion, self.shrinkage)
+
+    def add(self, hessians: Hessians, targets: Host, lam: float) -> None:
+        problem, first = hessians.problem, targets[0]
+        at = self._at_fit(problem, targets, lam)
+        make = partial(hessians.at, at.eta[:, 0], first, lam)
+        hessian, dispersion = self._hessian(make, problem, targets, at)
+        axes, root = hessians.axes, hessian.root
         self.deficient |= is_deficient(axes, np.array(lam))
-        self.freedom[targets] = hessian.degrees_of_freedom
-        if (
-            self.kind != "model"
-            and problem.likelihood.dispersed
-            and not problem.likelihood.quadratic
-        ):
-            expected = hessians.at(at.eta[:, 0], first, lam, expected=True)
-        dispersion = self._dispersion(hessians, targets, at, expected)
 
         if self.kind == "model":
             terms = covariance.model_terms(root, hessian.of_loss, dispersion)
@@ -195,6 +227,9 @@ class _Errors:
         else:
             found = covariance.variances(problem, axes, root, terms)
             self.spread[targets] = found + (np.outer(dispersion, prior.variances()) if prior else 0)
+
+    def add_priors(self, problem: Problem, targets: Host, lam: float) -> None:
+        first, dispersion = targets[0], self.dispersion[targets]
         if self.priors is not None and (setup := self.fit._setup).encoding:
             factor = np.asarray(setup.penalty_factor).reshape(len(self.fit.coef), -1)
             factor = factor[:, first % factor.shape[1]] * lam
@@ -207,23 +242,19 @@ class _Errors:
 
     def _sandwich(self, hessians: Hessians, hessian: Hessian, target: int, at: AtFit) -> Terms:
         problem, axes, root = hessians.problem, hessians.axes, hessian.root
-        curvature = np.maximum(hessians.curvatures(at.eta[:, 0], target), 0)
+        curvature = np.maximum(curvatures(problem, at.eta[:, 0], target), 0)
         if self.grouped or problem.columns > 1:
             copies = np.ones(problem.rows) if self.grouped else self.copies
             slope = at.slope[:, 0]
             return covariance.group_terms(problem, axes, root, slope, curvature, self.units, copies)
         reach = hessian.unit_leverages
-        return covariance.row_terms(
-            problem, axes, root, at.slope[0], curvature[0], reach, self.copies
-        )
+        amounts = covariance.row_amounts(at.slope[0], curvature[0], reach, self.copies)
+        return covariance.row_terms(problem, axes, root, amounts, np.flatnonzero(self.copies))
 
-    def _dispersion(self, hessians: Hessians, targets: Host, at: AtFit, hessian: Hessian) -> Host:
-        # With S the matrix that smooths y, the residuals keep tr (I − S)² degrees of freedom.
-        loss, root = hessian.of_loss, hessian.root
-        shrunk = np.eye(len(loss)) - root @ loss @ root.T
-        left = self.copies.sum() - len(loss) + (shrunk**2).sum()
+    def _dispersion(self, problem: Problem, targets: Host, at: AtFit, left: float) -> Host:
+        """`left` is the residuals' degrees of freedom."""
         if not self.problem.likelihood.dispersed:
-            self._own_dispersion(hessians.problem, targets, at, left)
+            self._own_dispersion(problem, targets, at, left)
             return self.dispersion[targets]
         if left < 1e-9:
             raise ValueError(
@@ -232,10 +263,12 @@ class _Errors:
                 + " With frequency_weights, sample_weight must be counts."
                 * bool(np.any(self.copies % 1))
             )
-        variance = hessians.curvatures(at.eta[:, 0], targets[0], expected=True)[0]
+        variance = curvatures(problem, at.eta[:, 0], targets[0], expected=True)[0]
         pearson = at.slope[0] ** 2 @ _reciprocal(variance) / left
         self.dispersion[targets], self.left[targets] = pearson, left
-        return pearson
+        if self.given is not None:
+            self.dispersion[targets] = (self.given / self.problem.coef_unit**2)[targets]
+        return self.dispersion[targets]
 
     def _own_dispersion(self, problem: Problem, targets: Host, at: AtFit, left: float) -> None:
         """A likelihood's is 1. A caller's loss need not be one, which the slopes would show."""

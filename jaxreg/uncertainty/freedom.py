@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.design.processes import fitting_scope
-from jaxreg.engine.hessian import AXES_ERROR, Hessians
+from jaxreg.engine.hessian import AXES_ERROR, Hessians, curvatures
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.spectra import Spectra
 from jaxreg.inputs.checks import row_weights
@@ -15,6 +15,7 @@ from jaxreg.inputs.kernels import with_kernel
 from jaxreg.inputs.preparation import prepare
 from jaxreg.inputs.rotation import rotated
 from jaxreg.results import Fit, Sweep, holder_hint, model_of
+from jaxreg.uncertainty.levels import LevelHessian, eliminating
 
 
 def problem_of(
@@ -28,7 +29,7 @@ def problem_of(
     setup = model._setup
     warn_reordered(X=X, y=y, sample_weight=sample_weight, offset=offset)
     X, y, offset = received("X", X), received("y", y), received("offset", offset)
-    counted = (
+    counted: Any = (
         None if sample_weight is None else row_weights(sample_weight, np.shape(X)[0]).any(axis=1)
     )
     problem = prepare(
@@ -89,16 +90,22 @@ def degrees_of_freedom(
         counts = np.zeros((len(lams), whole.targets))
         for targets, problem in whole.alike():
             own = lams if lams.shape[1] == 1 else lams[:, targets]
-            if problem.likelihood.quadratic:
+            grouped = eliminating(problem, own)
+            if problem.likelihood.quadratic and not grouped:
                 axes = Spectra(problem).trusted(problem.weight, own, AXES_ERROR)
                 counts[:, targets] = [(axes.fit / axes.curvature(row)).sum(axis=1) for row in own]
                 continue
-            hessians, features = Hessians(problem), model._setup.features(X, whole.weight > 0)
+            hessians = None if grouped else Hessians(problem)
+            features = model._setup.features(X, whole.weight > 0)
             for i, fit in enumerate(model if isinstance(model, Sweep) else [model]):
                 eta = fit._predictor(features, offset).reshape(problem.rows, problem.targets, -1)
                 eta = problem.likelihood.from_unit(
                     eta[..., problem.present], 1 / problem.unit[:, None]
                 )
                 for t, lam in zip(targets, np.broadcast_to(own[i], len(targets)), strict=True):
-                    counts[i, t] = hessians.at(eta[:, t].T, t, lam).degrees_of_freedom
+                    if grouped:
+                        curvature = curvatures(problem, eta[:, t].T, t)[0].clip(0)
+                        counts[i, t] = LevelHessian(grouped, curvature, lam).degrees_of_freedom
+                    elif hessians:
+                        counts[i, t] = hessians.at(eta[:, t].T, t, lam).degrees_of_freedom
     return counts.reshape(np.shape(model.converged))[()]

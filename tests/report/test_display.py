@@ -13,7 +13,8 @@ import jaxreg
 
 
 def facts(result):
-    return dict(line.split(maxsplit=1) for line in repr(result).splitlines()[1:])
+    lines = repr(result).splitlines()[1:]
+    return dict(line.split(maxsplit=1) for line in lines if not line.startswith("   "))
 
 
 def heading(result):
@@ -47,8 +48,10 @@ EVERY_KIND = {
 def test_a_repr_is_a_few_short_ascii_lines_keyed_by_attributes(make):
     result = make()
     lines = repr(result).splitlines()
+    assert max(map(len, lines)) <= 100
+    lines = [line for line in lines if not line.startswith("   ")]  # a fact's further lines
     assert lines[0].startswith(type(result).__name__)
-    assert 3 <= len(lines) <= 8 and max(map(len, lines)) <= 100
+    assert 3 <= len(lines) <= 8
     assert repr(result).isascii()
     assert set(facts(result)) <= set(dir(result))
 
@@ -172,9 +175,13 @@ def test_descent_is_still_a_pytree_and_can_be_printed_under_a_trace():
     assert "(3, 30)" in repr(jax.tree.map(np.shape, batched))
 
 
-def test_tuning_names_each_groups_lam():
+def test_tuning_has_a_line_for_each_term():
     tuning = showcase.tuning(False)
-    assert facts(tuning)["lams"] == "<u>: {:.4g}, b: {:.4g}".format(*tuning.lams)
+    heads, *rows = (line.split() for line in repr(tuning).splitlines()[1:4])
+    assert heads == ["summary", "term", "lam", "df", "spread"]
+    assert [row[0] for row in rows] == ["<u>", "b"]
+    table = tuning.summary()[["lam", "df", "spread"]].to_numpy()
+    assert np.array(rows)[:, 1:].astype(float) == pytest.approx(table, rel=5e-3, abs=5e-3)
 
 
 def test_uncertainty_is_shown_beside_the_largest_coefficient():

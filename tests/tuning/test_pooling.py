@@ -27,7 +27,7 @@ def excess_error(useful, scale=1.0, seed=0):
 def test_groups_that_are_alike_do_as_well_as_one_lambda(monkeypatch):
     tuned, single = excess_error(N)
     assert tuned < single + 0.005
-    monkeypatch.setattr(pooling, "FEW_GROUPS", N)
+    monkeypatch.setattr(pooling, "UNCOUNTED", N)
     assert excess_error(N)[0] > single + 0.02
 
 
@@ -70,3 +70,25 @@ def test_wide_data_does_not_fall_into_the_pits_of_its_held_out_loss(groups, targ
     fits = tuned.best, jaxreg.fit(X, Y, tuned.single_lam)
     ours, single = (((fit.coef - coef) ** 2).sum(axis=0).mean() + 1 / 4 for fit in fits)
     assert ours < 1.1 * single
+
+
+def test_wide_groups_that_are_alike_keep_one_lambda_and_others_gain():
+    ratios = []
+    for rng in map(np.random.default_rng, range(4)):
+        X, bands = rng.normal(size=(200, 800)), np.arange(800) % 8
+        coef = rng.normal(size=(800, 2)) * np.c_[np.full(800, 0.1), (bands < 2) / 5]
+        tuned = jaxreg.tune_penalties(X, Y := X @ coef + rng.normal(size=(200, 2)), bands)
+        fits = tuned.best, jaxreg.fit(X, Y, tuned.single_lam)
+        ratios.append(np.divide(*(1 + ((fit.coef - coef) ** 2).sum(axis=0) for fit in fits)))
+    alike, unlike = np.mean(ratios, axis=0)
+    assert alike < 1.02 and unlike < 0.8
+
+
+@pytest.mark.parametrize(("n", "groups"), [(40, 8), (200, 8), (200, 50)])
+def test_groups_that_are_alike_are_seldom_said_to_differ(n, groups):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, n)) + rng.normal(size=(100, 1))
+    problem = prepare(X, X @ rng.normal(size=(n, 1000)) / 3 + rng.normal(size=(100, 1000)), {})
+    single = pooling.Single(np.full(1000, 9.0), None, None, np.full(1000, 100))
+    found = pooling.precisions(problem, Bands(problem, np.arange(n) % groups), single)
+    assert pooling.LEVEL / 2 < np.isfinite(found).mean() < 2 * pooling.LEVEL
