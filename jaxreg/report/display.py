@@ -49,7 +49,7 @@ def html(result: Any) -> str:
     heading, facts = summary(result)
     left = 'style="text-align:left"'
     rows = "".join(
-        f"<tr><th {left}>{escape(key)}</th><td {left}>{_cell(value)}</td></tr>"
+        f"<tr><th {left}>{escape(key)}</th><td {_style(value)}>{escape(value)}</td></tr>"
         for key, value in facts.items()
     )
     # The classes keep Jupyter from typesetting a name with dollar signs as mathematics.
@@ -59,8 +59,10 @@ def html(result: Any) -> str:
     )
 
 
-def _cell(value: str) -> str:
-    return f"<pre>{escape(value)}</pre>" if "\n" in value else escape(value)
+def _style(value: str) -> str:
+    """A fact of several lines is a table, whose columns must stay aligned."""
+    table = ";white-space:pre;font-family:monospace" * ("\n" in value)
+    return f'style="text-align:left{table}"'
 
 
 @singledispatch

@@ -17,6 +17,8 @@ LONGEST = 3.0
 NEGLIGIBLE = 1e-8
 # A plateau ends where a group's gradient reaches this.
 EDGE = 0.05
+# A log λ that is so near its limit differs from it by rounding.
+AT_LIMIT = 1e-9
 
 
 class Newton(NamedTuple):
@@ -29,39 +31,69 @@ class Newton(NamedTuple):
     loss: Host
     grad: Host
     hessian: Host
+    missing: Host  # what the criterion's Hessian leaves out, as far as the latest steps show
     length: Host  # shrinks while steps fail, and then there are no leaps
 
     @staticmethod
     def start(*fields: Host) -> "Newton":
-        return Newton(*fields, np.ones(len(fields[0])))  # type: ignore[call-arg, arg-type]
+        return Newton(*fields, 0 * fields[-1], np.ones(len(fields[0])))  # type: ignore[call-arg, arg-type]
 
-    def step(self) -> Host:
+    def _newton(self, free: Host) -> Host:
+        """The step of these groups alone, downhill along each of the Hessian's axes."""
         grad, own = self.grad, np.diagonal(self.hessian, axis1=1, axis2=2)
-        free = np.where(grad > 0, self.point > self.low, self.point < self.high) & (grad != 0)
-        size = np.abs(grad).clip(1e-300)
-        leaping = free & (np.abs(own + grad) < size / 4) & (self.length == 1)[:, None]
-        leaping &= size < np.where(grad > 0, EDGE / np.e, EDGE)
-        free &= ~leaping
         # With a unit diagonal, the eigenvalues resolve groups whose curvatures are far apart.
-        scale = free / np.sqrt(np.maximum(np.abs(own), size / LONGEST))
-        values, axes = np.linalg.eigh(self.hessian * scale[:, None] * scale[:, :, None])
+        scale = free / np.sqrt(np.maximum(np.abs(own), np.abs(grad) / LONGEST).clip(1e-300))
+        hessian = (self.hessian + self.missing) * scale[:, None] * scale[:, :, None]
+        values, axes = np.linalg.eigh(hessian)
         along = np.einsum("tj,tjk->tk", grad * scale, axes)
         # No axis moves a group further than the longest step, so a flat one drowns no other.
         reach = np.abs(along) * np.abs(axes * scale[:, :, None]).max(axis=1) / LONGEST
         along /= np.maximum(np.abs(values), reach).clip(1e-300)
         step = -scale * np.einsum("tk,tjk->tj", along, axes)
-        step *= (self.length / np.maximum(np.abs(step).max(axis=1) / LONGEST, 1))[:, None]
-        return np.where(leaping, np.where(grad > 0, np.log(size / EDGE), np.inf), step)
+        return step * (self.length / np.maximum(np.abs(step).max(axis=1) / LONGEST, 1))[:, None]
+
+    def _room(self, step: Host) -> Host:
+        """How far each group is from its limit in this direction."""
+        return np.where(step < 0, self.point - self.low, self.high - self.point)
+
+    def _moves(self) -> tuple[Host, Host]:
+        """Newton's step, and the other groups' leaps."""
+        grad, size = self.grad, np.abs(self.grad).clip(1e-300)
+        free = (self._room(-grad) > AT_LIMIT) & (grad != 0)
+        # The second derivative in the group's variance, relative to that variance.
+        bend = np.abs(np.diagonal(self.hessian, axis1=1, axis2=2) + grad)
+        leaping = free & (bend < size / 4) & (size < EDGE) & (self.length == 1)[:, None]
+        step = self._newton(free & ~leaping)
+        while (blocked := (step != 0) & (self._room(step) <= AT_LIMIT)).any():
+            step = self._newton((step != 0) & ~blocked)
+        back = -np.log1p(size / np.maximum(bend, size**2 / EDGE).clip(1e-300))
+        return step, leaping * np.where(grad > 0, back, self.high - self.point)
+
+    def step(self) -> Host:
+        """It stops at the first limit, since to slide along one would climb out of a valley."""
+        step, leap = self._moves()
+        over = np.abs(step) / self._room(step).clip(AT_LIMIT)
+        return step / np.maximum(over.max(axis=1, keepdims=True), 1) + leap
 
     @property
     def rested(self) -> Host:
-        step = self.step()
-        waking = (step < -LONGEST) & (self.grad > NEGLIGIBLE**1.5)
-        promise = np.abs(np.sum(self.grad * step.clip(-LONGEST, LONGEST), axis=1))
-        return (promise / 2 < NEGLIGIBLE) & ~waking.any(axis=1)
+        step, leap = self._moves()
+        # A leap changes the variance by this share, in which the criterion is linear.
+        promise = np.abs(np.vecdot(self.grad, step)) - np.vecdot(self.grad, -np.expm1(-leap))
+        return promise / 2 < NEGLIGIBLE
 
     def judged(self, trial: Host, loss: Host, grad: Host, hessian: Host) -> "Newton":
         better = (loss < self.loss) & np.isfinite(hessian).all(axis=(1, 2))
         new, old = (trial, loss, grad, hessian), self[3:7]
         kept = (np.where(better, a.T, b.T).T for a, b in zip(new, old, strict=True))
-        return Newton(*self[:3], *kept, np.where(better, 1, self.length / 3))  # type: ignore[call-arg, arg-type]
+        missing = self._learnt(trial - self.point, grad - self.grad, (hessian + self.hessian) / 2)
+        return Newton(*self[:3], *kept, missing, np.where(better, 1, self.length / 3))  # type: ignore[call-arg, arg-type]
+
+    def _learnt(self, move: Host, change: Host, hessian: Host) -> Host:
+        """The symmetric update of rank one. It holds only within about a unit of log λ."""
+        error = change - np.einsum("tjk,tk->tj", hessian + self.missing, move)
+        along = np.vecdot(error, move)
+        near = np.abs(move).max(axis=1) < 1
+        sound = np.abs(along) > np.abs(error * move).sum(axis=1) / 10
+        update = error[:, None] * error[:, :, None] / np.where(sound, along, np.inf)[:, None, None]
+        return np.where((near & sound)[:, None, None], self.missing + update, 0)

@@ -1,3 +1,4 @@
+import re
 import tracemalloc
 from dataclasses import replace
 from functools import partial
@@ -13,8 +14,8 @@ import jaxreg
 
 
 def facts(result):
-    lines = repr(result).splitlines()[1:]
-    return dict(line.split(maxsplit=1) for line in lines if not line.startswith("   "))
+    found = re.split(r"\n  (?! )", repr(result))[1:]
+    return dict(re.sub(r"\n +", "\n", fact).split(maxsplit=1) for fact in found)
 
 
 def heading(result):

@@ -1,4 +1,4 @@
-"""`cv="reml"`, against the marginal likelihood written out in full, and lme4's and mgcv's values."""
+"""`cv="reml"`, against the marginal likelihood in full, and lme4's and mgcv's values."""
 
 import numpy as np
 import pandas as pd

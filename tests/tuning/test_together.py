@@ -12,7 +12,7 @@ from scipy import sparse
 import jaxreg
 from jaxreg.inputs.preparation import prepare
 from jaxreg.selection.validation import Validation
-from jaxreg.tuning import api
+from jaxreg.tuning import by_folds
 from jaxreg.tuning.criteria import HeldOut
 from jaxreg.tuning.groups import Bands
 from jaxreg.tuning.shared import kernels as together
@@ -61,13 +61,13 @@ def assert_true(tuned, X, Y, targets, pairs=PAIRS, tol=1e-6, **options):
 def shared(monkeypatch):
     """As few sets of λ as a large problem gets, and no second chance for a final fit."""
     monkeypatch.setattr(together.GroupKernels, "points", lambda self, targets: 0)
-    refit = api._refit
+    refit = by_folds._at_points
 
     def unused(validation, wanted, *rest):
         assert not wanted.any()
-        refit(validation, wanted, *rest)
+        return refit(validation, wanted, *rest)
 
-    monkeypatch.setattr(api, "_refit", unused)
+    monkeypatch.setattr(by_folds, "_at_points", unused)
 
 
 @pytest.mark.parametrize(
