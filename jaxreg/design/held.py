@@ -11,11 +11,14 @@ from scipy import sparse
 from scipy.linalg import blas
 
 from jaxreg.design.design import Design
+from jaxreg.design.threads import shares, side_by_side
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import PRODUCT_ROWS, TEMPORARY, at_a_time, batches, in_cache
 
 # A sparse X's column is made dense if it has an entry in this share of the rows.
 FULL = 1 / 4
+# The bytes that a sparse entry takes, with its copies.
+PER_ENTRY = 48
 
 
 class Parts(NamedTuple):
@@ -23,6 +26,7 @@ class Parts(NamedTuple):
 
     dense: Host
     thin: Any  # CSR
+    threads: int = 1  # for the Gram matrix
 
     @property
     def split(self) -> int:
@@ -38,6 +42,7 @@ class Parts(NamedTuple):
         return Parts(
             self.dense if first.all() else self.dense[:, first],
             self.thin if last.all() else self.thin[:, last],
+            self.threads,
         )
 
     def toarray(self) -> Host:
@@ -60,10 +65,13 @@ class Parts(NamedTuple):
     def gram(self, weight: Host) -> Host:
         """Aᵀ·diag(weight)·A, for weights that are not negative."""
         root, k = np.sqrt(weight)[:, None], self.split
-        gram = np.zeros((self.shape[1],) * 2)
-        for rows in self._blocks():
-            block = self.dense[rows] * root[rows]
-            gram[:k, :k] += block.T @ block
+        gram, blocks = np.zeros((self.shape[1],) * 2), self._blocks()
+
+        def total(share: slice) -> Any:
+            scaled = (self.dense[rows] * root[rows] for rows in blocks[share])
+            return sum(block.T @ block for block in scaled)
+
+        gram[:k, :k] = sum(side_by_side(total, shares(len(blocks), self.threads), self.threads))
         if self.thin.nnz:
             columns = (sparse.diags_array(weight) @ self.thin).T.tocsr()
             gram[k:, k:], gram[k:, :k] = (columns @ self.thin).toarray(), columns @ self.dense
@@ -138,7 +146,7 @@ class Held:
 
     @property
     def nbytes(self) -> float:
-        return 8 * len(self.rows) * len(self.full) + 48 * self.thin.nnz
+        return 8 * len(self.rows) * len(self.full) + PER_ENTRY * self.thin.nnz
 
     def parts(self) -> Parts:
         design, dense = self.design, np.ones((len(self.rows), len(self.full)))
@@ -149,7 +157,7 @@ class Held:
             else:
                 raw = self.X[some][:, features].toarray() - design.centre[features]
                 dense[some, design.first :] = raw / design.scale[features]
-        return Parts(dense, self.thin)
+        return Parts(dense, self.thin, design.layout.threads)
 
     def levels(self, allowed: Host) -> Host:
         """Of the `allowed` sparse columns, the longest run in which no row has two entries."""

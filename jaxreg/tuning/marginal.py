@@ -28,7 +28,7 @@ MOST_STEPS = 100
 # A fit ends when Newton's step moves no η by more. V allows for that last step.
 SETTLED = 1e-6
 # A Hessian from an earlier θ serves while each step is at most this share of the last.
-CONTRACTION = 1 / 8
+CONTRACTION = 1 / 4
 # A step that moves no η by more changes no curvature enough to overshoot.
 SAFE = 0.1
 # A step is a sample of the error that is left, so it is multiplied by this.

@@ -5,7 +5,8 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import lapack
 
-from jaxreg.design.held import Held, Parts
+from jaxreg.design.held import PER_ENTRY, Held, Parts
+from jaxreg.design.kinds import entries
 from jaxreg.engine.grouped import ByColumns, ByRows, Curved, Form, Groups
 from jaxreg.engine.problem import Problem
 from jaxreg.runtime.arrays import Host
@@ -30,11 +31,17 @@ def obstacle(problem: Problem) -> str | None:
     return None if problem.hosts.has_all_rows else "needs all the rows in one process"
 
 
+def _entry_bytes(problem: Problem) -> float:
+    """What it takes to find the form of a sparse X."""
+    return PER_ENTRY * (entries(problem.X) or 0)
+
+
 class GroupedModel:
     """For targets that share their weights and factors. X is copied only when `matrix` is read."""
 
     def __init__(self, problem: Problem, bands: Bands) -> None:
         self.problem, self.bands = problem, bands
+        problem.budget.memory.require(_entry_bytes(problem), "cv='reml'", f"or {FOLDS}")
         self.held = held = Held(problem.design, problem.X, problem.weight)
         factor = problem.factor(problem.weight)[held.columns]
         self._groups = Groups(factor, bands.member[held.columns], len(bands))
@@ -54,12 +61,13 @@ class GroupedModel:
     @staticmethod
     def within(problem: Problem, bands: Bands, work: float) -> "GroupedModel | None":
         """None unless it fits in memory, and a Hessian takes at most so many multiplications."""
-        if obstacle(problem) or problem.budget.streamed:
+        room = problem.budget.memory.host / 2
+        if obstacle(problem) or problem.budget.streamed or _entry_bytes(problem) > room:
             return None
         model = GroupedModel(problem, bands)
         rows, full = len(model.held.rows), len(model.held.full)
         cheap = model.side**3 + rows * full * model.side <= work and model.side <= MOST_SIDE
-        return model if cheap and model.nbytes <= problem.budget.memory.host / 2 else None
+        return model if cheap and model.nbytes <= room else None
 
     def require_room(self) -> None:
         if self.side > MOST_SIDE:

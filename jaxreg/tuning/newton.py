@@ -32,11 +32,14 @@ class Newton(NamedTuple):
     grad: Host
     hessian: Host
     missing: Host  # what the criterion's Hessian leaves out, as far as the latest steps show
-    length: Host  # shrinks while steps fail, and then there are no leaps
+    radius: Host  # the longest step, which shrinks when one fails
+    bold: Host  # whether the last step succeeded, which allows leaps
 
     @staticmethod
     def start(*fields: Host) -> "Newton":
-        return Newton(*fields, 0 * fields[-1], np.ones(len(fields[0])))  # type: ignore[call-arg, arg-type]
+        target, low, high, point, loss, grad, hessian = fields
+        radius, bold = np.full(len(target), LONGEST), np.ones(len(target), bool)
+        return Newton(target, low, high, point, loss, grad, hessian, 0 * hessian, radius, bold)
 
     def _newton(self, free: Host) -> Host:
         """The step of these groups alone, downhill along each of the Hessian's axes."""
@@ -47,10 +50,11 @@ class Newton(NamedTuple):
         values, axes = np.linalg.eigh(hessian)
         along = np.einsum("tj,tjk->tk", grad * scale, axes)
         # No axis moves a group further than the longest step, so a flat one drowns no other.
-        reach = np.abs(along) * np.abs(axes * scale[:, :, None]).max(axis=1) / LONGEST
+        radius = self.radius[:, None]
+        reach = np.abs(along) * np.abs(axes * scale[:, :, None]).max(axis=1) / radius
         along /= np.maximum(np.abs(values), reach).clip(1e-300)
         step = -scale * np.einsum("tk,tjk->tj", along, axes)
-        return step * (self.length / np.maximum(np.abs(step).max(axis=1) / LONGEST, 1))[:, None]
+        return step / np.maximum(np.abs(step).max(axis=1, keepdims=True) / radius, 1)
 
     def _room(self, step: Host) -> Host:
         """How far each group is from its limit in this direction."""
@@ -62,7 +66,7 @@ class Newton(NamedTuple):
         free = (self._room(-grad) > AT_LIMIT) & (grad != 0)
         # The second derivative in the group's variance, relative to that variance.
         bend = np.abs(np.diagonal(self.hessian, axis1=1, axis2=2) + grad)
-        leaping = free & (bend < size / 4) & (size < EDGE) & (self.length == 1)[:, None]
+        leaping = free & (bend < size / 4) & (size < EDGE) & self.bold[:, None]
         step = self._newton(free & ~leaping)
         while (blocked := (step != 0) & (self._room(step) <= AT_LIMIT)).any():
             step = self._newton((step != 0) & ~blocked)
@@ -84,10 +88,22 @@ class Newton(NamedTuple):
 
     def judged(self, trial: Host, loss: Host, grad: Host, hessian: Host) -> "Newton":
         better = (loss < self.loss) & np.isfinite(hessian).all(axis=(1, 2))
-        new, old = (trial, loss, grad, hessian), self[3:7]
-        kept = (np.where(better, a.T, b.T).T for a, b in zip(new, old, strict=True))
-        missing = self._learnt(trial - self.point, grad - self.grad, (hessian + self.hessian) / 2)
-        return Newton(*self[:3], *kept, missing, np.where(better, 1, self.length / 3))  # type: ignore[call-arg, arg-type]
+        move, radius = trial - self.point, self.radius
+
+        def kept(new: Host, old: Host) -> Host:
+            return np.where(better, new.T, old.T).T
+
+        return self._replace(
+            point=kept(trial, self.point),
+            loss=kept(loss, self.loss),
+            grad=kept(grad, self.grad),
+            hessian=kept(hessian, self.hessian),
+            missing=self._learnt(move, grad - self.grad, (hessian + self.hessian) / 2),
+            radius=kept(
+                np.minimum(2 * radius, LONGEST), np.abs(move).max(axis=1).clip(0, radius) / 3
+            ),
+            bold=better,
+        )
 
     def _learnt(self, move: Host, change: Host, hessian: Host) -> Host:
         """The symmetric update of rank one. It holds only within about a unit of log λ."""

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import reference
 from banded import make_bands, one_step_loss
+from routes import forced
 from scipy import sparse
 from scipy.optimize import minimize_scalar
 
@@ -295,3 +296,15 @@ def test_credit_has_the_values_of_mgcv(read):
     assert 1 + sum(tuned.df_of.values()) == pytest.approx(34.5, abs=0.05)
     assert -2 * len(y) * tuned.best.score(X, y, "neg_log_loss") == pytest.approx(3231.0, abs=0.05)
     assert "curve" not in repr(tuned) and all(name in repr(tuned) for name in names)
+
+
+@pytest.mark.parametrize("route", ["device", "large", "matrix-free"])
+@pytest.mark.parametrize("shape", [(60, 90), "levels"], ids=str)
+def test_no_route_or_storage_of_x_changes_the_answer(route, shape, tmp_path):
+    X, y, bands = data("poisson", shape)
+    expected = reml(X, y, bands, family="poisson").best.coef
+    np.save(tmp_path / "X.npy", X)
+    with forced(route):
+        for given in (sparse.csr_array(X), np.load(tmp_path / "X.npy", mmap_mode="r")):
+            tuned = reml(given, y, bands, family="poisson")
+            assert tuned.converged and tuned.best.coef == pytest.approx(expected, abs=1e-4)
