@@ -177,3 +177,9 @@ class Held:
         whole[self.columns] = theta
         whole[: self.design.first] += theta[len(self.full) :] @ self.shift
         return whole
+
+    def lowered(self, whole: Host) -> Host:
+        """The inverse of `lift`."""
+        theta = whole[self.columns]
+        theta[: self.design.first] -= theta[len(self.full) :] @ self.shift
+        return theta

@@ -22,7 +22,7 @@ from jaxreg.tuning.cautions import warn_optimistic
 from jaxreg.tuning.criteria import HeldOut
 from jaxreg.tuning.groups import Bands
 from jaxreg.tuning.marginal import Marginal
-from jaxreg.tuning.model import GroupedModel
+from jaxreg.tuning.model import GroupedModel, obstacle
 from jaxreg.tuning.moments import ByMoments
 from jaxreg.tuning.outcome import Outcome, fits_at, fits_of
 from jaxreg.tuning.pooling import UNCOUNTED, Single, effective_rows, pooled_search, precisions
@@ -93,11 +93,13 @@ def _at_points(
 @np.errstate(all="ignore")
 def _describe(problem: Problem, bands: Bands, outcome: Outcome) -> None:
     """Each target's terms and φ, where its Hessian is cheap."""
-    if problem.targets > DESCRIBED:
+    if problem.targets > DESCRIBED or obstacle(problem):
         return
     if model := GroupedModel.within(problem, bands, DESCRIPTION / problem.targets):
         for t in np.flatnonzero(outcome.final.status == Status.CONVERGED).tolist():
-            if at := (marginal := Marginal(model, t)).at(outcome.lams[t]):
+            fit = (x[t, 0] / problem.coef_unit[t] for x in outcome.final[1:3])
+            marginal = Marginal(model, t, problem.design.in_own_units(*fit))
+            if at := marginal.at(outcome.lams[t]):
                 outcome.describe(t, marginal, at)
 
 

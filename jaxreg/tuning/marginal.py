@@ -61,9 +61,12 @@ class Expansion(NamedTuple):
 
 
 class Marginal:
-    """Each fit starts from the last. `dispersion` is φ, or None for the linear family's best."""
+    """Each fit starts from the last, and the first from `start`, in the design's coordinates.
 
-    def __init__(self, model: GroupedModel, target: int) -> None:
+    `dispersion` is φ, or None for the linear family's best.
+    """
+
+    def __init__(self, model: GroupedModel, target: int, start: Host | None = None) -> None:
         self.model, self.likelihood = model, model.problem.likelihood
         problem, rows = model.problem, model.held.rows
         self.y = problem.y([target], rows).astype(np.float64)
@@ -76,6 +79,10 @@ class Marginal:
                 self.y, Weights(self.weight[None]), self.offset[None, None]
             )
             self.level = float(guesses[0, 0, 0])
+        self.start = np.zeros(model.matrix.shape[1])
+        if start is not None and model.kept.all():
+            self.start = model.held.lowered(start)
+            self.start[: problem.design.first] -= self.level
         self.offset = self.offset + self.level
         self.loss = Loss(self.likelihood, Tile.fitting(1, 1, len(rows)))
         self.left = self.weight.sum() - np.count_nonzero(model.groups.factor == 0)
@@ -113,7 +120,7 @@ class Marginal:
         if last:
             point, grad, curved = last.point, last.grad, last.curved
         else:
-            point = self._point(np.zeros(len(ridge)), self.offset)
+            point = self._point(self.start, matrix.predict(self.start) + self.offset)
             grad = matrix.combine(point.slope)
             curved = model.weighted if linear else model.form(point.curvature)
         hessian, current, before = curved(lams), linear or not last, np.inf

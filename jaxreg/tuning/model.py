@@ -62,7 +62,11 @@ class GroupedModel:
     def within(problem: Problem, bands: Bands, work: float) -> "GroupedModel | None":
         """None unless it fits in memory, and a Hessian takes at most so many multiplications."""
         room = problem.budget.memory.host / 2
-        if obstacle(problem) or problem.budget.streamed or _entry_bytes(problem) > room:
+        if (
+            not problem.hosts.has_all_rows
+            or problem.budget.streamed
+            or _entry_bytes(problem) > room
+        ):
             return None
         model = GroupedModel(problem, bands)
         rows, full = len(model.held.rows), len(model.held.full)

@@ -99,11 +99,15 @@ def precisions(problem: Problem, bands: Bands, single: Single) -> Host:
     least = CROWDING * max(prior.count - UNCOUNTED, 0) / single.rows
     if not least.any() or np.median(single.rows) >= AMPLE_ROWS * prior.count:
         return least * (problem.wide and problem.targets >= MANY_TARGETS)
-    model = None if prior.unlike else GroupedModel.within(problem, bands, np.inf)
+    joint = problem.likelihood.joint
+    tested = not prior.unlike and problem.likelihood.rate is not None
+    model = GroupedModel.within(problem, bands, np.inf) if tested else None
     if model is None or model.cramped:
         return least
     found = least.copy()
     with np.errstate(all="ignore"):
+        if joint:
+            return np.fmax(least, 1 / _between_for_classes(model, single.lam[0]))
         for targets, thetas, hessian in _single_fits(model, single.lam):
             freedom, overlaps = hessian.freedom, hessian.overlaps
             for t, theta in zip(targets, thetas, strict=True):
@@ -139,6 +143,24 @@ def _single_fits(model: GroupedModel, lams: Host) -> Iterator[tuple[Host, Any, F
             model.weighted(np.full(groups, 10**decade)),
         )
         yield targets, thetas(targets, hessian), hessian
+
+
+def _between_for_classes(model: GroupedModel, lam: float) -> float:
+    """For softmax, by its quadratic model at the intercept: least squares on 0 or 1 by class."""
+    problem, rows = model.problem, model.held.rows
+    shares = problem.class_totals(problem.weight)[problem.present] / problem.total
+    curvature = np.diag(shares) - np.outer(shares, shares)
+    # The classes are worth so many independent targets.
+    worth = np.trace(curvature) ** 2 / np.sum(curvature**2)
+    hessian = model.weighted(np.full(model.groups.size, lam * worth / np.trace(curvature)))
+    squares = np.zeros(model.matrix.shape[1])
+    for some in row_blocks(np.arange(len(shares)), sum(model.matrix.shape)):
+        residuals = (problem.y([0], rows) == some[:, None]) - shares[some, None]
+        squares += (hessian.solve(model.matrix.combine(residuals * problem.weight[rows])) ** 2).sum(
+            0
+        )
+    sizes = model.groups.total(model.groups.factor * squares)
+    return variance_between(sizes, worth * hessian.freedom, worth * hessian.overlaps)
 
 
 def variance_between(sizes: Host, freedom: Host, overlaps: Host) -> float:

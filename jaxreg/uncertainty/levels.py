@@ -14,12 +14,14 @@ from jaxreg.engine.problem import Problem
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import at_a_time, batches
 from jaxreg.tuning.groups import Bands
-from jaxreg.tuning.model import GroupedModel
+from jaxreg.tuning.model import GroupedModel, obstacle
 
 
 def eliminating(problem: Problem, lams: Host) -> GroupedModel | None:
     """The model, if it has such a column, and every coefficient is determined at these λ."""
-    if not issparse(problem.X) or problem.design.blank.any() or not np.all(lams):
+    if not issparse(problem.X) or obstacle(problem) or problem.design.blank.any():
+        return None
+    if not np.all(lams):
         return None
     model = GroupedModel.within(problem, Bands(problem, np.zeros(problem.X.shape[1], int)), np.inf)
     return model if model and model.eliminates and model.kept.all() else None

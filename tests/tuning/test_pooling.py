@@ -92,3 +92,13 @@ def test_groups_that_are_alike_are_seldom_said_to_differ(n, groups):
     single = pooling.Single(np.full(1000, 9.0), None, None, np.full(1000, 100))
     found = pooling.precisions(problem, Bands(problem, np.arange(n) % groups), single)
     assert pooling.LEVEL / 2 < np.isfinite(found).mean() < 2 * pooling.LEVEL
+
+
+@pytest.mark.parametrize("family", ["logistic", "softmax"])
+def test_classes_keep_one_lambda_unless_their_groups_differ(family):
+    rng, bands = np.random.default_rng(0), np.arange(40) % 8
+    X, coef = rng.normal(size=(300, 40)), rng.normal(size=(40, 3 if family == "softmax" else 2))
+    for scale, distinct in ((np.full(40, 0.3), 1), ((bands < 2) * 0.6, 8)):
+        eta = X @ (coef * scale[:, None])
+        y = (eta + rng.gumbel(size=eta.shape)).argmax(axis=1)
+        assert len(set(jaxreg.tune_penalties(X, y, bands, family=family).lams)) == distinct
