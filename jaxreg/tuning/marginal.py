@@ -195,8 +195,12 @@ class Marginal:
             second += across + across.T - np.diag(moves @ tilt)
         return np.array([value]), slope[None], second[None]
 
-    def best_dispersion(self, at: Expansion) -> float:
-        """The φ that minimises V, for the linear family."""
+    def final_dispersion(self, at: Expansion) -> float:
+        """For the linear family, Pearson's φ is also the one that minimises V, unless a limit
+        holds λ. It is then the better one, while the residuals have any freedom left.
+        """
+        if not self.likelihood.quadratic or self.left - at.hessian.freedom.sum() >= 1:
+            return self.pearson(at)
         ridge = self.model.groups.ridge(at.lams)
         return float((2 * at.point.loss + ridge @ at.point.theta**2) / self.left)
 

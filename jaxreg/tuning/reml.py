@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.solvers import warn_deficient
 from jaxreg.engine.status import Status
-from jaxreg.runtime.arrays import Host
+from jaxreg.runtime.arrays import EPS, Host
 from jaxreg.runtime.feedback import warn
 from jaxreg.tuning.groups import Bands
 from jaxreg.tuning.marginal import Expansion, Marginal
@@ -120,25 +120,28 @@ def _minimum(marginal: Marginal, start: Host, low: Host, high: Host) -> Found:
     at = None if likelihood.quadratic else marginal.near(np.resize(start, groups))
     for _ in range(MOST_ROUNDS):
         if at:
-            marginal.dispersion = dispersion = marginal.pearson(at)
+            marginal.dispersion = dispersion = max(marginal.pearson(at), EPS)
             # Most of the way is found on the quadratic model, whose steps do not read the rows.
             start = searched(marginal.working, start).lams[0]
         found = searched(marginal, start)
         start, n_iter = found.lams[0], n_iter + found.n_iter
         at = marginal.at(np.resize(start, groups))
-        if not (estimated and at) or abs(marginal.pearson(at) / dispersion - 1) < SETTLED:
+        if (
+            not (estimated and at)
+            or abs(marginal.pearson(at) - dispersion) <= SETTLED * dispersion + EPS
+        ):
             return found._replace(n_iter=n_iter)
     return Found(found.lams, np.zeros(1, bool), n_iter)
 
 
 def _record(marginal: Marginal, at: Expansion, t: int, outcome: Outcome) -> None:
-    problem, linear = marginal.model.problem, marginal.likelihood.quadratic
+    problem = marginal.model.problem
     eta = marginal.left_out(at)
     outcome.final.loss[t] = marginal.mean_loss(eta)
     if outcome.predictions is not None:
         means = marginal.likelihood.means(eta)[0] * problem.unit[t]
         outcome.predictions[t, marginal.model.held.rows, 0] = means
-    outcome.describe(t, marginal, at, marginal.best_dispersion(at) if linear else None)
+    outcome.describe(t, marginal, at, marginal.final_dispersion(at))
     if (theta := marginal.polished(at)) is not None:
         coef, intercept = problem.design.in_user_units(theta * problem.coef_unit[t])
         fit = outcome.final.loss[t], coef, intercept, Status.CONVERGED, Status.CONVERGED, 1

@@ -144,6 +144,15 @@ def test_the_dispersion_of_gamma_is_pearsons():
     assert tuned.dispersion == pytest.approx(np.sum((y / tuned.best.predict(X) - 1) ** 2) / left)
 
 
+def test_data_with_little_or_no_noise():
+    X, y, bands = data("linear", (200, 6))
+    noise = 1e-7 * np.random.default_rng(5).normal(size=200)
+    tuned = reml(X, X.sum(axis=1) + noise, bands)
+    assert tuned.converged and tuned.dispersion == pytest.approx(noise.var(), rel=0.05, abs=0)
+    constant = reml(X, 0 * y + 2, bands, family="gamma")
+    assert constant.converged and constant.best.predict(X) == pytest.approx(2)
+
+
 def test_each_target_is_tuned_as_if_alone_in_any_unit():
     X, y, bands = data("linear", (80, 12))
     Y = np.c_[y, 1e60 * y, y[::-1], np.full(80, 7.0)]
