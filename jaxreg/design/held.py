@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import blas
 
 from jaxreg.design.design import Design
 from jaxreg.design.threads import shares, side_by_side
@@ -26,7 +25,7 @@ class Parts(NamedTuple):
 
     dense: Host
     thin: Any  # CSR
-    threads: int = 1  # for the Gram matrix
+    threads: int = 1  # for the products of the dense columns with a square matrix, or each other
 
     @property
     def split(self) -> int:
@@ -90,8 +89,14 @@ class Parts(NamedTuple):
 
     def norms(self, root: Host) -> Host:
         """(rows,): ‖root·a‖² for each row a of a matrix that is all dense, and a lower triangle."""
-        found = (blas.dtrmm(1, root.T, self.dense[rows].T, trans_a=1) for rows in self._blocks())
-        return np.concatenate([np.vecdot(block.T, block.T) for block in found])
+        half = self.split // 2
+        top, bottom = root[:half, :half].T.copy(), root[half:].T.copy()
+
+        def of(rows: slice) -> Host:
+            first, last = self.dense[rows, :half] @ top, self.dense[rows] @ bottom
+            return np.vecdot(first, first) + np.vecdot(last, last)
+
+        return np.concatenate(side_by_side(of, self._blocks(), self.threads))
 
     def forms(self, matrix: Host, other: "Parts | None" = None, which: Host | None = None) -> Host:
         """(rows,): aᵀ·matrix·b for each row a, where b is a, or the row `which` of `other`."""

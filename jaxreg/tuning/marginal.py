@@ -27,6 +27,8 @@ from jaxreg.tuning.model import GroupedModel
 MOST_STEPS = 100
 # A fit ends when Newton's step moves no η by more. V allows for that last step.
 SETTLED = 1e-6
+# The same for a fit that only starts a search.
+ROUGH = 1.0
 # A Hessian from an earlier θ serves while each step is at most this share of the last.
 CONTRACTION = 1 / 4
 # A step that moves no η by more changes no curvature enough to overshoot.
@@ -144,7 +146,7 @@ class Marginal:
 
     def near(self, lams: Host) -> Expansion | None:
         """The last fit, or else a rough one at these λ."""
-        return self.last or self.at(lams, SAFE)
+        return self.last or self.at(lams, ROUGH)
 
     def _log_det_slope(self, at: Expansion) -> Host:
         """The derivative of log |H| in θ."""
