@@ -9,6 +9,7 @@ from benchmarks.suites import (
     jobs,
     raw_tables,
     real,
+    reml,
     streaming,
     tuning,
 )
@@ -21,6 +22,7 @@ SUITES = {
         calls.LOOPS,
         raw_tables.TABLES,
         raw_tables.ADDITIVE,
+        reml.REML,
         real.FITS,
         grids.GRIDS,
         jobs.JOBS,
