@@ -200,7 +200,7 @@ def refuse_series(X: Any) -> None:
     if is_into_series(X):
         raise ValueError(
             "X must be (rows, features), but is a Series. For one row of a frame use X.iloc[[i]], "
-            "and for one column X.to_frame()."
+            "and for one column X[[name]]."
         )
 
 

@@ -118,6 +118,13 @@ def _(cv: CrossValidation) -> Overview:
             else f"{_number(cv.mean_score[best[0]])} at best_lam"
         )
         facts["mean_score"] = f"{short(cv.metric, 40)} {score}"
+    if cv.test_loss is not None:
+        outer = f"on {counted(len(cv.test_loss), 'outer fold')}" + ", averaged over targets" * (
+            count > 1
+        )
+        facts["test_loss"] = f"{naming.loss_name(setup)} {_mean(cv.test_loss)} {outer}"
+        if cv.test_score is not None and cv.metric is not None:
+            facts["test_score"] = f"{short(cv.metric, 40)} {_mean(cv.test_score)} {outer}"
     refitted = [] if cv.sweep is None else [cv.sweep.status.ravel()]
     facts["converged"] = _converged(np.concatenate([cv.status.ravel(), *refitted]))
     scheme = (

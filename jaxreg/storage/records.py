@@ -50,7 +50,7 @@ RESULTS = {
     "tuning": _record(
         Tuning,
         "feature_groups membership lams mean_loss single_lam single_loss converged status n_iter "
-        "best",
+        "best criterion dispersion degrees_of_freedom spreads predictions",
         setup="_setup",
     ),
     "bootstrap": _record(Bootstrap, "coef intercept converged status fit seed", units="_units"),
@@ -108,6 +108,9 @@ def from_version_3(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
     added |= {"permute": "rows", "shrinkage": False, "level_priors": None, "covariance_root": None}
     added |= {"feature_mean": None, "feature_range": None, "length": None, "range": None}
     added |= {"free_lines": (0,), "test_lam": None, "test_loss": None, "test_score": None}
+    if tag == "tuning":
+        added |= dict.fromkeys(["dispersion", "degrees_of_freedom", "spreads", "predictions"])
+        added["criterion"] = "folds"
     if tag == "standard_errors":
         known = [fields[name] for name in ("covariance", "small_covariance")]
         for covariance in (matrix for matrix in known if matrix is not None):

@@ -208,11 +208,15 @@ def _(descent: Descent) -> None:
 
 @check.register
 def _(tuning: Tuning) -> None:
-    n, _ = _axes(tuning._setup, targets := np.shape(tuning.converged))
+    n, outputs = _axes(tuning._setup, targets := np.shape(tuning.converged))
     _numbers(tuning, "lams", (groups := len(tuning.feature_groups), *targets))
     _numbers(tuning, "membership", (n,))
     _require(np.isin(tuning.membership, range(groups)).all(), "a feature is in no group")
     _numbers(tuning, "mean_loss single_lam single_loss converged status n_iter", targets)
+    _numbers(tuning, "dispersion?", targets)
+    _numbers(tuning, "degrees_of_freedom? spreads?", (groups, *targets))
+    _numbers(tuning, "predictions?", (*np.shape(tuning.predictions)[:1], *outputs))
+    _require(tuning.criterion in ("folds", "reml"), f"its criterion is {tuning.criterion!r}")
     _part(tuning.best, Fit, tuning._setup, targets)
 
 

@@ -66,7 +66,7 @@ class Tuning(HasBest):
     best: Fit
     _setup: Setup
     status: Any = None
-    criterion: str | None = None
+    criterion: str = "folds"
     dispersion: Any = None
     degrees_of_freedom: Host | None = None
     spreads: Host | None = None
@@ -118,12 +118,11 @@ class Tuning(HasBest):
         self._known(self.degrees_of_freedom)
         return VIEWS["table"](Terms(self), backend)
 
-    def contributions(self, X: Any) -> dict[Any, Host]:
-        """Each group's part of η. With the intercept and any offset, they sum to it."""
-        groups = enumerate(self.feature_groups.tolist())
-        return self.best._by_features(
-            X, {key: np.flatnonzero(self.membership == k) for k, key in groups}
-        )
+    def contributions(self, X: Any, *, centre: bool = False) -> dict[Any, Host]:
+        """Each group's part of η, as `Fit.contributions` gives each column's."""
+        labels = self.feature_groups.tolist()
+        groups = {key: np.flatnonzero(self.membership == k) for k, key in enumerate(labels)}
+        return self.best._by_features(X, groups, centre)
 
 
 class Terms(NamedTuple):

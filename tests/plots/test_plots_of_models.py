@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import reference
 import showcase
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from showcase import LAMS, NAMES, X, Y, blank, drawn, legend, line, species, y
 from sklearn.linear_model import Ridge

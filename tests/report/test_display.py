@@ -201,3 +201,11 @@ def test_a_bootstrap_with_failed_draws_says_so_and_does_not_warn():
 def test_a_permutation_test_leads_with_its_p_value():
     lines = repr(showcase.permutations(False)).splitlines()
     assert lines[0].endswith("3 permutations") and lines[1].split() == ["p_value", "0.25"]
+
+
+def test_outer_folds_are_shown_with_their_loss_and_score():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(40, 2)), rng.normal(size=40)
+    found = jaxreg.cross_validate(X, y + X[:, 0], outer_cv=4, metric="r2")
+    assert f"squared error {found.test_loss.mean():.4g} on 4 outer folds" in repr(found)
+    assert f"r2 {found.test_score.mean():.4g} on 4 outer folds" in repr(found)

@@ -176,3 +176,8 @@ def test_a_record_leaves_out_no_field(kind):
     cls, stored = records.RECORDS[kind]
     fields = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
     assert sorted(stored.values()) == sorted(fields)
+
+
+def test_version_4_variances_are_those_of_anova():
+    tuned = load(SAVED / "v4" / "tuning_reml.npz")  # The pairs (1, 3), (4, 6) and (10, 12)
+    assert_allclose([tuned.dispersion, tuned.std_of["g"] ** 2], [2, (42 - 2) / 2], rtol=1e-4)

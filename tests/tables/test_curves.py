@@ -183,12 +183,12 @@ def test_a_bad_term_is_explained(terms, message):
         jaxreg.fit(TABLE.assign(flat=1, whole=np.arange(120) % 7), Y, terms=terms())
 
 
-def test_bike_rentals_are_predicted_as_well_as_by_mgcv(read):
+@pytest.mark.parametrize("cv", [5, "reml"])
+def test_bike_rentals_are_predicted_as_well_as_by_mgcv(read, cv):
     table = read("bikeshare.csv").astype({"workingday": "category"})
     X, y = table[["hr", "workingday", "temp", "hum", "day", "weathersit"]], np.log(table.bikers)
     terms = [Smooth("hr", period=24, by="workingday"), Surface("temp", "hum"), Smooth("day")]
     held = np.arange(len(X)) % 5 == 0
     X = X.astype({"weathersit": "category"})
-    fit = jaxreg.tune_penalties(X[~held], y[~held], terms=terms).best
-    print(np.mean((fit.predict(X[held]) - y[held]) ** 2))
+    fit = jaxreg.tune_penalties(X[~held], y[~held], terms=terms, cv=cv).best
     assert np.mean((fit.predict(X[held]) - y[held]) ** 2) == pytest.approx(0.163, rel=0.02)

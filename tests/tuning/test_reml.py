@@ -317,3 +317,11 @@ def test_no_route_or_storage_of_x_changes_the_answer(route, shape, tmp_path):
         for given in (sparse.csr_array(X), np.load(tmp_path / "X.npy", mmap_mode="r")):
             tuned = reml(given, y, bands, family="poisson")
             assert tuned.converged and tuned.best.coef == pytest.approx(expected, abs=1e-4)
+
+
+def test_centred_contributions_of_groups_sum_to_the_departure_from_the_mean():
+    rng = np.random.default_rng(0)
+    X = rng.normal(5, 1, (60, 4))
+    tuned = reml(X, X[:, 0] + rng.normal(size=60), [0, 0, 1, 1])
+    eta = tuned.best.predict(X)
+    assert sum(tuned.contributions(X, centre=True).values()) == pytest.approx(eta - eta.mean())
