@@ -1,6 +1,7 @@
 """One call on many data sets. Small ones are solved together, as a stack, and others in turn."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from jaxreg.batch import Batch
@@ -68,8 +69,9 @@ class _Run(NamedTuple):
         # An α that was estimated is the first data set's own.
         most *= self.options.get("family", "linear") == self.first.setup.family
         with progress.bar(len(sets), "data set"):
-            for stacks in workspace.rounds(len(sets), most) if min(most, len(sets)) > 1 else ():
-                for settled in workspace.map(self.together, stacks):
+            rounds = workspace.rounds(len(sets), most) if min(most, len(sets)) > 1 else []
+            for stacks in rounds:
+                for settled in workspace.map(partial(self.together, rounds[0][0].stop), stacks):
                     found |= settled
                     progress.advance(len(settled), "data set")
             for i in sorted(set(range(len(sets))) - found.keys()):
@@ -82,12 +84,13 @@ class _Run(NamedTuple):
             problem = self.prepare(self.sets[i], self.options, repeats=len(self.sets))
             return self.call.solve(problem)(*data_sets(problem)), warnings
 
-    def together(self, some: slice) -> dict[int, Outcome]:
+    def together(self, size: int, some: slice) -> dict[int, Outcome]:
         """The outcomes of those among `some` data sets that could be solved together."""
         found: dict[int, Outcome] = {}
         try:
             with held_back():  # Its results warn for themselves.
-                problem, places = stacked(self.first, self.sets.read(some), self.call.own_grids)
+                X = self.sets.read(some)
+                problem, places = stacked(self.first, X, self.call.own_grids, size)
                 if problem is None:
                     return found
                 results = self.call.solve(problem)

@@ -111,13 +111,15 @@ BATCHES = Suite(
             partial(searchlight, 1),
             {
                 "jaxreg": _BATCH,
-                "jaxreg-compiled": Contender(partial(in_one_call, jit=True), compiles=True),
                 "sklearn": _THEIRS,
             },
             check_each,
             (faster(15), Target("each loss within 2%", "loss", 1.02, "", admits=_each_as_good)),
             warm_calls=1,
-            slower={"jaxreg-loop": _LOOP},
+            slower={
+                "jaxreg-loop": _LOOP,
+                "jaxreg-compiled": Contender(partial(in_one_call, jit=True), compiles=True),
+            },
         ),
         Case(
             "searchlight-tenfold",

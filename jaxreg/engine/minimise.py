@@ -216,10 +216,12 @@ class _Descent:
             fresh = bool((ended.outcome == Outcome.STALE).any())
         found.status[(found.status == GOING) & (found.passes >= engine.max_iter)] = Status.MAX_ITER
 
-    def _batch(self, going: Host) -> tuple[Host, int]:
+    def _batch(self, going: Host, newton: bool) -> tuple[Host, int]:
         """The smallest whole groups with these lanes, as their places and their number of folds."""
         places = np.arange(len(going)).reshape(-1, self.lanes.folds)
         if self.runner.plan.compiled:  # It fills them up itself.
+            if newton and (most := self.runner.newton_groups):
+                places = places[going.reshape(places.shape).any(axis=1)][:most]
             return places.ravel(), self.lanes.folds
         if self.runner.fixed_shapes:
             return places[cycled(len(places))].ravel(), self.lanes.folds
@@ -230,7 +232,7 @@ class _Descent:
     def _run(self, newton: bool, passes: Host, fresh: bool) -> tuple[Host, Ended]:
         """One loop, for the lanes that have passes. Returns their places, and how they ended."""
         engine, runner, goal = self.engine, self.runner, self.goal
-        place, folds = self._batch(passes > 0)
+        place, folds = self._batch(passes > 0, newton)
         passes = passes[place] * (np.arange(len(place)) < len(passes))
         lanes, theta, method = self.lanes.only(place, folds), self.found.theta[place], Method.LBFGS
         if newton:

@@ -24,6 +24,9 @@ from jaxreg.runtime.sizes import cycled
 # Folds are unlike if a leading column's variance differs so many times between them. More than so
 # many are resamples of the same rows.
 UNLIKE, FEW_FOLDS = 2, 21
+# A program steps its idle lanes too. So a stack's dear steps take this many data sets at a time, or
+# one in so many.
+FEW_SETS = 16
 
 
 def _squares(block: Any, rows: Rows, lead: Tensor) -> Tensor:
@@ -78,6 +81,14 @@ class Runner:
         groups, folds = self._node or (0, 0)
         return len(lanes.lam) <= groups * lanes.folds and lanes.folds <= folds
 
+    @cached_property
+    def newton_groups(self) -> int | None:
+        """How many a launch of Newton's steps takes in a stack, where few data sets need them."""
+        if not isinstance(frame := self.problems.data.frame, Stack):
+            return None
+        sets = len(frame.doubtful)
+        return max(min(sets, FEW_SETS), sets // FEW_SETS)
+
     def launch(
         self,
         method: Method,
@@ -93,7 +104,9 @@ class Runner:
         if rough and target.loss:
             self._node = self._node or places.shape
         groups, folds = len(cycled(len(places))), lanes.folds
-        if rough and self._node and self.shares_node(lanes):
+        if method != Method.LBFGS and self.newton_groups:
+            groups = self.newton_groups
+        elif rough and self._node and self.shares_node(lanes):
             groups, folds = self._node
             any_loss = LossTarget(*np.full((2, len(theta)), np.inf), *np.zeros((3, len(theta))))
             target = target._replace(loss=target.loss or any_loss)

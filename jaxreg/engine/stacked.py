@@ -24,6 +24,7 @@ FINEST = 1e-12
 # A stack has about so many numbers in η, which repays the calls from Python.
 NUMBERS = 4e5
 # All wait for the slowest lane, so one with a small Hessian takes Newton's steps after so many.
+# A program would factorise every lane's Hessian for it, so only the eager runner does.
 FEW_PASSES = 8
 
 
@@ -102,14 +103,18 @@ def stack_size(problem: Problem, folds: int) -> int:
     return int(most if workspace.accelerated else min(most, NUMBERS / (lanes * m)))
 
 
-def stacked(single: Problem, X: Host, own_grids: bool) -> tuple[Stacked | None, Host]:
-    """The problem of those of X (sets, rows, features) that can be stacked, and their places."""
+def stacked(single: Problem, X: Host, own_grids: bool, size: int) -> tuple[Stacked | None, Host]:
+    """The problem of those of X (sets, rows, features) that can be stacked, and their places.
+
+    For a program, repeats fill the stack up to `size`, so that every stack has its shape.
+    """
     options = single.penalty_factor, single.fit_intercept, single.standardize
     scaled = Scaled.of(X, single.weight, *options)
     places = np.flatnonzero(scaled.usable & (single.aim >= FINEST * scaled.unevenness))
-    if not (count := len(places)):
+    if not len(places):
         return None, places
-    scaled = scaled.only(places)
+    places = np.resize(places, size) if single.workspace.jit else places
+    scaled, count = scaled.only(places), len(places)
     ends = Span(*np.transpose(spans(single, [x[x > 0] for x in scaled.strength])))
 
     def tiled(array: Host | None, axis: int, shared: int = 0) -> Any:
@@ -120,7 +125,11 @@ def stacked(single: Problem, X: Host, own_grids: bool) -> tuple[Stacked | None, 
     devices = workspace.devices if workspace.jit else None
     stack = Stack(scaled, single.fit_intercept, Layout.on(devices, single.hosts, np.inf, 1, True))
     route = workspace.route._replace(leading=stack.shape[1], large=None)
-    if route.lbfgs_passes is None and stack.shape[1] * single.columns <= NARROW:
+    if (
+        route.lbfgs_passes is None
+        and not workspace.jit
+        and stack.shape[1] * single.columns <= NARROW
+    ):
         route = route._replace(lbfgs_passes=FEW_PASSES)
     changed = {
         "workspace": replace(workspace, X=scaled.columns_first[0].T, route=route),
