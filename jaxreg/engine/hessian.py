@@ -1,8 +1,9 @@
 """The Hessian of m·J at a fit: H = Aᵀ·C·A + diag(ridge), where C has the rows' curvatures.
 
 Leave-one-out, degrees of freedom, standard errors, tuning and the adjoint all read it from here.
-For tall data A has the columns or their axes, and for wide data the kernel's, so H is never larger
-than X's shorter side. Where even that has no room, H is known only by its products.
+A is X in some basis: its columns or principal axes if it is tall, and its kernel's eigenvectors if
+it is wide. So H is never larger than X's shorter side. Where even that has no room, H is known
+only by its products with vectors.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,7 @@ AXES_ERROR = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class Hessian:
-    """The factorised form, class by class in the coordinates of `data`'s frame."""
+    """H as a matrix, in the basis of `data`. For softmax, one class's columns follow another's."""
 
     data: Data | None  # Only the leverages need it.
     of_loss: Host  # Aᵀ·C·A
@@ -55,7 +56,7 @@ class Hessian:
 
     @property
     def log_det(self) -> float:
-        """R is triangular."""
+        """log |H|, from the diagonal of `root`, which is triangular."""
         return -2 * float(np.log(np.diagonal(self.root)).sum())
 
     @property
@@ -120,7 +121,7 @@ def curvatures(problem: Problem, eta: Host, target: int, expected: bool = False)
 
 
 class Hessians:
-    """Makes those of a problem's fits on all rows, in axes where collinear columns need no care."""
+    """Makes the `Hessian` of a fit on all rows, in principal axes, which resolve collinearity."""
 
     axes: Axes
     weight: Host  # the rows', for the target that was last asked for
