@@ -1,4 +1,4 @@
-"""One call on many data sets. Small ones are solved together, as a stack, and others in turn."""
+"""One call on many data sets. Small ones are solved together, as a stack, and others apart."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,7 @@ from jaxreg.engine.stacked import DataSet, data_sets, stack_size, stacked
 from jaxreg.inputs.data_sets import DataSets
 from jaxreg.inputs.options import Options
 from jaxreg.runtime.feedback import Progress, held_back, listed, naming_data_set, warn
+from jaxreg.runtime.sizes import slices
 
 # Gives a data set's result, or None if one of a stack must be solved again on its own.
 Results = Callable[[DataSet], Any]
@@ -74,14 +75,18 @@ class _Run(NamedTuple):
                 for settled in workspace.map(partial(self.together, rounds[0][0].stop), stacks):
                     found |= settled
                     progress.advance(len(settled), "data set")
-            for i in sorted(set(range(len(sets))) - found.keys()):
-                found[i] = self.alone(i)
-                progress.advance(1, "data set")
+            rest = sorted(set(range(len(sets))) - found.keys())
+            count, memory = workspace.calls_at_once(len(rest) * self.call.stacks)
+            options = self.options | {"memory": memory} if count > 1 else self.options
+            for some in slices(len(rest), count):
+                outcomes = workspace.map(partial(self.alone, options), rest[some])
+                found.update(zip(rest[some], outcomes, strict=True))
+                progress.advance(len(outcomes), "data set")
         return [found[i] for i in range(len(sets))]
 
-    def alone(self, i: int) -> Outcome:
+    def alone(self, options: Any, i: int) -> Outcome:
         with naming_data_set(i), held_back() as warnings:
-            problem = self.prepare(self.sets[i], self.options, repeats=len(self.sets))
+            problem = self.prepare(self.sets[i], options, repeats=len(self.sets))
             return self.call.solve(problem)(*data_sets(problem)), warnings
 
     def together(self, size: int, some: slice) -> dict[int, Outcome]:

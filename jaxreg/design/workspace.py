@@ -29,6 +29,8 @@ LARGE_FACTORISATION = 1500
 WORTH_COMPRESSING = 2e6
 # A copy of X that is only a convenience may take this share of the budget.
 COPY_SHARE = 1 / 4
+# With so many times its X and its vectors, more memory would not speed a call up.
+AMPLE = 16
 CSR_ENTRY = 12  # bytes
 
 
@@ -158,6 +160,15 @@ class Workspace:
         size = -(-count // (-(-count // size // at_once) * at_once)) if count > size else size
         groups = slices(count, size)
         return [groups[some] for some in slices(len(groups), at_once)]
+
+    def calls_at_once(self, count: int) -> tuple[int, float]:
+        """How many of so many calls like this one may run side by side, and each one's memory."""
+        budget, threads = self.budget, cpu_threads()
+        share = budget.memory.host / threads
+        ample = AMPLE * (8 * math.prod(self.X.shape) + budget.least) + budget.squares.host <= share
+        return (
+            threads if ample and count >= threads and not (self.jit or self.devices) else 1
+        ), share
 
     def map(self, task: Callable[[Any], Any], items: list[Any]) -> list[Any]:
         """A thread for each."""

@@ -162,12 +162,13 @@ def _(tuning: Tuning) -> Overview:
     targets, reml = np.size(tuning.mean_loss), tuning.criterion == "reml"
     loss = "leave-one-out " * reml + naming.loss_name(tuning._setup)
     facts = {"summary": _terms(tuning)}
+    kept = not reml and len(tuning.lams) > 1 and bool(np.all(tuning.lams == tuning.single_lam))
     if tuning.dispersion is not None and resolve(tuning._setup.family).dispersed:
         facts["dispersion"] = _range(tuning.dispersion)
     facts |= {
         "mean_loss": f"{loss} {_mean(tuning.mean_loss)}"
         + ", averaged over targets" * (targets > 1),
-        "single_lam": _span(tuning.single_lam),
+        "single_lam": _span(tuning.single_lam) + " (kept for every group)" * kept,
         "single_loss": _mean(tuning.single_loss),
         "converged": _converged(tuning.status),
     }

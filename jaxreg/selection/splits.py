@@ -75,6 +75,7 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
         folds = _from_pairs(k_splits(cv, hosts, classes, groups, seed, problem.in_time), problem)
     elif isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         hint = " Leave it out for 5 folds." * (cv is None)
+        hint += " tune_penalties also takes 'reml', in lower case." * (str(cv).lower() == "reml")
         raise ValueError(f"cv must be {FORMS}, not {cv!r}.{hint}")
     elif cuts_rows(cv):
         folds = _from_pairs(cv.split(*_for_splitter(problem, groups)), problem)

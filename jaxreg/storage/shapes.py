@@ -215,7 +215,7 @@ def _(tuning: Tuning) -> None:
     _numbers(tuning, "mean_loss single_lam single_loss converged status n_iter", targets)
     _numbers(tuning, "dispersion?", targets)
     _numbers(tuning, "degrees_of_freedom? spreads?", (groups, *targets))
-    _numbers(tuning, "predictions?", (*np.shape(tuning.predictions)[:1], *outputs))
+    _numbers(tuning, "predictions?", (*np.asarray(tuning.predictions).shape[:1], *outputs))
     _require(tuning.criterion in ("folds", "reml"), f"its criterion is {tuning.criterion!r}")
     _part(tuning.best, Fit, tuning._setup, targets)
 

@@ -48,8 +48,8 @@ def tune_penalties(
         feature_groups: One label per feature, or a dict from each group's label to its columns.
             By default each term and each column of levels has a λ, and the other columns share one.
         cv, groups, seed: The folds, as in `cross_validate`. `groups` labels rows, not features.
-            `cv="reml"` needs none: it maximises the restricted marginal likelihood, in which a row
-            of weight w counts as w rows.
+            `cv="reml"` needs none: it maximises the restricted marginal likelihood, in which a
+            row's variance is φ over its weight.
         keep_predictions: Whether to keep the out-of-fold predictions at the tuned λ. Under REML
             they are leave-one-out.
 

@@ -6,7 +6,7 @@ outside the linear family, minus twice the log-likelihood is
     V = (deviance + θᵀRθ)/φ + log |H| − log |R| + (m − free columns)·log φ.
 
 Its derivative in a group's log λ is θᵀRθ/φ over that group, less its effective parameters, plus
-what θ's move does to log |H|. A weight is a count of rows, so m is their sum.
+what θ's move does to log |H|. A row's variance is φ over its weight, so m counts the rows.
 """
 
 from typing import NamedTuple
@@ -87,7 +87,7 @@ class Marginal:
             self.start[: problem.design.first] -= self.level
         self.offset = self.offset + self.level
         self.loss = Loss(self.likelihood, Tile.fitting(1, 1, len(rows)))
-        self.left = self.weight.sum() - np.count_nonzero(model.groups.factor == 0)
+        self.left = len(rows) - np.count_nonzero(model.groups.factor == 0)
         self.dispersion: float | None = None if self.likelihood.quadratic else 1.0
         self.last: Expansion | None = None
         self._tilt: tuple[Expansion, Host] | None = None

@@ -90,6 +90,7 @@ class GroupedModel:
         if free.sum() > 1:
             gram = matrix.only(free).gram(self.problem.weight[self.held.rows])
             scale = np.sqrt(np.maximum(np.diagonal(gram), 1e-300))
+            scale[: self.problem.design.first] /= 2  # So the intercept is the first pivot.
             rounding = len(gram) * np.sqrt(matrix.shape[0]) * np.finfo(float).eps
             _, order, rank, _ = lapack.dpstrf(gram / scale / scale[:, None], tol=rounding)
             kept[np.flatnonzero(free)[order[rank:] - 1]] = False

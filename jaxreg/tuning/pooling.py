@@ -30,6 +30,8 @@ AMPLE_ROWS = 200
 # The least precision for each group per effective row. As in Stein's estimate, three go uncounted.
 # Halving or doubling it trades some error where the groups are alike for some where they differ.
 CROWDING, UNCOUNTED = 20.0, 3
+# A term's λ has no reason to equal another's, so terms are pooled only beyond so many.
+FEW_TERMS = 10
 # The groups are taken to be alike unless so small a share of such data would differ as much.
 LEVEL = 0.05
 # From so many targets of wide data on, they are tuned together and pooled, however ample the rows.
@@ -95,12 +97,13 @@ class Prior:
 
 def precisions(problem: Problem, bands: Bands, single: Single) -> Host:
     """Each target's prior: 0 where it needs none, and infinite where its groups are alike."""
-    prior = Prior(bands)
-    least = CROWDING * max(prior.count - UNCOUNTED, 0) / single.rows
+    prior, encoding = Prior(bands), problem.setup.encoding
+    has_terms = bool(encoding and encoding.terms)
+    least = CROWDING * max(prior.count - (FEW_TERMS if has_terms else UNCOUNTED), 0) / single.rows
     if not least.any() or np.median(single.rows) >= AMPLE_ROWS * prior.count:
         return least * (problem.wide and problem.targets >= MANY_TARGETS)
     joint = problem.likelihood.joint
-    tested = not prior.unlike and problem.likelihood.rate is not None
+    tested = not (prior.unlike or has_terms) and problem.likelihood.rate is not None
     model = GroupedModel.within(problem, bands, np.inf) if tested else None
     if model is None or model.cramped:
         return least

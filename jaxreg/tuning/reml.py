@@ -39,12 +39,10 @@ def by_reml(problem: Problem, membership: Host, keep_predictions: bool) -> Outco
     """For targets that share their weights and factors."""
     model = GroupedModel(problem, Bands(problem, membership))
     model.require_room()
-    free = np.count_nonzero(model.groups.factor == 0)
-    if len(model.held.rows) <= free or (problem.likelihood.dispersed and problem.total <= free):
+    if (rows := len(model.held.rows)) <= np.count_nonzero(model.groups.factor == 0):
         raise ValueError(
-            f"cv='reml' needs more rows than the {free} unpenalised column(s), but there are "
-            f"{min(problem.total, len(model.held.rows)):.4g}. It counts a row of weight w as w "
-            "rows, so give sample_weight a mean of 1 if it is not counts, or penalise more columns."
+            f"cv='reml' needs more rows than unpenalised columns, but there are only {rows}. "
+            "Penalise more columns."
         )
     if not model.kept.all():
         warn_deficient()
@@ -55,13 +53,12 @@ def by_reml(problem: Problem, membership: Host, keep_predictions: bool) -> Outco
             own = problem.only([t]).with_factors(outcome.lams[t, membership])
             outcome.final.store([t], fits_at(own, np.ones(1), outcome.final.loss[[t]]))
         problem.progress.advance(1, "target")
-    outcome.status[:], rows = outcome.final.status, len(model.held.rows)
-    spent = outcome.freedom.sum(axis=1) + problem.fit_intercept
-    if problem.likelihood.dispersed and problem.total >= rows + 1 and (spent > rows - 1).any():
+    outcome.status[:] = outcome.final.status
+    floor = 2 * model.bands.span()[0]
+    if problem.likelihood.classifies and ((outcome.lams <= floor) & model.bands.movable).any():
         warn(
-            "cv='reml' counts a row of weight w as w rows, and copies that agree exactly say that "
-            "there is no noise, so the fit passes through every row. Give sample_weight a mean of "
-            f"1, or {FOLDS}."
+            "A λ has fallen to its lower limit, as when a term separates the classes. The marginal "
+            f"likelihood then has no maximum, and that term's size means nothing. Instead {FOLDS}."
         )
     return outcome
 

@@ -16,11 +16,13 @@ from jaxreg.engine.solutions import is_deficient
 from jaxreg.inputs.frames import warn_reordered
 from jaxreg.inputs.kernels import refuse_kernel
 from jaxreg.inputs.options import flag
+from jaxreg.inputs.tables.encoding import OTHER
 from jaxreg.results import Fit, holder_hint, model_of, plain
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
 from jaxreg.runtime.sizes import even, slices
 from jaxreg.tuning.model import GroupedModel
+from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty import covariance
 from jaxreg.uncertainty.covariance import Terms, Unseen
 from jaxreg.uncertainty.freedom import problem_of
@@ -30,6 +32,8 @@ from jaxreg.uncertainty.results import StandardErrors
 from jaxreg.uncertainty.stationarity import AtFit, evaluate
 from jaxreg.uncertainty.units import as_units
 
+# A group with fewer effective parameters than this has been shut off.
+SHUT_OFF = 0.1
 # The dispersion of a caller's loss is not 1 once its estimate is so many standard errors away, as
 # for normal noise, and off by this factor, which is a tenth of the errors.
 SIGMAS, MATTERS = 3, 1.2
@@ -77,10 +81,12 @@ def standard_errors(
     >>> jaxreg.standard_errors(jaxreg.fit(X, y, 0), X, y, kind="model").coef.round(4)
     array([0.6481])
     """
-    given = fit.dispersion if getattr(fit, "criterion", None) == "reml" else None
+    tuning = fit if isinstance(fit, Tuning) else None
     _check(fit := model_of(fit), kind, groups, offset)
     counted, shrinkage = flag("frequency_weights", frequency_weights), flag("shrinkage", shrinkage)
     public = flag("keep_covariance", keep_covariance)
+    # REML takes each row as one observation.
+    given = tuning.dispersion if tuning and tuning.criterion == "reml" and not counted else None
     with fitting_scope():
         problem = problem_of(fit, X, y, sample_weight, offset, memory)
         warn_reordered(X=X, groups=groups)
@@ -96,7 +102,21 @@ def standard_errors(
                 add(targets, lam)
                 errors.add_priors(own, targets, lam)
     errors.warn()
+    if tuning:
+        _warn_shut_off(tuning)
     return errors.result(public)
+
+
+def _warn_shut_off(tuning: Tuning) -> None:
+    """A table's plain columns share a λ by default, and may be too few to estimate it."""
+    if tuning.degrees_of_freedom is None or OTHER not in tuning.df_of:
+        return
+    if np.ndim(freedom := tuning.df_of[OTHER]) == 0 and freedom < SHUT_OFF:
+        warn(
+            f"Tuning has shrunk the columns of {OTHER!r} to nothing, so their intervals are too "
+            "narrow: they take that λ as known. To estimate a column's own effect, give it a "
+            "penalty_factor of 0."
+        )
 
 
 def _check(fit: Fit, kind: str, groups: Any, offset: Any) -> None:

@@ -105,10 +105,8 @@ def test_plain_columns_contribute_their_product(form):
 
 @pytest.mark.parametrize("route", ["chosen", "matrix-free"])
 @each_family
-@pytest.mark.filterwarnings("ignore:5 groups are tuned on only 60")
 def test_each_term_and_column_of_levels_gets_its_own_lam(family, route):
-    ranks = np.argsort(np.argsort(3 * (ZONE == "w") + V))  # So that the groups differ.
-    y, terms = np.sort(sample(family)[1])[ranks], TERMS[:2]
+    y, terms = sample(family)[1], TERMS[:2]
     with forced(route):
         tuned = jaxreg.tune_penalties(TABLE, y, family=family, terms=terms, cv=np.arange(60) % 3)
     assert list(tuned.lam_of) == ["(other)", "age", "kind", "zone", "zone:u"]

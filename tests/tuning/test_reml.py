@@ -59,7 +59,7 @@ def criterion(X, y, ridge, family, weight, offset, dispersion):
         inverse, y = np.linalg.inv(covariance), y - offset
         y = y - free @ np.linalg.solve(known := free.T @ inverse @ free, free.T @ inverse @ y)
         logs = np.linalg.slogdet(covariance)[1] + np.linalg.slogdet(known)[1]
-        return logs + (weight.sum() - free.shape[1]) * np.log(y @ inverse @ y)
+        return logs + (len(y) - free.shape[1]) * np.log(y @ inverse @ y)
     coef, level = reference.solve(X, y, 1, family, weight, penalty_factor=ridge[1:], offset=offset)
     theta = np.r_[level, coef]
     eta = (A @ theta + offset)[:, None]
@@ -120,21 +120,54 @@ def test_its_losses_leave_one_row_out_and_its_single_lambda_is_the_best(family, 
     assert value(np.log(tuned.single_lam)) < best.fun + 1e-6
 
 
-@pytest.mark.parametrize("family", ["linear", "gamma", "logistic"])
-def test_a_weight_is_a_count_of_rows(family):
+@pytest.mark.parametrize("family", ["poisson", "logistic"])
+def test_without_a_dispersion_a_weight_is_a_count_of_rows(family):
     X, y, bands = data(family, (120, 12))
     counts = np.random.default_rng(0).integers(0, 3, len(y))
     options = {"family": family, "standardize": True}
     weighted = reml(X, y, bands, sample_weight=counts, **options)
     written = reml(X.repeat(counts, axis=0), y.repeat(counts), bands, **options)
     assert weighted.best.coef == pytest.approx(written.best.coef, abs=1e-5)
-    assert weighted.dispersion == pytest.approx(written.dispersion, rel=1e-5)
 
 
-def test_copies_of_the_rows_of_wide_data_deny_its_noise():
-    X, y, bands = data("linear", (40, 60))
-    with pytest.warns(UserWarning, match="passes through every row.*mean of 1"):
-        reml(X, y, bands, sample_weight=np.full(40, 3))
+@pytest.mark.parametrize("family", ["linear", "gamma"])
+@pytest.mark.parametrize("unit", [0.01, 100])
+def test_with_one_the_weights_unit_changes_no_estimate_or_error(family, unit):
+    X, y, bands = data(family, (120, 12))
+    w = np.random.default_rng(0).integers(0, 3, len(y))
+
+    def found(X, y, w):
+        tuned = reml(X, y, bands, sample_weight=w, family=family)
+        errors = jaxreg.standard_errors(tuned, X, y, sample_weight=w, kind="model")
+        return np.r_[tuned.best.coef, errors.coef, list(tuned.std_of.values())]
+
+    assert found(X, y, unit * w) == pytest.approx(found(X[w > 0], y[w > 0], w[w > 0]), abs=1e-5)
+
+
+@pytest.mark.parametrize("levels", [20, 25, 30])
+def test_a_free_column_of_levels_has_one_parameter_less_than_levels(levels):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"g": pd.Categorical(rng.integers(0, levels, 400)), "x": rng.normal(size=400)})
+    with pytest.warns(UserWarning, match="rank-deficient"):
+        tuned = reml(X, X.x + rng.normal(size=400), penalty_factor={"g": 0})
+    assert tuned.df_of["g"] == levels - 1
+
+
+def test_a_curve_that_separates_the_classes_is_named():
+    x = np.random.default_rng(0).uniform(size=(400, 1))
+    with pytest.warns(UserWarning, match="separates the classes"):
+        reml(x, abs(x[:, 0] - 0.5) < 0.2, family="logistic", terms=[jaxreg.Smooth(0)])
+
+
+def test_errors_of_plain_columns_that_were_shut_off_come_with_their_remedy():
+    X = pd.DataFrame({"x": np.arange(40) // 2, "treat": np.arange(40) % 2})
+    y = np.random.default_rng(0).normal(size=20).repeat(2) + X.treat * (X.x % 2 - 0.5)
+    terms = [jaxreg.Smooth("x", 5)]
+    with pytest.warns(UserWarning, match="shrunk the columns .* penalty_factor of 0"):
+        jaxreg.standard_errors(reml(X, y, terms=terms), X, y)
+    free = reml(X, y, terms=terms, penalty_factor={"treat": 0})
+    errors = jaxreg.standard_errors(free, X, y, kind="model")
+    assert errors.coef[-1] == pytest.approx(np.sqrt(free.dispersion / 10))
 
 
 def test_the_dispersion_of_gamma_is_pearsons():
@@ -217,8 +250,10 @@ def test_what_it_cannot_do_is_refused_with_a_remedy_that_works(monkeypatch):
     ]:
         with pytest.raises(ValueError, match=f"{message}.*cv=5"):
             reml(X, target, bands, **options)
-    with pytest.raises(ValueError, match="mean of 1"):
-        reml(X, y, bands, sample_weight=np.full(80, 1 / 80))
+    with pytest.raises(ValueError, match="more rows than unpenalised columns.*only 9"):
+        reml(X[:9], y[:9], bands, penalty_factor=np.zeros(12))
+    with pytest.raises(ValueError, match="tune_penalties also takes 'reml'"):
+        jaxreg.cross_validate(X, y, cv="reml")
     monkeypatch.setattr(model, "MOST_SIDE", 10)
     with pytest.raises(ValueError, match="limited to 10 rows or 10 features.*cv=5"):
         reml(X, y, bands)
