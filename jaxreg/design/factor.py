@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import get_lapack_funcs, lapack
 
 from jaxreg.design.dense import outer
+from jaxreg.design.threads import scipy_lapack
 from jaxreg.runtime.arrays import ROUNDING, Host, Tensor, matmul, namespace, on_host
 from jaxreg.runtime.programs import for_each_matrix
 
@@ -79,10 +80,11 @@ def _inverse_root(unit: Tensor) -> Tensor:
     unit = np.ascontiguousarray(unit)
     np.einsum("...ii->...i", unit)[...] = 1
     potrf, trtri = get_lapack_funcs(("potrf", "trtri"), (unit,))
-    for matrix in unit.reshape(-1, *unit.shape[-2:]) if unit.size else ():
-        # LAPACK reads by columns, so a transpose reaches it without a copy.
-        if potrf(matrix.T, lower=0, overwrite_a=1)[1] or trtri(matrix.T, overwrite_c=1)[1]:
-            matrix[:] = np.nan
+    with scipy_lapack(unit.shape[-1]):
+        for matrix in unit.reshape(-1, *unit.shape[-2:]) if unit.size else ():
+            # LAPACK reads by columns, so a transpose reaches it without a copy.
+            if potrf(matrix.T, lower=0, overwrite_a=1)[1] or trtri(matrix.T, overwrite_c=1)[1]:
+                matrix[:] = np.nan
     return unit
 
 
@@ -92,7 +94,8 @@ def cholesky_solver(matrix: Tensor) -> Callable[[Tensor], Tensor]:
     """
     if not on_host(matrix):
         return partial(jax.scipy.linalg.cho_solve, (jnp.linalg.cholesky(matrix), True))
-    factor, failed = lapack.dpotrf(matrix.T, overwrite_a=1, clean=0)
+    with scipy_lapack(len(matrix)):
+        factor, failed = lapack.dpotrf(matrix.T, overwrite_a=1, clean=0)
     return lambda rhs: rhs * np.nan if failed or not rhs.size else lapack.dpotrs(factor, rhs)[0]
 
 

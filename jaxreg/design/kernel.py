@@ -13,7 +13,7 @@ from jaxreg.design.frame import Explicit, norms
 from jaxreg.design.scan import Placed
 from jaxreg.design.sharded import Sharded
 from jaxreg.design.spectral import FACTORED, Axes, relative
-from jaxreg.design.threads import shares, side_by_side
+from jaxreg.design.threads import scipy_lapack, shares, side_by_side
 from jaxreg.runtime.arrays import (
     EPS,
     F64,
@@ -135,7 +135,8 @@ class Kernel:
             return None
         r, (q, unit) = r * np.sign(pivots)[:, None], np.zeros((2, len(self.matrix), count))
         q[index] = own * np.sign(pivots)
-        unit[: len(weight)] = solve_triangular(r, self.free.T, trans="T", check_finite=False).T
+        with scipy_lapack(count):
+            unit[: len(weight)] = solve_triangular(r, self.free.T, trans="T", check_finite=False).T
         padded = np.pad(weight.astype(F64), (0, len(q) - len(weight)))
         with np.errstate(all="ignore"):
             matrix, amounts, *others = staged(_decomposed)(self.matrix, padded, q, unit)
@@ -148,7 +149,8 @@ class Kernel:
             _refuse_indefinite(least, largest, design.slack)
         width = len(index) - count
         values = np.maximum(values[:width], EPS * largest)
-        free = solve_triangular(r, free[:, : len(index)], check_finite=False)
+        with scipy_lapack(count):
+            free = solve_triangular(r, free[:, : len(index)], check_finite=False)
         parts = self, matrix, index, amounts, free, weight.sum(), values, largest
         return GivenSpectrum(*parts, least=least) if self.given else KernelSpectrum(*parts)
 

@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 # Each thread holds its own temporaries.
 MOST_THREADS = 8
+# BLAS's own threads repay a factorisation of more than this size.
+LARGE_FACTORISATION = 1500
 _IN_TASK = contextvars.ContextVar("in_task", default=False)
 
 
@@ -92,6 +94,14 @@ def serial_blas() -> Iterator[None]:
     finally:
         with uninterrupted(), blas.lock:
             limit.close()
+
+
+def scipy_lapack(size: int) -> AbstractContextManager[None]:
+    """Around SciPy's work on a matrix of this size.
+
+    SciPy's wheels have a BLAS of their own. Once woken, its threads spin against NumPy's.
+    """
+    return nullcontext() if size > LARGE_FACTORISATION else serial_blas()
 
 
 def shares(count: int, threads: int) -> list[slice]:

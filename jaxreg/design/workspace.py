@@ -20,11 +20,9 @@ from jaxreg.design.memory import Memory, available, on_cards
 from jaxreg.design.placement import Job, devices_for, host_work, repays, working_devices
 from jaxreg.design.route import ROUTE, Route, either
 from jaxreg.design.sources import Source
-from jaxreg.design.threads import cpu_threads, serial_blas, side_by_side
+from jaxreg.design.threads import LARGE_FACTORISATION, cpu_threads, serial_blas, side_by_side
 from jaxreg.runtime.sizes import at_a_time, batches, even, slices
 
-# BLAS's own threads repay a factorisation of more than this size.
-LARGE_FACTORISATION = 1500
 # A smaller array is not searched for zeros.
 WORTH_COMPRESSING = 2e6
 # A copy of X that is only a convenience may take this share of the budget.

@@ -15,7 +15,7 @@ from samples import LAMS, any_best_lam, assert_solves, pairs_of, thirds
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxreg
-from jaxreg.design import threads
+from jaxreg.design import factor, kernel, threads
 
 pytestmark = [
     any_best_lam,
@@ -69,6 +69,22 @@ def test_a_tight_budget_or_a_limit_on_blas_keeps_to_one_thread(handed_over):
     with threadpool_limits(1, "blas"):
         jaxreg.cross_validate(X, y, LAMS, cv=3)
     assert not handed_over
+
+
+@pytest.mark.parametrize("shape", [(40, 24), (24, 40)])
+@pytest.mark.parametrize("large, expected", [(100, 1), (0, 2)])
+def test_scipys_threads_wake_only_for_a_large_matrix(monkeypatch, shape, large, expected):
+    seen, find = set(), factor.get_lapack_funcs
+
+    def watched(function):
+        return lambda *args, **options: seen.add(blas_threads()) or function(*args, **options)
+
+    monkeypatch.setattr(threads, "LARGE_FACTORISATION", large)
+    monkeypatch.setattr(factor, "get_lapack_funcs", lambda *args: map(watched, find(*args)))
+    monkeypatch.setattr(kernel, "solve_triangular", watched(kernel.solve_triangular))
+    jaxreg.fit(*reference.make_data("linear", *shape), 1.0)
+    assert seen == {expected}
+    assert blas_threads() == 2
 
 
 def test_tasks_run_at_once_with_the_callers_settings_and_one_thread_of_blas_each(x64):
