@@ -101,6 +101,7 @@ def coverage(case, family, draws, **options):
     rng = np.random.default_rng(0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "X has levels")
+        warnings.filterwarnings("ignore", ".* has shrunk the columns")
         return np.mean([case(family, rng, **options) for _ in range(draws)])
 
 

@@ -32,7 +32,8 @@ from jaxreg.uncertainty.results import StandardErrors
 from jaxreg.uncertainty.stationarity import AtFit, evaluate
 from jaxreg.uncertainty.units import as_units
 
-# A group with fewer effective parameters than this has been shut off.
+# A group with fewer effective parameters than this has been shut off. So has a whole model with
+# fewer than this for each feature, and less than one in all.
 SHUT_OFF = 0.1
 # The dispersion of a caller's loss is not 1 once its estimate is so many standard errors away, as
 # for normal noise, and off by this factor, which is a tenth of the errors.
@@ -102,21 +103,9 @@ def standard_errors(
                 add(targets, lam)
                 errors.add_priors(own, targets, lam)
     errors.warn()
-    if tuning:
-        _warn_shut_off(tuning)
+    if shrinkage:
+        errors.warn_shut_off(tuning)
     return errors.result(public)
-
-
-def _warn_shut_off(tuning: Tuning) -> None:
-    """A table's plain columns share a λ by default, and may be too few to estimate it."""
-    if tuning.degrees_of_freedom is None or OTHER not in tuning.df_of:
-        return
-    if np.ndim(freedom := tuning.df_of[OTHER]) == 0 and freedom < SHUT_OFF:
-        warn(
-            f"Tuning has shrunk the columns of {OTHER!r} to nothing, so their intervals are too "
-            "narrow: they take that λ as known. To estimate a column's own effect, give it a "
-            "penalty_factor of 0."
-        )
 
 
 def _check(fit: Fit, kind: str, groups: Any, offset: Any) -> None:
@@ -325,6 +314,28 @@ class _Errors:
                 f"data shows {self.dispersion[np.isfinite(self.left)][0]:.3g}. The errors use the "
                 "estimate, as for a Gamma model. kind='sandwich' assumes neither."
             )
+
+    def warn_shut_off(self, tuning: Tuning | None) -> None:
+        """Where a signal is too weak to estimate its λ, a search may choose the largest.
+
+        That can befall the whole model, or a table's plain columns, which share a λ by default.
+        """
+        intercepts = self.problem.fit_intercept * max(1, self.problem.columns - 1)
+        constant = self.freedom - intercepts < min(1, SHUT_OFF * len(self.fit.coef))
+        shared = (
+            tuning.df_of.get(OTHER) if tuning and tuning.degrees_of_freedom is not None else None
+        )
+        if shared is not None and np.ndim(shared) == 0 and shared < SHUT_OFF:
+            what = f"Tuning has shrunk the columns of {OTHER!r}"
+        elif constant.any():
+            which = self._name(np.flatnonzero(constant))
+            what = f"The penalty has shrunk the columns{which}" + "," * bool(which)
+        else:
+            return
+        warn(
+            f"{what} to almost nothing, so their intervals are too narrow: they take that λ as "
+            "known. To estimate a column's own effect, give it a penalty_factor of 0."
+        )
 
     def result(self, public: bool) -> StandardErrors:
         problem, fit, unit = self.problem, self.fit, self.problem.coef_unit

@@ -387,3 +387,25 @@ def test_a_loss_whose_dispersion_is_not_1_gets_the_estimate_and_says_so():
     peer = peer.fit(method="newton")  # which takes the observed Hessian, as jaxreg does
     assert errors.dispersion == pytest.approx(peer.scale, rel=1e-5)
     assert_allclose(errors.coef, peer.bse[1:], rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_model_that_was_shrunk_to_a_constant_says_that_its_intervals_are_narrow(
+    family, intercept
+):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(M, N)), rng.integers(3 if family == "softmax" else 2, size=M)
+    options = {"family": family, "fit": {"fit_intercept": intercept}}
+    with pytest.warns(UserWarning, match="shrunk the columns to almost nothing"):
+        errors_of(X, y, 1e5, **options)
+    # Any other warning fails a test.
+    errors_of(X, y, 1e5, shrinkage=False, **options)
+    errors_of(X, y, 10, **options)
+
+
+def test_the_target_that_was_shrunk_to_a_constant_is_named():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(M, N)), pd.DataFrame(rng.normal(size=(M, 2)), columns=["a", "b"])
+    with pytest.warns(UserWarning, match="columns, for target 'b', to almost nothing"):
+        errors_of(X, y, [1, 1e5])
