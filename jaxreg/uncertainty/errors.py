@@ -103,8 +103,7 @@ def standard_errors(
                 add(targets, lam)
                 errors.add_priors(own, targets, lam)
     errors.warn()
-    if shrinkage:
-        errors.warn_shut_off(tuning)
+    errors.warn_shut_off(tuning)
     return errors.result(public)
 
 
@@ -327,7 +326,7 @@ class _Errors:
         )
         if shared is not None and np.ndim(shared) == 0 and shared < SHUT_OFF:
             what = f"Tuning has shrunk the columns of {OTHER!r}"
-        elif constant.any():
+        elif self.shrinkage and constant.any():
             which = self._name(np.flatnonzero(constant))
             what = f"The penalty has shrunk the columns{which}" + "," * bool(which)
         else:

@@ -163,8 +163,10 @@ def test_errors_of_plain_columns_that_were_shut_off_come_with_their_remedy():
     X = pd.DataFrame({"x": np.arange(40) // 2, "treat": np.arange(40) % 2})
     y = np.random.default_rng(0).normal(size=20).repeat(2) + X.treat * (X.x % 2 - 0.5)
     terms = [jaxreg.Smooth("x", 5)]
-    with pytest.warns(UserWarning, match="shrunk the columns .* penalty_factor of 0"):
-        jaxreg.standard_errors(reml(X, y, terms=terms), X, y)
+    tuned = reml(X, y, terms=terms)
+    for shrinkage in (True, False):
+        with pytest.warns(UserWarning, match="shrunk the columns .* penalty_factor of 0"):
+            jaxreg.standard_errors(tuned, X, y, shrinkage=shrinkage)
     free = reml(X, y, terms=terms, penalty_factor={"treat": 0})
     errors = jaxreg.standard_errors(free, X, y, kind="model")
     assert errors.coef[-1] == pytest.approx(np.sqrt(free.dispersion / 10))
