@@ -16,7 +16,6 @@ from jaxreg.engine.solutions import is_deficient
 from jaxreg.inputs.frames import warn_reordered
 from jaxreg.inputs.kernels import refuse_kernel
 from jaxreg.inputs.options import flag
-from jaxreg.inputs.tables.encoding import OTHER
 from jaxreg.results import Fit, holder_hint, model_of, plain
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
@@ -317,15 +316,13 @@ class _Errors:
     def warn_shut_off(self, tuning: Tuning | None) -> None:
         """Where a signal is too weak to estimate its λ, a search may choose the largest.
 
-        That can befall the whole model, or a table's plain columns, which share a λ by default.
+        That can befall the whole model, or any group with a λ of its own.
         """
         intercepts = self.problem.fit_intercept * max(1, self.problem.columns - 1)
         constant = self.freedom - intercepts < min(1, SHUT_OFF * len(self.fit.coef))
-        shared = (
-            tuning.df_of.get(OTHER) if tuning and tuning.degrees_of_freedom is not None else None
-        )
-        if shared is not None and np.ndim(shared) == 0 and shared < SHUT_OFF:
-            what = f"Tuning has shrunk the columns of {OTHER!r}"
+        by_group = tuning.df_of if tuning and tuning.degrees_of_freedom is not None else {}
+        if shut := [label for label, freedom in by_group.items() if np.any(freedom < SHUT_OFF)]:
+            what = f"Tuning has shrunk the columns of {listed(shut)}"
         elif self.shrinkage and constant.any():
             which = self._name(np.flatnonzero(constant))
             what = f"The penalty has shrunk the columns{which}" + "," * bool(which)

@@ -10,7 +10,7 @@ from jaxreg.engine.hessian import AXES_ERROR, Hessians, curvatures
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.spectra import Spectra
 from jaxreg.inputs.checks import row_weights
-from jaxreg.inputs.frames import received, warn_reordered
+from jaxreg.inputs.frames import by_labels, is_frame, received, warn_reordered
 from jaxreg.inputs.kernels import with_kernel
 from jaxreg.inputs.preparation import prepare
 from jaxreg.inputs.rotation import rotated
@@ -34,7 +34,7 @@ def problem_of(
     )
     problem = prepare(
         setup.features(X, counted),
-        y,
+        by_labels(y, setup.target_names) if is_frame(y) else y,
         {
             "family": setup.family,
             "sample_weight": sample_weight,

@@ -121,6 +121,7 @@ def test_a_model_too_large_for_its_covariance_names_a_remedy_that_works():
     assert_allclose(errors.effect("u"), kept.effect("u"), rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:Tuning has shrunk the columns of .day. ")  # It has no effect.
 def test_bands_cover_the_true_curves():
     def truths(rows):
         wave = np.sin(rows.get("hour", 0) / 24 * 2 * np.pi)

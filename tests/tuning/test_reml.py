@@ -172,6 +172,13 @@ def test_errors_of_plain_columns_that_were_shut_off_come_with_their_remedy():
     assert errors.coef[-1] == pytest.approx(np.sqrt(free.dispersion / 10))
 
 
+def test_errors_of_levels_that_were_shut_off_name_their_column():
+    X = pd.DataFrame({"x": np.arange(60) // 4, "g": list("abcd") * 15})
+    y = X.x + np.random.default_rng(0).normal(size=15).repeat(4)
+    with pytest.warns(UserWarning, match="shrunk the columns of 'g' to almost nothing"):
+        jaxreg.standard_errors(reml(X, y), X, y)
+
+
 def test_the_dispersion_of_gamma_is_pearsons():
     X, y, bands = data("gamma", (150, 12))
     tuned = reml(X, y, bands, family="gamma")

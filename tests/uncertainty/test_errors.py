@@ -197,7 +197,9 @@ def test_wide_data_has_the_prior_where_no_row_varies(family, form, kept, monkeyp
 def test_tuned_targets_have_their_own_penalties():
     X, y = make_data("linear", M, N, targets=2)
     tuned = jaxreg.tune_penalties(X, y, [0, 0, 1, 1])
-    errors, counts = jaxreg.standard_errors(tuned, X, y), jaxreg.degrees_of_freedom(tuned, X, y)
+    with pytest.warns(UserWarning, match="shrunk the columns of 0 "):
+        errors = jaxreg.standard_errors(tuned, X, y)
+    counts = jaxreg.degrees_of_freedom(tuned, X, y)
     for t in range(2):
         alone = errors_of(X, y[:, t], 1, fit={"penalty_factor": tuned.lams[tuned.membership, t]})
         assert_allclose(errors.coef[:, t], alone.coef, rtol=1e-5)
@@ -409,3 +411,11 @@ def test_the_target_that_was_shrunk_to_a_constant_is_named():
     X, y = rng.normal(size=(M, N)), pd.DataFrame(rng.normal(size=(M, 2)), columns=["a", "b"])
     with pytest.warns(UserWarning, match="columns, for target 'b', to almost nothing"):
         errors_of(X, y, [1, 1e5])
+
+
+def test_targets_are_matched_by_name():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(M, N)), pd.DataFrame(rng.poisson([1, 9], (M, 2)), columns=["a", "b"])
+    fit = jaxreg.fit(X, y, family=jaxreg.NegativeBinomial([0.2, 1.0]))
+    for found in jaxreg.degrees_of_freedom, lambda *data: jaxreg.standard_errors(*data).coef:
+        assert_allclose(found(fit, X, y[["b", "a"]]), found(fit, X, y))
