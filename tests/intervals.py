@@ -33,9 +33,9 @@ def of_rows(fit, X, y, rows, eta, **options):
     return (low <= mean) & (mean <= high)
 
 
-def shrunk(family, rng, rows=150, features=30, **options):
+def shrunk(family, rng, rows=150, features=30, size=1, **options):
     X, truth = rng.normal(size=(rows, features)), rng.normal(size=features) / features**0.5
-    y = drawn(family, X @ truth, rng)
+    y = drawn(family, X @ (truth := size * truth), rng)
     return of_coefficients(jaxreg.cross_validate(X, y, family=family).best, X, y, truth, **options)
 
 
@@ -45,6 +45,14 @@ def longer(family, rng, **options):
 
 def wide(family, rng, **options):
     return shrunk(family, rng, 150, 200, **options)
+
+
+def weak(family, rng, **options):
+    return shrunk(family, rng, 100, 5, 0.2, **options)
+
+
+def strong(family, rng, **options):
+    return shrunk(family, rng, 150, 30, 3 if family == "logistic" else 1.5, **options)
 
 
 def smooth(family, rng, origin=0, **options):
@@ -84,16 +92,39 @@ def few_groups(family, rng, **options):
     return of_coefficients(jaxreg.fit(X, y, family=family), X, y, 0, groups=groups, **options)
 
 
+def few_levels(family, rng, **options):
+    """Four levels of 15 rows, whose effects are about as large as their means' noise."""
+    codes, effects = np.arange(60) % 4, 0.3 * rng.normal(size=4)
+    X = pd.DataFrame({"x": rng.normal(size=60), "level": np.array(list("abcd"))[codes]})
+    y = drawn(family, X.x.to_numpy() / 2 + effects[codes], rng)
+    tuned = jaxreg.tune_penalties(X, y, family=family, cv="reml")
+    band, truth = jaxreg.standard_errors(tuned, X, y, **options).effect("level"), effects
+    return (band.low <= truth - truth.mean()) & (truth - truth.mean() <= band.high)
+
+
+def few_treated(family, rng, treated=2, **options):
+    """A column without effect marks a few of 20 groups that differ, beside five that vary."""
+    groups = np.arange(200) // 10
+    X = np.c_[groups < treated, rng.normal(size=(200, 5))]
+    y = drawn(family, rng.normal(size=20)[groups] / (1 + (family == "poisson")), rng)
+    fit = jaxreg.fit(X, y, 0.1, family=family)
+    return of_coefficients(fit, X, y, 0, groups=groups, **options)[0]
+
+
 CASES = {
     "30 coefficients, 600 rows": longer,
     "30 coefficients, 150 rows": shrunk,
     "200 coefficients, 150 rows": wide,
+    "5 faint coefficients, 100 rows": weak,
+    "30 strong coefficients, 150 rows": strong,
     "A smooth, 400 rows": smooth,
     "The same, 1.7 × 10⁹ from 0": timestamps,
     "Group effects of 20 rows, tuned": levels,
     "Levels of one or two rows": rare,
     "Unseen levels": unseen,
+    "Four levels with small effects, by REML": few_levels,
     "Ten groups, at λ = 1": few_groups,
+    "2 of 20 groups treated, at λ = 0.1": few_treated,
 }
 
 
@@ -101,13 +132,12 @@ def coverage(case, family, draws, **options):
     rng = np.random.default_rng(0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "X has levels")
-        warnings.filterwarnings("ignore", ".* has shrunk the columns")
         return np.mean([case(family, rng, **options) for _ in range(draws)])
 
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 100
     for name, case in CASES.items():
-        draws = count * (5 if case is few_groups else 1)
+        draws = count * (5 if case in (few_groups, few_treated) else 1)
         found = (f"{coverage(case, family, draws):.0%}" for family in FAMILIES)
         print(f"| {name} | {' | '.join(found)} |", flush=True)

@@ -161,8 +161,11 @@ class Problem:
             yield some, shared._as_target(some[0])
 
     def with_factors(self, multiplier: Host) -> Problem:
-        """With each feature's penalty times this."""
-        return self._on_same_design(penalty_factor=self.penalty_factor * multiplier)
+        """With each feature's penalty times this: (features,), or (features, targets)."""
+        own = self.penalty_factor[:, None] if self.target_factor is None else self.target_factor
+        factor = own * multiplier.reshape(len(own), -1)
+        each = factor if factor.shape[1] > 1 else None
+        return self._on_same_design(penalty_factor=factor.min(axis=1), target_factor=each)
 
     def starting_from(self, coef: Host, intercept: Any, usable: Any = True) -> Problem:
         """With a start for the targets that have a `usable` one, from a `Fit`'s fields."""

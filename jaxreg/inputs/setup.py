@@ -33,6 +33,8 @@ class Setup(NamedTuple):
     consecutive_folds: bool = False  # whether they were cut in the order of time
     feature_mean: Host | None = None  # (features,), over the training rows with their weights
     feature_range: Host | None = None  # (2, features), where there is no `encoding` to hold it
+    # Where the data chose λ: each feature's group, or 0 if one λ serves them all.
+    searched: Any = None
 
     @property
     def standardized(self) -> Any:

@@ -70,9 +70,15 @@ def summary(result: Any) -> Overview:
     raise TypeError(f"No summary is registered for {type(result).__name__}.")
 
 
+def _lam(fit: Fit) -> str:
+    """A tuned fit's λ are in its penalty factors."""
+    groups = fit._setup.searched
+    return f"tuned for {counted(groups.max() + 1, 'group')}" if np.ndim(groups) else _span(fit.lam)
+
+
 @summary.register
 def _(fit: Fit) -> Overview:
-    setup, facts = fit._setup, {"lam": _span(fit.lam)} | _classes(fit._setup)
+    setup, facts = fit._setup, {"lam": _lam(fit)} | _classes(fit._setup)
     if setup.fit_intercept:
         facts["intercept"] = _span(fit.intercept)
     facts["coef"] = f"shape {fit.coef.shape}, {_range(fit.coef)}"
@@ -119,12 +125,14 @@ def _(cv: CrossValidation) -> Overview:
         )
         facts["mean_score"] = f"{short(cv.metric, 40)} {score}"
     if cv.test_loss is not None:
-        outer = f"on {counted(len(cv.test_loss), 'outer fold')}" + ", averaged over targets" * (
-            count > 1
-        )
-        facts["test_loss"] = f"{naming.loss_name(setup)} {_mean(cv.test_loss)} {outer}"
+
+        def outer(values: Any) -> str:
+            folds = counted(len(values), "outer fold")
+            return f"{_mean(values)} on {folds}" + ", averaged over targets" * (values[0].size > 1)
+
+        facts["test_loss"] = f"{naming.loss_name(setup)} {outer(cv.test_loss)}"
         if cv.test_score is not None and cv.metric is not None:
-            facts["test_score"] = f"{short(cv.metric, 40)} {_mean(cv.test_score)} {outer}"
+            facts["test_score"] = f"{short(cv.metric, 40)} {outer(cv.test_score)}"
     refitted = [] if cv.sweep is None else [cv.sweep.status.ravel()]
     facts["converged"] = _converged(np.concatenate([cv.status.ravel(), *refitted]))
     scheme = (
@@ -214,7 +222,7 @@ def _(draws: Bootstrap) -> Overview:
 @summary.register
 def _(errors: StandardErrors) -> Overview:
     fit = errors.fit
-    facts = {"fit": f"lam {_span(fit.lam)}" + ", NOT converged" * (not np.all(fit.converged))}
+    facts = {"fit": f"lam {_lam(fit)}" + ", NOT converged" * (not np.all(fit.converged))}
     if fit._setup.fit_intercept:
         facts["intercept"] = _span(errors.intercept)
     facts["coef"] = f"shape {errors.coef.shape}, {_range(errors.coef)}"

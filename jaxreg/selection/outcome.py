@@ -117,6 +117,8 @@ class Outcome:
             return grid[places if many and self.request.grid.per_target else places[0]]
 
         sweep = builder.build(lams, order) if builder else None
+        if sweep and len(grid) > 1:
+            sweep._setup = sweep._setup._replace(searched=0)
         best = (lams == np.asarray(chosen(choice.best))[..., None]).argmax(axis=-1)
         status = shaped(curves.status if self.by_fold else curves.status[0])
         predictions = self.predictions

@@ -6,6 +6,7 @@ for the old one, and files of the new one in tests/saved.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxreg.batch import Batch
@@ -21,7 +22,7 @@ from jaxreg.selection.result import CrossValidation
 from jaxreg.tuning.result import Tuning
 from jaxreg.uncertainty.results import Bootstrap, PermutationTest, StandardErrors
 
-VERSION = 4
+VERSION = 5
 
 
 class Record(NamedTuple):
@@ -75,7 +76,7 @@ PARTS = {
         Setup,
         "family classes feature_names target_names has_offset fit_intercept standardize "
         "penalty_factor class_weight feature_std encoding penalty_matrix kernel "
-        "weight_sums consecutive_folds feature_mean feature_range",
+        "weight_sums consecutive_folds feature_mean feature_range searched",
         has_target_axis="many",
     ),
     "encoding": _record(Encoding, "columns terms named"),
@@ -118,6 +119,21 @@ def from_version_3(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
     return added | fields
 
 
+def from_version_4(tag: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """The fits in a search's result had their λ chosen. One that was saved alone cannot say."""
+    if tag == "tuning":
+        return fields | {"best": _searched(fields["best"], fields["membership"])}
+    if tag == "cross_validation" and len(fields["lams"]) > 1:
+        return fields | {name: _searched(fields[name], 0) for name in ("best", "sweep")}
+    return {"searched": None} | fields
+
+
+def _searched(model: Any, groups: Any) -> Any:
+    if not isinstance(model, Fit | Sweep):
+        return model
+    return replace(model, _setup=model._setup._replace(searched=groups))
+
+
 def _root_of(covariance: Any) -> Any:
     """(1 + features, terms[, outputs]), from any shape of `StandardErrors.covariance`."""
     if covariance.ndim == 4:
@@ -128,4 +144,4 @@ def _root_of(covariance: Any) -> Any:
 
 
 # Each brings a record of that version up to the next.
-UPGRADES = {1: from_version_1, 2: from_version_2, 3: from_version_3}
+UPGRADES = {1: from_version_1, 2: from_version_2, 3: from_version_3, 4: from_version_4}

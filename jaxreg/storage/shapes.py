@@ -58,6 +58,10 @@ def _axes(setup: Setup, targets: Shape) -> tuple[int, Shape]:
     _numbers(setup, "feature_range?", (2, n))
     _numbers(setup, "weight_sums?", (2,))
     _numbers(setup, "consecutive_folds", ())
+    _numbers(setup, "searched?", (n,), ())
+    groups = np.asarray(0 if setup.searched is None else setup.searched)
+    _require(np.isin(groups, range(n if groups.ndim else 1)).all(), "searched names no group")
+    _require(groups.dtype.kind in "iu", "searched does not hold whole numbers")
     _require(len(likelihood.units or ()) in (0, np.prod(targets)), "its family has other targets")
     for names, count in (setup.feature_names, n), (setup.target_names, np.prod(targets)):
         _require(names is None or len(names) == count, "it has too many or too few names")

@@ -136,7 +136,8 @@ def _best(problem: Problem, final: Refit, lams: Host, membership: Host) -> Fit:
     many, n = problem.response.many, len(membership)
     outputs = (-1,) if many or problem.likelihood.joint else ()
     factor: Any = GroupFactors(remembered(problem).penalty_factor, membership, lams.copy())
-    setup = remembered(problem)._replace(penalty_factor=factor if many else np.asarray(factor))
+    factor = factor if many else np.asarray(factor)
+    setup = remembered(problem)._replace(penalty_factor=factor, searched=membership.copy())
     found = final.status == Status.CONVERGED, final.n_iter, final.status
     converged, n_iter, status = (x if many else plain(x[0]) for x in found)
     coef = problem.for_all_classes(final.coef, 0, axis=1).reshape(-1, n).T.reshape(n, *outputs)

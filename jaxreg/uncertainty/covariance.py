@@ -66,17 +66,22 @@ def group_terms(
     Along a direction in which a unit has the leverage h, the fit takes the share h of its
     gradient's variance, so the square is divided by 1 − h. Near h = 1 that is one noisy number, so
     h times the model's variance is added, on the scale that all the units show. For a small h, the
-    two together are the jackknife's 1 / (1 − h)².
+    two together are the jackknife's 1 / (1 − h)². What a unit's rows share may vary on a far larger
+    scale than the rest, which `_Shared` allows for.
     """
     order = np.argsort(units, kind="stable")[np.count_nonzero(units < 0) :]
     sizes = np.bincount(units[order])
     starts, width = np.cumsum(sizes) - sizes, len(root)
     (own, model), seen, expected = np.zeros((2, width, width)), 0.0, 0.0
+    shared = _Shared(slope, curvature, width)
     for size in np.unique(sizes).tolist():
         members = order[starts[sizes == size, None] + np.arange(size)]
         for rows in (members[x] for x in blocks(problem, len(members), size * len(slope))):
             times = copies[rows[:, 0], None]
-            gradient, leverage, spans = _whitened(problem, axes, root, slope, curvature, rows)
+            found = _whitened(problem, axes, root, slope, curvature, rows)
+            gradient, shifts, leverage, spans = found
+            if size > 1:
+                shared.add(rows, shifts, spans)
             gradient, leverage, spans = (
                 gradient / times,
                 leverage / times,
@@ -93,31 +98,70 @@ def group_terms(
             spans = (spans * np.sqrt(times * leverage)[..., None]).reshape(-1, width)
             own += gradient.T @ gradient
             model += spans.T @ spans
-    yield square_root(own + seen / (expected or 1) * model), np.ones((1, width))
+    scale = seen / (expected or 1)
+    yield square_root(own + scale * model + shared.beyond(scale)), np.ones((1, width))
+
+
+class _Shared:
+    """The model's variance where each group's η has a shift of its own, as a random intercept.
+
+    A group's summed slope then has a variance of its summed curvature times a + b·d, where d is the
+    curvature of a typical row's companions. Every group has the same say in a and b, so a column
+    that varies in a few groups alone borrows the spread of the others.
+    """
+
+    def __init__(self, slope: Host, curvature: Host, width: int) -> None:
+        self.slope, self.curvature, self.matrix = slope, curvature, np.zeros((width, width))
+        self.sums = np.zeros(5)
+
+    def add(self, rows: Host, shifts: Host, spans: Host) -> None:
+        """The last two are as `_whitened` gives them. Softmax has a shift for each class."""
+        slope, own = (np.moveaxis(x[:, rows], 0, 1) for x in (self.slope, self.curvature))
+        if (classes := len(self.slope)) > 1:
+            own = own * (1 - own / own.sum(axis=1, keepdims=True))
+        total, squares = np.maximum(own.sum(axis=2), 1e-150), np.vecdot(slope, slope)
+        others, shifts = total - np.vecdot(own, own) / total, shifts / total[..., None] ** 0.5
+        left = np.maximum(1 - np.vecdot(shifts, shifts), LEAST_LEFT)
+        excess = (slope.sum(axis=2) ** 2 - squares * left) / total
+        moves = shifts @ spans.mT / np.linalg.norm(spans, axis=2).clip(1e-150)[:, None] @ spans
+        moves = moves.reshape(-1, len(self.matrix)) * (1 - (classes > 1) / classes) ** 0.5
+        self.matrix += moves.T * others.ravel() @ moves
+        self.sums += [x.sum() for x in (squares, total, excess, others * left, moves**2)]
+
+    def beyond(self, scale: float) -> Host:
+        """What that adds to a model's variance that is already on this scale."""
+        squares, total, excess, others, size = self.sums
+        if not np.trace(self.matrix) > 0:
+            return self.matrix * 0
+        apart = (squares / total - scale) * size / np.trace(self.matrix)
+        return max(max(excess / others, 0) + apart, 0) * self.matrix
 
 
 def _whitened(
     problem: Problem, axes: Any, root: Host, slope: Host, curvature: Host, rows: Host
-) -> tuple[Host, Host, Host]:
-    """For some units' `rows` (units, size): the z of their gradients, their leverages h, and the
-    directions (units, h, width) of those, each of length √h.
+) -> tuple[Host, Host, Host, Host]:
+    """For some units' `rows` (units, size): the z of their gradients, how those move with a shift
+    of each class's η, their leverages h, and the directions (units, h, width) of those, each of
+    length √h.
 
     `curvature` is (classes, rows): the weighted second derivative, or for softmax w·p.
     """
     (count, size), classes, width = rows.shape, len(slope), len(root)
     by_class, narrow = root.reshape(width, classes, -1).T, size * classes <= width
-    gradient, gram = np.zeros((count, width)), 0.0
+    gradient, shifts, gram = np.zeros((count, width)), np.zeros((count, classes, width)), 0.0
     for some in (rows[:, x] for x in ([slice(None)] if narrow else blocks(problem, size, classes))):
         z = np.tensordot(axes.take(some.ravel()), by_class, 1).reshape(*some.shape, classes, width)
         gradient += np.einsum("kgr,grkw->gw", slope[:, some], z)
         own = np.moveaxis(curvature[:, some], 0, -1)[..., None]
         if classes > 1:
             z -= (own * z).sum(axis=2, keepdims=True) / own.sum(axis=2, keepdims=True)
+        shifts += np.einsum("grk,grkw->gkw", own[..., 0], z)
         z = (np.sqrt(own) * z).reshape(count, -1, width)
         gram = gram + (z @ z.mT if narrow else z.mT @ z)
     leverage, vectors = np.linalg.eigh(gram)
     leverage = np.maximum(leverage, 0)
-    return gradient, leverage, vectors.mT @ z if narrow else vectors.mT * leverage[..., None] ** 0.5
+    spans = vectors.mT @ z if narrow else vectors.mT * leverage[..., None] ** 0.5
+    return gradient, shifts, leverage, spans
 
 
 def _in_user_units(problem: Problem, theta: Host) -> Host:

@@ -27,6 +27,7 @@ from jaxreg.uncertainty.covariance import Terms, Unseen
 from jaxreg.uncertainty.freedom import problem_of
 from jaxreg.uncertainty.levels import LevelHessian, eliminating
 from jaxreg.uncertainty.predicted import level_priors
+from jaxreg.uncertainty.relaxed import attenuation, halvings, relaxed, shares_along
 from jaxreg.uncertainty.results import StandardErrors
 from jaxreg.uncertainty.stationarity import AtFit, evaluate
 from jaxreg.uncertainty.units import as_units
@@ -60,13 +61,14 @@ def standard_errors(
     """The standard errors of a `Fit` or a `Tuning`. Pass the data that was fitted.
 
     The covariance is H⁻¹·(M + φλP)·H⁻¹, where H is the Hessian of the loss and the penalty, M the
-    covariance of the loss's gradient, and φ the dispersion, which a REML `Tuning` supplies. At a
-    well-chosen λ, a 95% interval covers the truth about that often, on average over the
-    coefficients or rows.
+    covariance of the loss's gradient, and φ the dispersion, which a REML `Tuning` supplies. For a
+    fit from `cross_validate` or `tune_penalties`, the sandwich also allows for λ's uncertainty,
+    and a 95% interval covers the truth about that often, on average over the coefficients or rows.
 
     Args:
         kind: "sandwich" takes M from the rows' own gradients, allowing for their leverage, and
-            needs only independent rows. "model" takes it from the family's variance.
+            needs only independent rows. "model" takes it from the family's variance, and λ as
+            known.
         groups: One label per row, where groups are independent and their rows are not.
         sample_weight, offset: As they were given to the fit.
         frequency_weights: Whether a row of weight 2 is two independent observations. By default
@@ -91,16 +93,9 @@ def standard_errors(
         problem = problem_of(fit, X, y, sample_weight, offset, memory)
         warn_reordered(X=X, groups=groups)
         whole = public or ((len(fit.coef) + 1) * problem.columns) ** 2 * problem.targets <= KEPT
-        errors = _Errors(problem, fit, kind, groups is not None, shrinkage, whole, given)
-        for some, own in problem.alike():
-            errors.units = as_units(groups, own.weight, own.hosts)
-            errors.copies = (errors.units >= 0) * (own.sample_weight if counted else 1.0)
-            errors.groups[some] = errors.units.max() + 1
-            model = None if whole or errors.grouped else eliminating(own, fit.lam)
-            add = partial(errors.add_levels, model) if model else partial(errors.add, Hessians(own))
-            for targets, lam in errors.batches(some):
-                add(targets, lam)
-                errors.add_priors(own, targets, lam)
+        errors = _Errors(problem, fit, kind, groups, counted, shrinkage, whole, given)
+        errors.gather(problem, fit, np.ravel(fit.converged))
+        errors.relax()
     errors.warn()
     errors.warn_shut_off(tuning)
     return errors.result(public)
@@ -135,11 +130,14 @@ class _Errors:
     problem: Problem
     fit: Fit
     kind: str
-    grouped: bool
+    labels: Any  # of the rows' groups, or None
+    counted: bool  # whether the weights count observations
     shrinkage: bool
     whole: bool  # whether to find a root of the covariance, and not only the variances
     given: Any  # REML's φ for each target, in y's own unit, or None
-    # For the targets at hand: each row's unit, as `as_units` has it, and its observations.
+    # For the targets at hand: the fit at which their errors are taken, each row's unit, as
+    # `as_units` has it, and its observations.
+    taken_at: Fit = field(init=False)
     units: Host = field(init=False)
     copies: Host = field(init=False)
 
@@ -155,12 +153,70 @@ class _Errors:
         self.priors = (
             np.full((targets, len(encoding.parts)), np.nan) if encoding and self.shrinkage else None
         )
-        self.deficient = False
+        self.deficient, self.grouped = False, self.labels is not None
+        searched = self.fit._setup.searched
+        self.doubts_lam = searched is not None and self.shrinkage and self.kind != "model"
+        # (targets, groups): by how much each λ may be too large.
+        self.divisors = np.ones((targets, 1 + np.max(searched if self.doubts_lam else 0)))
+        self.doubted = self.doubts_lam
+
+    def gather(self, problem: Problem, fit: Fit, chosen: Host) -> None:
+        """For the targets in this mask."""
+        self.taken_at = fit
+        for some, own in problem.alike():
+            if not len(some := some[chosen[some]]):
+                continue
+            self.units = as_units(self.labels, own.weight, own.hosts)
+            self.copies = (self.units >= 0) * (own.sample_weight if self.counted else 1.0)
+            self.groups[some] = self.units.max() + 1
+            model = None if self.whole or self.grouped else eliminating(own, fit.lam)
+            add = partial(self.add_levels, model) if model else partial(self.add, Hessians(own))
+            for targets, lam in self.batches(some):
+                add(targets, lam)
+                self.add_priors(own, targets, lam)
+
+    def _postpones(self, targets: Host, at: AtFit, shares: Callable[[Host], Host]) -> bool:
+        """Note how far these targets' λ may be off, and say whether all must wait for `relax`."""
+        if not self.doubts_lam:
+            return False
+        problem, groups = self.problem, self.divisors.shape[1]
+        member = problem.design.widen(self.fit._setup.searched + np.zeros(len(self.fit.coef)))
+        member = member.astype(int)
+        size = np.array([np.bincount(member, own, groups) for own in at.penalty])
+        lost = attenuation(problem, self.freedom[targets[0]], self.copies.sum(), at.curvature)
+        with np.errstate(invalid="ignore"):  # A perfect fit has no dispersion.
+            size /= self.dispersion[targets, None]
+        self.divisors[targets] = halvings(size, shares(member), lost)
+        return bool((self.divisors[targets] > 1).any(axis=1).all())
+
+    def relax(self) -> None:
+        """Where λ may be too large: the errors of the fit at the least, and the way to that fit."""
+        waiting, self.doubts_lam = (self.divisors > 1).any(axis=1), False
+        if not waiting.any():
+            return
+        problem, fit = relaxed(self.problem, self.fit, self.divisors)
+        freedom, sound = self.freedom.copy(), waiting & np.ravel(fit.converged)
+        self.gather(problem, fit, sound)
+        self.gather(self.problem, self.fit, waiting & ~sound)
+        self.freedom = freedom
+        shift = (fit.theta - self.fit.theta).reshape(-1, problem.targets, len(problem.present))
+        for t in np.flatnonzero(sound):
+            own = shift[:, t, problem.present].ravel() / problem.coef_unit[t]
+            if self.whole:
+                self.spread[t] = np.linalg.qr(np.vstack([self.spread[t], own]), mode="r")
+            else:
+                self.spread[t] += own**2
+        if len(failed := np.flatnonzero(waiting & ~sound)):
+            warn(
+                f"The data does not rule out a smaller λ{self._name(failed)}, at which the fit did "
+                "not converge. So the errors take λ as known, and may be too small.",
+                ConvergenceWarning,
+            )
 
     def batches(self, some: Host) -> Iterator[tuple[Host, float]]:
         """Of these targets, with their λ. Linear ones with the same λ have the same Hessian."""
-        problem, some = self.problem, some[np.ravel(self.fit.converged)[some]]
-        lams = np.broadcast_to(self.fit.lam, problem.targets)[some]
+        problem = self.problem
+        lams = np.broadcast_to(self.taken_at.lam, problem.targets)[some]
         numbers = 8 * (problem.rows + problem.design.shape[1] + self.spread[0].size)
         shared = problem.likelihood.quadratic and not self.grouped
         most = problem.room_for(numbers, 1 / 2) if shared else 1
@@ -170,7 +226,7 @@ class _Errors:
                 yield targets[part], lam
 
     def _at_fit(self, problem: Problem, targets: Host, lam: float) -> AtFit:
-        at = evaluate(problem, self.fit, targets, lam)
+        at = evaluate(problem, self.taken_at, targets, lam)
         if not at.stationary.all():
             raise ValueError(
                 f"fit is not the minimum for this data{self._name(targets[~at.stationary])}. Pass "
@@ -203,6 +259,8 @@ class _Errors:
         hessian, dispersion = self._hessian(
             lambda expected: LevelHessian(model, curvature(expected), lam), problem, targets, at
         )
+        if self._postpones(targets, at, hessian.shares):
+            return
         if self.kind != "model":
             reach = hessian.unit_leverages
             amounts = covariance.row_amounts(at.slope[0], curvature(False), reach, self.copies)
@@ -215,6 +273,8 @@ class _Errors:
         hessian, dispersion = self._hessian(make, problem, targets, at)
         axes, root = hessians.axes, hessian.root
         self.deficient |= is_deficient(axes, np.array(lam))
+        if self._postpones(targets, at, partial(shares_along, problem, axes, hessian)):
+            return
 
         if self.kind == "model":
             terms = covariance.model_terms(root, hessian.of_loss, dispersion)
@@ -237,7 +297,7 @@ class _Errors:
 
     def add_priors(self, problem: Problem, targets: Host, lam: float) -> None:
         first, dispersion = targets[0], self.dispersion[targets]
-        if self.priors is not None and (setup := self.fit._setup).encoding:
+        if self.priors is not None and (setup := self.taken_at._setup).encoding:
             factor = np.asarray(setup.penalty_factor).reshape(len(self.fit.coef), -1)
             factor = factor[:, first % factor.shape[1]] * lam
             factor *= 1 if setup.penalty_matrix is None else setup.penalty_matrix.diagonal()
@@ -316,8 +376,11 @@ class _Errors:
     def warn_shut_off(self, tuning: Tuning | None) -> None:
         """Where a signal is too weak to estimate its λ, a search may choose the largest.
 
-        That can befall the whole model, or any group with a λ of its own.
+        That can befall the whole model, or any group with a λ of its own. It matters where the
+        errors take λ as known.
         """
+        if self.doubted:
+            return
         intercepts = self.problem.fit_intercept * max(1, self.problem.columns - 1)
         constant = self.freedom - intercepts < min(1, SHUT_OFF * len(self.fit.coef))
         by_group = tuning.df_of if tuning and tuning.degrees_of_freedom is not None else {}
@@ -330,7 +393,8 @@ class _Errors:
             return
         warn(
             f"{what} to almost nothing, so their intervals are too narrow: they take that λ as "
-            "known. To estimate a column's own effect, give it a penalty_factor of 0."
+            "known. The default errors of a fit from cross_validate or tune_penalties do not. To "
+            "estimate a column's own effect, give it a penalty_factor of 0."
         )
 
     def result(self, public: bool) -> StandardErrors:

@@ -57,6 +57,16 @@ class LevelHessian:
         )
         return len(self.ridge) - float(sum(squares))
 
+    def shares(self, member: Host) -> Host:
+        """(2, groups): the `shares` of `halvings`. `member` is the group of each design column."""
+        own, root = member[self.model.held.columns], np.sqrt(self.ridge)
+        found = np.zeros((2, member.max() + 1))
+        for some, units in self._units():
+            block = units * (root > 0) - root[some, None] * self.hessian.solve(units) * root
+            block *= own[some, None] == own
+            np.add.at(found.T, own[some], np.c_[np.vecdot(block, units), np.vecdot(block, block)])
+        return found
+
     def variances(self, amounts: Host | None, dispersion: Host, shrinkage: bool) -> Host:
         """(targets, 1 + features), in the caller's units. M is Σ amount·aaᵀ over the rows, for
         amounts (targets, rows), or without them the loss's own Hessian times the dispersion.

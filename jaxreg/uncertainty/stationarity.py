@@ -23,6 +23,7 @@ class AtFit(NamedTuple):
     slope: Host  # like η: the derivative of each row's weighted loss
     curvature: Host  # (targets,): the weighted sum of the rows', over the classes
     stationary: Host  # (targets,): whether the fit is the minimum for this data
+    penalty: Host  # (targets, the design's width): each column's part of λ·θᵀPθ
 
 
 def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
@@ -58,4 +59,8 @@ def evaluate(problem: Problem, fit: Fit, targets: Host, lam: float) -> AtFit:
     reach = LOOSEST * norm + 16 * np.finfo(fit.coef.dtype).eps * summed.max(axis=0)
     stiffness = np.sqrt(np.abs(diagonal * diagonal.max(axis=(0, 2), keepdims=True))) + ridge
     allowed = reach[:, None] * stiffness + 1e-2 * np.sqrt(noise)
-    return AtFit(eta, slope, curvature, (np.abs(gradient) <= allowed).all(axis=(0, 2)))
+    # At the minimum these two are equal. The solver's error may swell the first where λ is large,
+    # and the second where it is small.
+    by_slope = (gradient - ridge * theta) ** 2 / np.where(ridge > 0, ridge, np.inf)
+    penalty = np.minimum(ridge * theta**2, by_slope).sum(axis=0)
+    return AtFit(eta, slope, curvature, (np.abs(gradient) <= allowed).all(axis=(0, 2)), penalty)

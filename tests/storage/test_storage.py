@@ -139,7 +139,7 @@ def test_the_file_is_plain_npz_and_strict_json(kind, path):
     with np.load(path, allow_pickle=False) as file:
         members = dict(file)
     manifest = json.loads(members.pop("jaxreg.json"), parse_constant=pytest.fail)
-    assert (manifest["format"], manifest["version"]) == ("jaxreg", 4)
+    assert (manifest["format"], manifest["version"]) == ("jaxreg", 5)
     assert members and all(type(array) is np.ndarray for array in members.values())
 
 

@@ -121,7 +121,6 @@ def test_a_model_too_large_for_its_covariance_names_a_remedy_that_works():
     assert_allclose(errors.effect("u"), kept.effect("u"), rtol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:Tuning has shrunk the columns of .day. ")  # It has no effect.
 def test_bands_cover_the_true_curves():
     def truths(rows):
         wave = np.sin(rows.get("hour", 0) / 24 * 2 * np.pi)
@@ -139,13 +138,14 @@ def test_bands_cover_the_true_curves():
         )
         table["day"] = rng.choice(["rest", "work"], 300)
         y = sum((true := truths(table)).values()) + rng.normal(0, 0.4, 300)
-        errors = jaxreg.standard_errors(jaxreg.tune_penalties(table, y, terms=terms), table, y)
-        frames = {key: errors.effect(key) for key in true}
-        covered.append(
-            [
-                (truths(own)[key] - true[key].mean()).between(own.low, own.high).mean()
-                for key, own in frames.items()
-            ]
-        )
-    print(np.mean(covered, axis=0))
-    assert np.all(np.abs(np.mean(covered, axis=0) - 0.94) <= 0.04)
+        tuned = jaxreg.tune_penalties(table, y, terms=terms)
+        given = jaxreg.fit(table, y, terms=terms, penalty_factor=tuned.lam_of)
+        for fit in (given, tuned):
+            errors = jaxreg.standard_errors(fit, table, y)
+            for key, own in ((key, errors.effect(key)) for key in true):
+                inside = (truths(own)[key] - true[key].mean()).between(own.low, own.high)
+                covered.append([inside.mean(), (own.high - own.low).mean()])
+    (known, narrow), (doubted, wide) = np.reshape(covered, (25, 2, 3, 2)).mean(axis=0).mT
+    assert np.all(np.abs(known - 0.94) <= 0.04)
+    # These curves are smoother than the prior's, so the allowance for λ only adds to the cover.
+    assert np.all(doubted >= known) and np.all(wide < 4 / 3 * narrow)

@@ -164,9 +164,9 @@ def test_errors_of_plain_columns_that_were_shut_off_come_with_their_remedy():
     y = np.random.default_rng(0).normal(size=20).repeat(2) + X.treat * (X.x % 2 - 0.5)
     terms = [jaxreg.Smooth("x", 5)]
     tuned = reml(X, y, terms=terms)
-    for shrinkage in (True, False):
+    for options in ({"kind": "model"}, {"shrinkage": False}):
         with pytest.warns(UserWarning, match="shrunk the columns .* penalty_factor of 0"):
-            jaxreg.standard_errors(tuned, X, y, shrinkage=shrinkage)
+            jaxreg.standard_errors(tuned, X, y, **options)
     free = reml(X, y, terms=terms, penalty_factor={"treat": 0})
     errors = jaxreg.standard_errors(free, X, y, kind="model")
     assert errors.coef[-1] == pytest.approx(np.sqrt(free.dispersion / 10))
@@ -176,7 +176,7 @@ def test_errors_of_levels_that_were_shut_off_name_their_column():
     X = pd.DataFrame({"x": np.arange(60) // 4, "g": list("abcd") * 15})
     y = X.x + np.random.default_rng(0).normal(size=15).repeat(4)
     with pytest.warns(UserWarning, match="shrunk the columns of 'g' to almost nothing"):
-        jaxreg.standard_errors(reml(X, y), X, y)
+        jaxreg.standard_errors(reml(X, y), X, y, kind="model")
 
 
 def test_the_dispersion_of_gamma_is_pearsons():

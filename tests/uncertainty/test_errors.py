@@ -58,6 +58,7 @@ def by_hand(X, y, lam, family, kind, groups=None, shrinkage=True, **options):
         scores = np.einsum("i,ij,ia->ija", w, A, slope).reshape(m, -1)
         labels = np.arange(m) if groups is None else groups
         own = model = seen = expected = 0
+        shifts = []
         for rows in (labels == label for label in np.unique(labels)):
             score, share = scores[rows].sum(axis=0), hessian(rows) @ bread
             raised = np.linalg.solve(sqrtm(np.eye(size) - share).real, score)
@@ -66,8 +67,34 @@ def by_hand(X, y, lam, family, kind, groups=None, shrinkage=True, **options):
                 seen + score @ bread @ score,
                 expected + np.trace(share - share @ share),
             )
+            for k in range(classes if np.count_nonzero(w[rows]) > 1 else 0):
+                s, c = (w * slope[:, k])[rows], (w * curvature[:, k, k])[rows]
+                u = np.einsum("i,ij,ia->ja", w[rows], A[rows], curvature[rows, k]).ravel()
+                move = half(hessian(rows), bread) @ u / np.sqrt(c.sum())
+                shifts.append((s, c, 1 - u @ bread @ u / c.sum(), move))
         middle = own + seen / expected * model
+        if shifts:
+            more = random_intercepts(shifts, bread, seen / expected)
+            middle += more * (1 - (classes > 1) / classes)
     return bread @ (middle + shrinkage * dispersion * ridge) @ bread
+
+
+def half(hessian, bread):
+    """The square root of their product."""
+    values, vectors = np.linalg.eigh(hessian)
+    root = vectors[:, values > 1e-12] * np.sqrt(values[values > 1e-12])
+    return root @ sqrtm(root.T @ bread @ root).real @ np.linalg.pinv(root)
+
+
+def random_intercepts(shifts, bread, scale):
+    """From each group's slopes, curvatures, share that the fit leaves, and direction."""
+    slopes, curvatures, left, moves = zip(*shifts, strict=True)
+    others = np.array([c.sum() - c @ c / c.sum() for c in curvatures])
+    within = sum(s @ s for s in slopes) / sum(c.sum() for c in curvatures)
+    between = sum((s.sum() ** 2 - s @ s * q) / c.sum() for s, c, q, _ in shifts) / (others @ left)
+    sizes = np.array([move @ bread @ move for move in moves])
+    amount = max(between, 0) + (within - scale) / np.average(others, weights=sizes)
+    return max(amount, 0) * (np.transpose(moves) * others) @ moves
 
 
 def assert_covariance(errors, expected):
@@ -198,10 +225,11 @@ def test_tuned_targets_have_their_own_penalties():
     X, y = make_data("linear", M, N, targets=2)
     tuned = jaxreg.tune_penalties(X, y, [0, 0, 1, 1])
     with pytest.warns(UserWarning, match="shrunk the columns of 0 "):
-        errors = jaxreg.standard_errors(tuned, X, y)
+        errors = jaxreg.standard_errors(tuned, X, y, kind="model")
     counts = jaxreg.degrees_of_freedom(tuned, X, y)
     for t in range(2):
-        alone = errors_of(X, y[:, t], 1, fit={"penalty_factor": tuned.lams[tuned.membership, t]})
+        factor = tuned.lams[tuned.membership, t]
+        alone = errors_of(X, y[:, t], 1, "model", fit={"penalty_factor": factor})
         assert_allclose(errors.coef[:, t], alone.coef, rtol=1e-5)
         assert counts[t] == pytest.approx(alone.degrees_of_freedom)
 
