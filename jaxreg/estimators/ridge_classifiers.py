@@ -140,7 +140,10 @@ class RidgeClassifierCV(BySquares, ByHeldOutLoss):
         cv, groups = "loo" if self.cv is None else self.cv, arguments["groups"]
         if isinstance(cv, numbers.Real):
             hosts, seed = Hosts([len(arguments["y"])]), whole_number("seed", self.seed, 0)
-            in_time = is_in_time(arguments["X"]) or is_in_time(y)
+            in_time = None
+            if is_in_time(arguments["X"]) or is_in_time(y):
+                weight = arguments.get("sample_weight")
+                in_time = checks.row_weights(1 if weight is None else weight, hosts.rows).max(1) > 0
             cv, groups = k_splits(cv, hosts, codes, groups, seed, in_time), None
         elif hasattr(cv, "split") and not isinstance(cv, str):
             cv = _ByLabels(cv, y)

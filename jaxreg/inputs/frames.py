@@ -30,8 +30,9 @@ SINGLE = {"Float32", "Boolean", "Int8", "Int16", "UInt8", "UInt16"}
 # What pandas, polars, Arrow and R call the row labels in a file. The others may be meant.
 SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 MAYBE_INDEX = {"", "index", "level_0", "rownames", "...1"}
-# Times are in order if the steps one way outnumber the others by this share of them all.
-IN_ORDER = 0.8
+# Times are in order if, of n steps, those one way outnumber the others by this share, or by so many
+# times √n. In a shuffled order the difference has a standard deviation of √(n/3).
+IN_ORDER, BEYOND_CHANCE = 0.8, 3
 TIMES = ("datetime64", "datetime", "date", "period", "timedelta64", "timedelta")
 PLAIN = np.ndarray, list, tuple, float, int, type(None), sparse.sparray, sparse.spmatrix
 
@@ -201,14 +202,21 @@ def _numbers_rows(frame: Any, name: str) -> bool:
 def is_in_time(value: Any) -> bool:
     """Whether its index, or a level of that, holds times in order.
 
-    A few steps may go back, as where the clocks change or a panel's next series begins.
+    Some steps may go back, as where the clocks change or a panel's next series begins. Where the
+    levels before it show the series, the steps between those do not count.
     """
     if not (is_pandas_dataframe(value) or is_pandas_series(value)):
         return False
-    for index in map(value.index.get_level_values, range(value.index.nlevels)):
+    for level, index in enumerate(map(value.index.get_level_values, range(value.index.nlevels))):
         if index.dtype.kind in "mM" or index.inferred_type in TIMES:
-            steps = np.diff(index.dropna().factorize(sort=True)[0])
-            if abs(np.sign(steps).sum()) > IN_ORDER * np.count_nonzero(steps):
+            steps = np.sign(np.diff(index.dropna().factorize(sort=True)[0]))
+            if level:
+                restarts = np.diff(np.array(value.index.codes[:level])[:, index.notna()]).any(
+                    axis=0
+                )
+                steps = steps[~restarts] if 2 * restarts.sum() <= len(steps) else steps
+            count = np.count_nonzero(steps)
+            if abs(steps.sum()) > min(IN_ORDER * count, BEYOND_CHANCE * count**0.5):
                 return True
     return False
 

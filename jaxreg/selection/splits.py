@@ -55,7 +55,8 @@ def folds_within(problem: Problem, cv: Any, groups: Any, seed: int, rows: Host) 
     if isinstance(cv, numbers.Real):
         classes = problem.hosts.gather(problem.response.values[:, 0])[index]
         own = Hosts([len(index)]), classes if problem.labelled else None, groups, seed
-        pairs = k_splits(cv, *own, problem.in_time)
+        in_time = problem.hosts.gather(problem.weight > 0)[index] if problem.in_time else None
+        pairs = k_splits(cv, *own, in_time)
     else:
         pairs = cv.split(take(X, index), take(y, index), groups)
     found = (
@@ -72,7 +73,8 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
     hosts, seed = problem.hosts, whole_number("seed", seed, 0)
     if isinstance(cv, numbers.Real):
         classes = problem.response.values[:, 0] if problem.labelled else None
-        folds = _from_pairs(k_splits(cv, hosts, classes, groups, seed, problem.in_time), problem)
+        in_time = problem.weight > 0 if problem.in_time else None
+        folds = _from_pairs(k_splits(cv, hosts, classes, groups, seed, in_time), problem)
     elif isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         hint = " Leave it out for 5 folds." * (cv is None)
         hint += " tune_penalties also takes 'reml', in lower case." * (str(cv).lower() == "reml")
@@ -199,15 +201,25 @@ def is_consecutive(in_time: bool, cv: Any, groups: Any) -> bool:
 
 
 def k_splits(
-    cv: Any, hosts: Hosts, classes: Host | None, groups: Any, seed: int, in_time: bool
+    cv: Any, hosts: Hosts, classes: Host | None, groups: Any, seed: int, in_time: Host | None
 ) -> Iterator[tuple[Host, Host]]:
-    """For a number of folds. They are stratified by `classes`, if each row's number is given."""
+    """For a number of folds. They are stratified by `classes`, if each row's number is given.
+
+    Where the rows are in the order of time, `in_time` says which have weight. Blocks are cut from
+    those, as rows without weight often come in long runs.
+    """
     from sklearn import model_selection as selection
 
     count = whole_number("cv", cv, 2)
     if groups is not None:
         groups = hosts.gather(checks.as_labels("groups", groups, hosts.count, hosts)[1])
-    units, available = ("rows", hosts.rows) if groups is None else ("groups", groups.max() + 1)
+    consecutive, counted = (
+        is_consecutive(in_time is not None, cv, groups),
+        np.ones(hosts.rows, bool),
+    )
+    if consecutive and in_time is not None:
+        counted = hosts.gather(in_time)
+    units, available = ("rows", counted.sum()) if groups is None else ("groups", groups.max() + 1)
     if count > available:
         raise ValueError(f"cv={count} asks for more folds than there are {units} ({available}).")
     y = None
@@ -215,7 +227,7 @@ def k_splits(
         kind = selection.KFold if groups is None else selection.GroupKFold
     else:
         kind = selection.StratifiedKFold
-        sizes = np.bincount(y := hosts.gather(classes).astype(np.intp))
+        sizes = np.bincount(y := hosts.gather(classes).astype(np.intp)[counted])
         if sizes.max() < count:
             raise ValueError(
                 f"cv={count} asks for more stratified folds than any class has rows "
@@ -224,17 +236,20 @@ def k_splits(
                 * int(sizes.max() == 1)
             )
         if groups is not None:
-            labels = _dealt(count, y, groups, seed)[groups]
-            return (
-                (np.flatnonzero(labels != k), np.flatnonzero(labels == k)) for k in range(count)
-            )
-    order = {} if is_consecutive(in_time, cv, groups) else {"shuffle": True, "random_state": seed}
-    splits = kind(count, **order).split(np.empty((hosts.rows, 0)), y, groups)
+            return _pairs(_dealt(count, y, groups, seed)[groups], count)
+    order = {} if consecutive else {"shuffle": True, "random_state": seed}
+    labels = np.empty(counted.sum(), int)
     with warnings.catch_warnings():
         # A class with fewer rows than there are folds does no harm.
         warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
-        first = next(splits)
-    return chain([first], splits)
+        for k, (_, test) in enumerate(kind(count, **order).split(labels[:, None], y, groups)):
+            labels[test] = k
+    # A row without weight goes with the one before it.
+    return _pairs(labels if counted.all() else labels[(counted.cumsum() - 1).clip(0)], count)
+
+
+def _pairs(labels: Host, count: int) -> Iterator[tuple[Host, Host]]:
+    return ((np.flatnonzero(labels != k), np.flatnonzero(labels == k)) for k in range(count))
 
 
 def _dealt(count: int, classes: Host, groups: Host, seed: int) -> Host:

@@ -185,7 +185,7 @@ class _Errors:
         size = np.array([np.bincount(member, own, groups) for own in at.penalty])
         lost = attenuation(problem, self.freedom[targets[0]], self.copies.sum(), at.curvature)
         with np.errstate(invalid="ignore"):  # A perfect fit has no dispersion.
-            size /= self.dispersion[targets, None]
+            size = size / self.dispersion[targets, None]
         self.divisors[targets] = halvings(size, shares(member), lost)
         return bool((self.divisors[targets] > 1).any(axis=1).all())
 

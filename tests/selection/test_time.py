@@ -11,6 +11,7 @@ from together import on_hosts
 
 import jaxreg
 from jaxreg import estimators
+from jaxreg.inputs.frames import is_in_time
 from jaxreg.inputs.preparation import prepare
 from jaxreg.selection.splits import make_folds
 from jaxreg.uncertainty.shuffles import Shuffles
@@ -133,3 +134,43 @@ def test_a_test_without_power_says_so():
     groups = np.arange(M) // 10
     with pytest.warns(UserWarning, match="39 of 39 permutations give the very score"):
         jaxreg.permutation_test(X[groups], X[groups, 0] + Y / 9, permutations=39, groups=groups)
+
+
+@pytest.mark.parametrize("dates", [2, 3, 8])
+def test_a_panel_of_short_series_is_in_time_and_is_not_once_shuffled(dates):
+    rng = np.random.default_rng(dates)
+    subject = np.arange(M) // dates
+    ragged = np.sort(rng.choice(DAYS, (M // dates, dates)), axis=1).ravel()
+    for times in ragged, np.tile(DAYS[:dates], M // dates):
+        panel = pd.MultiIndex.from_arrays([subject, times])
+        for index in [panel] + [times] * (dates > 3):
+            assert_allclose(loss(pd.DataFrame(X, index), Y), loss(X, Y, cv=KFold(5)))
+            shuffled = (pd.Series(Y, index[rng.permutation(M)]) for _ in range(100))
+            assert not any(map(is_in_time, shuffled))
+
+
+def test_a_twentieth_of_a_short_panels_null_targets_are_significant():
+    rng, p = np.random.default_rng(0), []
+    index = pd.MultiIndex.from_product([range(25), DAYS[:8]])
+    for _ in range(6):
+        X, y = (np.vstack([wandering(rng, 8, k, 0.9) for _ in range(25)]) for k in (3, 100))
+        p += [jaxreg.permutation_test(pd.DataFrame(X, index), y, LAMS, permutations=39).p_value]
+    assert np.mean(np.less_equal(p, 0.05)) < 0.08
+
+
+@pytest.mark.parametrize("family", ["linear", "logistic"])
+def test_blocks_are_cut_from_the_rows_with_weight(family):
+    timed, y = pd.DataFrame(X, DAYS), Y if family == "linear" else Y > 0
+    kept = (np.arange(M) > 50) & (np.arange(M) % 7 > 0)
+
+    def results(rows, **weights):
+        data, options = (timed[rows], y[rows]), {"family": family, **weights}
+        nested = jaxreg.cross_validate(*data, LAMS, outer_cv=3, **options)
+        test = jaxreg.permutation_test(*data, LAMS, permutations=9, **options)
+        ridge = estimators.RidgeClassifierCV(LAMS, cv=4).fit(data[0], Y[rows] > 0, **weights)
+        return nested.loss, nested.test_loss, test.null_scores, ridge.result_.loss
+
+    for found, expected in zip(
+        results(slice(None), sample_weight=kept), results(kept), strict=True
+    ):
+        assert_allclose(found, expected, rtol=1e-5)
