@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxreg.holders import HasBest
 from jaxreg.inputs.data_sets import DataSets
-from jaxreg.results import Fit, HasBest
+from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import naming_data_set
 from jaxreg.runtime.shown import VIEWS, Shown

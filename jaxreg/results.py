@@ -16,18 +16,15 @@ from scipy.sparse import issparse
 from jaxreg.design.memory import check_result
 from jaxreg.engine.status import Status
 from jaxreg.inputs import checks, frames
-from jaxreg.inputs.gaps import as_target_weights, encoded
-from jaxreg.inputs.metrics.multilabel import scorer_for
-from jaxreg.inputs.metrics.scorers import Given, Provenance, as_given
 from jaxreg.inputs.options import flag
 from jaxreg.inputs.setup import Setup
 from jaxreg.model.families import AnyFamily, resolve
-from jaxreg.model.metrics import Scored, explained
 from jaxreg.runtime.arrays import Host, matmul, namespace, on_host
-from jaxreg.runtime.feedback import listed, warn
+from jaxreg.runtime.feedback import listed
 from jaxreg.runtime.programs import numpy_rules
 from jaxreg.runtime.shown import VIEWS, Shown
 from jaxreg.runtime.sizes import PRODUCT_ROWS, at_a_time, slices
+from jaxreg.scoring import score_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -183,66 +180,7 @@ class Model(HasStatus):
         With an offset, the default R² is measured against an intercept with that offset. An average
         over several labels, such as "f1_micro", is one number.
         """
-        likelihood = resolve(self.family)
-        if metric is None and offset is not None and not likelihood.classifies:
-            return self._explained(X, y, sample_weight, offset, by_loss=False)
-        if metric is None:
-            metric = "accuracy" if likelihood.classifies else "r2"
-        targets = np.prod(np.shape(self.intercept)[self._leading :]) if self._setup.many else 1
-        score = scorer_for(
-            metric, likelihood, self.classes, sample_weight is not None, int(targets)
-        )
-        data, given = self._scored(X, y, sample_weight, offset)
-
-        def model(i: int, t: int) -> tuple[Host, Host]:
-            fit = self[i] if isinstance(self, Sweep) else self
-            own = slice(None) if likelihood.joint else slice(t, t + 1)
-            return fit.coef.reshape(len(fit.coef), -1).T[own], np.ravel(fit.intercept)[own]
-
-        every, rows = map(np.arange, data.y.shape)
-        scores = score(
-            data,
-            Provenance(
-                given, rows, every, model, self._setup.features, self._offsets(offset, data)
-            ),
-        )
-        if score.failure:
-            warn(f"The metric is undefined here, so the score is NaN.{score.failure}")
-        return self._shaped(scores, score.labels == 1)
-
-    def _explained(self, X: Any, y: Any, sample_weight: Any, offset: Any, by_loss: bool) -> Any:
-        data, _ = self._scored(X, y, sample_weight, offset)
-        offsets = self._offsets(offset, data)
-        return self._shaped(explained(resolve(self.family), data, offsets, by_loss))
-
-    def _offsets(self, offset: Any, data: Scored) -> Host | None:
-        """(classes or 1, targets or 1, rows)."""
-        outputs, m = data.eta[:, 0, :, 0].size, data.y.shape[1]
-        found = checks.as_offset(self._setup.in_order(offset), m, outputs)
-        return None if found is None else found.T[:, None] if len(data.eta) > 1 else found.T[None]
-
-    def _scored(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> tuple[Scored, Given]:
-        likelihood, names = resolve(self.family), self._setup.target_names
-        X, y = frames.received("X", X), frames.received("y", y)
-        frames.warn_reordered(X=X, y=y, sample_weight=sample_weight)
-        eta = self.decision_function(X, offset=offset)
-        m = eta.shape[self._leading]
-        eta = eta.reshape(len(eta) if self._leading else 1, m, -1)
-        eta = (
-            eta.transpose(2, 0, 1)[:, :, None] if likelihood.joint else eta.transpose(0, 2, 1)[None]
-        )
-        y = frames.by_labels(y, names) if frames.is_frame(y) else y
-        weight, shares = as_target_weights(sample_weight, m, names)
-        y, response = encoded(likelihood, y, weight, shares, self.classes)
-        truth = response.values.T.astype(np.float64)
-        if len(truth) != eta.shape[2]:
-            raise ValueError(f"y has {len(truth)} targets, but the fit has {eta.shape[2]}.")
-        given = as_given(X, y, response)
-        return Scored(eta, truth, weight[None] if shares is None else weight * shares.T), given
-
-    def _shaped(self, scores: Host, per_target: bool = True) -> Any:
-        scores = scores if self._setup.many and per_target else scores[:, 0]
-        return scores if self._leading else scores[0]
+        return score_of(self, X, y, metric, sample_weight, offset)
 
 
 @dataclass(eq=False, repr=False)
@@ -376,34 +314,6 @@ class Sweep(Model):
     def plot(self, ax: Axes | None = None, **options: Any) -> Axes:
         """The coefficient paths. The options are those of `plots.paths`."""
         return VIEWS["plot"]("paths", self, ax, **options)
-
-
-class HasBest(HasStatus):
-    """A result that is no model itself, and holds its `Fit` as `best`."""
-
-    if not TYPE_CHECKING:  # A type checker would take any attribute to exist.
-
-        def __getattr__(self, name: str) -> Any:
-            message = f"{type(self).__name__!r} object has no attribute {name!r}"
-            if not name.startswith("_") and name in (*dir(Fit), *Fit.__annotations__):
-                message += f". The fitted model is .best, so use .best.{name}."
-            raise AttributeError(message)
-
-
-def model_of(result: Any) -> Any:
-    """A `Tuning` stands for its fit."""
-    return result.best if hasattr(type(result), "lam_of") else result
-
-
-def holder_hint(result: Any) -> str:
-    """Where the fit is, in something that was given in its place."""
-    if isinstance(result, HasBest):
-        return " Pass its .best, or for every λ its .sweep, where a Sweep will do."
-    if isinstance(result, Sweep):
-        return " Pass one of its fits, as sweep[i]."
-    if hasattr(result, "fit") and isinstance(result.fit, Fit):
-        return " Pass its .fit."
-    return " Pass an estimator's result_." * hasattr(result, "get_params")
 
 
 def plain(value: Any) -> Any:

@@ -11,6 +11,7 @@ from sklearn.utils.validation import column_or_1d
 from jaxreg.estimators.base import ChosenLambda, Estimator, OneLambda
 from jaxreg.inputs import checks
 from jaxreg.model.families import resolve
+from jaxreg.scoring import explained_by
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -25,7 +26,7 @@ class Regressor(RegressorMixin, Estimator):
         """
         model, X = self._model(), self._rows(X)
         by_loss = resolve(model.family).rate is not None  # A caller's loss has no deviance.
-        return float(np.mean(model._explained(X, y, sample_weight, offset, by_loss)))
+        return float(np.mean(explained_by(model, X, y, sample_weight, offset, by_loss)))
 
 
 class Linear(Regressor):

@@ -7,10 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 
+from jaxreg.holders import HasBest
 from jaxreg.inputs.kernels import refuse_kernel
 from jaxreg.plots import canvas
 from jaxreg.plots.panels import Panel
-from jaxreg.results import Fit, HasBest
+from jaxreg.results import Fit
 from jaxreg.uncertainty.effects import Effect, output_of
 from jaxreg.uncertainty.results import StandardErrors
 

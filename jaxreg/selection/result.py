@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from jaxreg.holders import HasBest
 from jaxreg.inputs.setup import Setup
-from jaxreg.results import Fit, HasBest, Sweep
+from jaxreg.results import Fit, Sweep
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.shown import VIEWS
 

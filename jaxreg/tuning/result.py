@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.engine.status import Status
+from jaxreg.holders import HasBest
 from jaxreg.inputs.setup import Setup
-from jaxreg.results import Fit, HasBest, plain
+from jaxreg.results import Fit, plain
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import warn
 from jaxreg.runtime.shown import VIEWS

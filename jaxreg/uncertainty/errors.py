@@ -1,47 +1,24 @@
 """`standard_errors`."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from jaxreg.design.memory import check_result
 from jaxreg.design.processes import fitting_scope
-from jaxreg.engine.hessian import Hessian, Hessians, curvatures
-from jaxreg.engine.problem import Problem
-from jaxreg.engine.solutions import is_deficient
+from jaxreg.holders import holder_hint, model_of
 from jaxreg.inputs.frames import warn_reordered
 from jaxreg.inputs.kernels import refuse_kernel
 from jaxreg.inputs.options import flag
-from jaxreg.results import Fit, holder_hint, model_of, plain
+from jaxreg.results import Fit, plain
 from jaxreg.runtime.arrays import Host
-from jaxreg.runtime.feedback import ConvergenceWarning, listed, warn
-from jaxreg.runtime.sizes import even, slices
-from jaxreg.tuning.model import GroupedModel
 from jaxreg.tuning.result import Tuning
-from jaxreg.uncertainty import covariance
-from jaxreg.uncertainty.covariance import Terms, Unseen
+from jaxreg.uncertainty.cautions import warn_shut_off, warn_unsound
 from jaxreg.uncertainty.freedom import problem_of
-from jaxreg.uncertainty.levels import LevelHessian, eliminating
-from jaxreg.uncertainty.predicted import level_priors
-from jaxreg.uncertainty.relaxed import attenuation, halvings, relaxed, shares_along
+from jaxreg.uncertainty.gathering import Gathered
 from jaxreg.uncertainty.results import StandardErrors
-from jaxreg.uncertainty.stationarity import AtFit, evaluate
-from jaxreg.uncertainty.units import as_units
 
-# A group with fewer effective parameters than this has been shut off. So has a whole model with
-# fewer than this for each feature, and less than one in all.
-SHUT_OFF = 0.1
-# The dispersion of a caller's loss is not 1 once its estimate is so many standard errors away, as
-# for normal noise, and off by this factor, which is a tenth of the errors.
-SIGMAS, MATTERS = 3, 1.2
 # A covariance of at most so many numbers is always kept, for `interval_at`.
 KEPT = 1 << 20
-
-H = TypeVar("H", Hessian, LevelHessian)
 
 
 def standard_errors(
@@ -93,12 +70,12 @@ def standard_errors(
         problem = problem_of(fit, X, y, sample_weight, offset, memory)
         warn_reordered(X=X, groups=groups)
         whole = public or ((len(fit.coef) + 1) * problem.columns) ** 2 * problem.targets <= KEPT
-        errors = _Errors(problem, fit, kind, groups, counted, shrinkage, whole, given)
-        errors.gather(problem, fit, np.ravel(fit.converged))
-        errors.relax()
-    errors.warn()
-    errors.warn_shut_off(tuning)
-    return errors.result(public)
+        found = Gathered(problem, fit, kind, groups, counted, shrinkage, whole, given)
+        found.gather(problem, fit, np.ravel(fit.converged))
+        found.relax()
+    warn_unsound(found)
+    warn_shut_off(found, tuning)
+    return _result(found, public)
 
 
 def _check(fit: Fit, kind: str, groups: Any, offset: Any) -> None:
@@ -123,318 +100,40 @@ def _check(fit: Fit, kind: str, groups: Any, offset: Any) -> None:
         )
 
 
-@dataclass
-class _Errors:
-    """Gathers the errors of one batch of targets after another. What is not found stays NaN."""
+def _result(found: Gathered, public: bool) -> StandardErrors:
+    problem, fit, unit = found.problem, found.fit, found.problem.coef_unit
+    shape = len(fit.coef) + 1, *np.shape(fit.intercept)
+    # A class without weight has no estimate.
+    spread = found.spread.reshape(*found.spread.shape[:-1], -1, problem.columns)
+    spread = problem.for_all_classes(spread, np.nan).reshape(*found.spread.shape[:-1], -1)
+    variance = np.einsum("trw,trw->tw", spread, spread) if found.whole else spread
+    error = (np.sqrt(variance.T) * unit).reshape(shape).astype(fit.coef.dtype)
+    root = matrix = None
+    with np.errstate(over="ignore", invalid="ignore"):
+        if found.whole:
+            spread *= unit[:, None, None]
+            root = np.moveaxis(spread, 0, -1).reshape(-1, *shape).swapaxes(0, 1).copy()
+        if public:
+            matrix = np.moveaxis(spread.mT @ spread, 0, -1)
+            matrix = matrix if problem.response.many else matrix.reshape(*shape, *shape)
+        dispersion = found.dispersion * unit * unit
+        priors = None if found.priors is None else found.priors * unit[:, None] * unit[:, None]
 
-    problem: Problem
-    fit: Fit
-    kind: str
-    labels: Any  # of the rows' groups, or None
-    counted: bool  # whether the weights count observations
-    shrinkage: bool
-    whole: bool  # whether to find a root of the covariance, and not only the variances
-    given: Any  # REML's φ for each target, in y's own unit, or None
-    # For the targets at hand: the fit at which their errors are taken, each row's unit, as
-    # `as_units` has it, and its observations.
-    taken_at: Fit = field(init=False)
-    units: Host = field(init=False)
-    copies: Host = field(init=False)
+    def shaped(values: Host) -> Any:
+        return plain(values.reshape(np.shape(fit.converged)))
 
-    def __post_init__(self) -> None:
-        targets, encoding = self.problem.targets, self.fit._setup.encoding
-        width = (len(self.fit.coef) + 1) * self.problem.columns
-        if self.whole:
-            check_result(
-                8 * (2 * targets + 4) * width**2, "The covariance", "Leave out keep_covariance."
-            )
-        self.spread = np.full((targets, *[width] * (1 + self.whole)), np.nan)
-        self.freedom, self.left, self.dispersion, self.groups = np.full((4, targets), np.nan)
-        self.priors = (
-            np.full((targets, len(encoding.parts)), np.nan) if encoding and self.shrinkage else None
-        )
-        self.deficient, self.grouped = False, self.labels is not None
-        searched = self.fit._setup.searched
-        self.doubts_lam = searched is not None and self.shrinkage and self.kind != "model"
-        # (targets, groups): by how much each λ may be too large.
-        self.divisors = np.ones((targets, 1 + np.max(searched if self.doubts_lam else 0)))
-        self.doubted = self.doubts_lam
-
-    def gather(self, problem: Problem, fit: Fit, chosen: Host) -> None:
-        """For the targets in this mask."""
-        self.taken_at = fit
-        for some, own in problem.alike():
-            if not len(some := some[chosen[some]]):
-                continue
-            self.units = as_units(self.labels, own.weight, own.hosts)
-            self.copies = (self.units >= 0) * (own.sample_weight if self.counted else 1.0)
-            self.groups[some] = self.units.max() + 1
-            model = None if self.whole or self.grouped else eliminating(own, fit.lam)
-            add = partial(self.add_levels, model) if model else partial(self.add, Hessians(own))
-            for targets, lam in self.batches(some):
-                add(targets, lam)
-                self.add_priors(own, targets, lam)
-
-    def _postpones(self, targets: Host, at: AtFit, shares: Callable[[Host], Host]) -> bool:
-        """Note how far these targets' λ may be off, and say whether all must wait for `relax`."""
-        if not self.doubts_lam:
-            return False
-        problem, groups = self.problem, self.divisors.shape[1]
-        member = problem.design.widen(self.fit._setup.searched + np.zeros(len(self.fit.coef)))
-        member = member.astype(int)
-        size = np.array([np.bincount(member, own, groups) for own in at.penalty])
-        lost = attenuation(problem, self.freedom[targets[0]], self.copies.sum(), at.curvature)
-        with np.errstate(invalid="ignore"):  # A perfect fit has no dispersion.
-            size = size / self.dispersion[targets, None]
-        self.divisors[targets] = halvings(size, shares(member), lost)
-        return bool((self.divisors[targets] > 1).any(axis=1).all())
-
-    def relax(self) -> None:
-        """Where λ may be too large: the errors of the fit at the least, and the way to that fit."""
-        waiting, self.doubts_lam = (self.divisors > 1).any(axis=1), False
-        if not waiting.any():
-            return
-        problem, fit = relaxed(self.problem, self.fit, self.divisors)
-        freedom, sound = self.freedom.copy(), waiting & np.ravel(fit.converged)
-        self.gather(problem, fit, sound)
-        self.gather(self.problem, self.fit, waiting & ~sound)
-        self.freedom = freedom
-        shift = (fit.theta - self.fit.theta).reshape(-1, problem.targets, len(problem.present))
-        for t in np.flatnonzero(sound):
-            own = shift[:, t, problem.present].ravel() / problem.coef_unit[t]
-            if self.whole:
-                self.spread[t] = np.linalg.qr(np.vstack([self.spread[t], own]), mode="r")
-            else:
-                self.spread[t] += own**2
-        if len(failed := np.flatnonzero(waiting & ~sound)):
-            warn(
-                f"The data does not rule out a smaller λ{self._name(failed)}, at which the fit did "
-                "not converge. So the errors take λ as known, and may be too small.",
-                ConvergenceWarning,
-            )
-
-    def batches(self, some: Host) -> Iterator[tuple[Host, float]]:
-        """Of these targets, with their λ. Linear ones with the same λ have the same Hessian."""
-        problem = self.problem
-        lams = np.broadcast_to(self.taken_at.lam, problem.targets)[some]
-        numbers = 8 * (problem.rows + problem.design.shape[1] + self.spread[0].size)
-        shared = problem.likelihood.quadratic and not self.grouped
-        most = problem.room_for(numbers, 1 / 2) if shared else 1
-        for lam in np.unique(lams):
-            targets = some[lams == lam]
-            for part in slices(len(targets), even(len(targets), most)):
-                yield targets[part], lam
-
-    def _at_fit(self, problem: Problem, targets: Host, lam: float) -> AtFit:
-        at = evaluate(problem, self.taken_at, targets, lam)
-        if not at.stationary.all():
-            raise ValueError(
-                f"fit is not the minimum for this data{self._name(targets[~at.stationary])}. Pass "
-                "the X, y, sample_weight and offset that were fitted."
-            )
-        return at
-
-    def _hessian(
-        self, make: Callable[[bool], H], problem: Problem, targets: Host, at: AtFit
-    ) -> tuple[H, Host]:
-        """That of this kind of error, and the dispersion. `make` is told whether it is Fisher's."""
-        hessian, likelihood = make(self.kind == "model"), problem.likelihood
-        self.freedom[targets] = freedom = hessian.degrees_of_freedom
-        if not np.isfinite(freedom):
-            raise ValueError(
-                f"The Hessian at the fit is singular{self._name(targets)}: the loss is flat along "
-                "some unpenalised direction. Use a positive λ and penalty factor, or bootstrap."
-            )
-        other = self.kind != "model" and likelihood.dispersed and not likelihood.quadratic
-        left = self.copies.sum() - (make(True) if other else hessian).spent
-        return hessian, self._dispersion(problem, targets, at, left)
-
-    def add_levels(self, model: GroupedModel, targets: Host, lam: float) -> None:
-        problem = model.problem
-        at, amounts = self._at_fit(problem, targets, lam), None
-
-        def curvature(expected: bool) -> Host:
-            return curvatures(problem, at.eta[:, 0], targets[0], expected)[0].clip(0)
-
-        hessian, dispersion = self._hessian(
-            lambda expected: LevelHessian(model, curvature(expected), lam), problem, targets, at
-        )
-        if self._postpones(targets, at, hessian.shares):
-            return
-        if self.kind != "model":
-            reach = hessian.unit_leverages
-            amounts = covariance.row_amounts(at.slope[0], curvature(False), reach, self.copies)
-        self.spread[targets] = hessian.variances(amounts, dispersion, self.shrinkage)
-
-    def add(self, hessians: Hessians, targets: Host, lam: float) -> None:
-        problem, first = hessians.problem, targets[0]
-        at = self._at_fit(problem, targets, lam)
-        make = partial(hessians.at, at.eta[:, 0], first, lam)
-        hessian, dispersion = self._hessian(make, problem, targets, at)
-        axes, root = hessians.axes, hessian.root
-        self.deficient |= is_deficient(axes, np.array(lam))
-        if self._postpones(targets, at, partial(shares_along, problem, axes, hessian)):
-            return
-
-        if self.kind == "model":
-            terms = covariance.model_terms(root, hessian.of_loss, dispersion)
-        else:
-            terms = self._sandwich(hessians, hessian, first, at)
-        if self.shrinkage:
-            terms = chain(terms, covariance.penalty_terms(root, hessian.ridge, dispersion))
-        unseen = self.shrinkage and Unseen.exists(axes, lam)
-        prior = Unseen(problem, axes, hessians.weight, lam) if unseen else None
-        if self.whole:
-            found = covariance.roots(problem, axes, root, terms, len(targets))
-            if prior:
-                more = np.sqrt(dispersion)[:, None, None] * prior.root()
-                found = np.asarray(np.linalg.qr(np.hstack([found, more]), mode="r"))
-            self.spread[targets] = 0
-            self.spread[targets, : found.shape[1]] = found
-        else:
-            found = covariance.variances(problem, axes, root, terms)
-            self.spread[targets] = found + (np.outer(dispersion, prior.variances()) if prior else 0)
-
-    def add_priors(self, problem: Problem, targets: Host, lam: float) -> None:
-        first, dispersion = targets[0], self.dispersion[targets]
-        if self.priors is not None and (setup := self.taken_at._setup).encoding:
-            factor = np.asarray(setup.penalty_factor).reshape(len(self.fit.coef), -1)
-            factor = factor[:, first % factor.shape[1]] * lam
-            factor *= 1 if setup.penalty_matrix is None else setup.penalty_matrix.diagonal()
-            factor *= (
-                1 if setup.feature_std is None else problem.variance_units(setup.feature_std**2)
-            )
-            with np.errstate(invalid="ignore"):
-                self.priors[targets] = np.outer(dispersion, level_priors(setup.encoding, factor))
-
-    def _sandwich(self, hessians: Hessians, hessian: Hessian, target: int, at: AtFit) -> Terms:
-        problem, axes, root = hessians.problem, hessians.axes, hessian.root
-        curvature = np.maximum(curvatures(problem, at.eta[:, 0], target), 0)
-        if self.grouped or problem.columns > 1:
-            copies = np.ones(problem.rows) if self.grouped else self.copies
-            slope = at.slope[:, 0]
-            return covariance.group_terms(problem, axes, root, slope, curvature, self.units, copies)
-        reach = hessian.unit_leverages
-        amounts = covariance.row_amounts(at.slope[0], curvature[0], reach, self.copies)
-        return covariance.row_terms(problem, axes, root, amounts, np.flatnonzero(self.copies))
-
-    def _dispersion(self, problem: Problem, targets: Host, at: AtFit, left: float) -> Host:
-        """`left` is the residuals' degrees of freedom."""
-        if not self.problem.likelihood.dispersed:
-            self._own_dispersion(problem, targets, at, left)
-            return self.dispersion[targets]
-        if left < 1e-9:
-            raise ValueError(
-                "The fit passes through every row, so its residuals say nothing of the noise. "
-                "Use a larger λ or fewer features."
-                + " With frequency_weights, sample_weight must be counts."
-                * bool(np.any(self.copies % 1))
-            )
-        variance = curvatures(problem, at.eta[:, 0], targets[0], expected=True)[0]
-        pearson = at.slope[0] ** 2 @ _reciprocal(variance) / left
-        self.dispersion[targets], self.left[targets] = pearson, left
-        if self.given is not None:
-            self.dispersion[targets] = (self.given / self.problem.coef_unit**2)[targets]
-        return self.dispersion[targets]
-
-    def _own_dispersion(self, problem: Problem, targets: Host, at: AtFit, left: float) -> None:
-        """A likelihood's is 1. A caller's loss need not be one, which the slopes would show."""
-        self.dispersion[targets], self.left[targets] = 1, np.inf
-        if problem.likelihood.rate is None and left >= 1:
-            squares = at.slope[0] ** 2 @ _reciprocal(problem.weight)
-            estimate = squares / left * problem.total / at.curvature
-            if np.abs(np.log(estimate)) > max(SIGMAS * np.sqrt(2 / left), np.log(MATTERS)):
-                self.dispersion[targets], self.left[targets] = estimate, left
-
-    def _name(self, targets: Host) -> str:
-        names = self.problem.response.names or range(self.problem.targets)
-        return f", for target {listed(names[t] for t in targets)}" * self.problem.response.many
-
-    def warn(self) -> None:
-        failed = np.flatnonzero(~np.ravel(self.fit.converged))
-        if len(failed):
-            warn(
-                f"fit did not converge{self._name(failed)}, so those standard errors are NaN.",
-                ConvergenceWarning,
-            )
-        if self.deficient:
-            warn(
-                "X is rank-deficient in its unpenalised columns, so the data does not determine "
-                "every coefficient. These are the errors of the solution of minimum norm."
-            )
-        if (
-            self.kind == "model"
-            and self.problem.likelihood.rate is None
-            and np.isfinite(self.left).any()
-        ):
-            warn(
-                "kind='model' takes the loss for a log-likelihood with a dispersion of 1, but the "
-                f"data shows {self.dispersion[np.isfinite(self.left)][0]:.3g}. The errors use the "
-                "estimate, as for a Gamma model. kind='sandwich' assumes neither."
-            )
-
-    def warn_shut_off(self, tuning: Tuning | None) -> None:
-        """Where a signal is too weak to estimate its λ, a search may choose the largest.
-
-        That can befall the whole model, or any group with a λ of its own. It matters where the
-        errors take λ as known.
-        """
-        if self.doubted:
-            return
-        intercepts = self.problem.fit_intercept * max(1, self.problem.columns - 1)
-        constant = self.freedom - intercepts < min(1, SHUT_OFF * len(self.fit.coef))
-        by_group = tuning.df_of if tuning and tuning.degrees_of_freedom is not None else {}
-        if shut := [label for label, freedom in by_group.items() if np.any(freedom < SHUT_OFF)]:
-            what = f"Tuning has shrunk the columns of {listed(shut)}"
-        elif self.shrinkage and constant.any():
-            which = self._name(np.flatnonzero(constant))
-            what = f"The penalty has shrunk the columns{which}" + "," * bool(which)
-        else:
-            return
-        warn(
-            f"{what} to almost nothing, so their intervals are too narrow: they take that λ as "
-            "known. The default errors of a fit from cross_validate or tune_penalties do not. To "
-            "estimate a column's own effect, give it a penalty_factor of 0."
-        )
-
-    def result(self, public: bool) -> StandardErrors:
-        problem, fit, unit = self.problem, self.fit, self.problem.coef_unit
-        shape = len(fit.coef) + 1, *np.shape(fit.intercept)
-        # A class without weight has no estimate.
-        spread = self.spread.reshape(*self.spread.shape[:-1], -1, problem.columns)
-        spread = problem.for_all_classes(spread, np.nan).reshape(*self.spread.shape[:-1], -1)
-        variance = np.einsum("trw,trw->tw", spread, spread) if self.whole else spread
-        error = (np.sqrt(variance.T) * unit).reshape(shape).astype(fit.coef.dtype)
-        root = matrix = None
-        with np.errstate(over="ignore", invalid="ignore"):
-            if self.whole:
-                spread *= unit[:, None, None]
-                root = np.moveaxis(spread, 0, -1).reshape(-1, *shape).swapaxes(0, 1).copy()
-            if public:
-                matrix = np.moveaxis(spread.mT @ spread, 0, -1)
-                matrix = matrix if problem.response.many else matrix.reshape(*shape, *shape)
-            dispersion = self.dispersion * unit * unit
-            priors = None if self.priors is None else self.priors * unit[:, None] * unit[:, None]
-
-        def shaped(values: Host) -> Any:
-            return plain(values.reshape(np.shape(fit.converged)))
-
-        estimated = self.kind == "model" and np.isfinite(self.left).any()
-        left = self.groups - 1 if self.grouped else self.left
-        return StandardErrors(
-            error[1:],
-            error[0],
-            matrix,
-            self.kind,
-            shaped(self.freedom),
-            shaped(dispersion) if estimated else None,
-            shaped(left) if estimated or self.grouped else None,
-            fit,
-            self.shrinkage,
-            root,
-            priors,
-        )
-
-
-def _reciprocal(weight: Host) -> Host:
-    return np.divide(1, weight, out=np.zeros_like(weight), where=weight > 0)
+    estimated = found.kind == "model" and np.isfinite(found.left).any()
+    left = found.groups - 1 if found.grouped else found.left
+    return StandardErrors(
+        error[1:],
+        error[0],
+        matrix,
+        found.kind,
+        shaped(found.freedom),
+        shaped(dispersion) if estimated else None,
+        shaped(left) if estimated or found.grouped else None,
+        fit,
+        found.shrinkage,
+        root,
+        priors,
+    )

@@ -9,12 +9,13 @@ from jaxreg.design.processes import fitting_scope
 from jaxreg.engine.hessian import AXES_ERROR, Hessians, curvatures
 from jaxreg.engine.problem import Problem
 from jaxreg.engine.spectra import Spectra
+from jaxreg.holders import holder_hint, model_of
 from jaxreg.inputs.checks import row_weights
 from jaxreg.inputs.frames import by_labels, is_frame, received, warn_reordered
 from jaxreg.inputs.kernels import with_kernel
 from jaxreg.inputs.preparation import prepare
 from jaxreg.inputs.rotation import rotated
-from jaxreg.results import Fit, Sweep, holder_hint, model_of
+from jaxreg.results import Fit, Sweep
 from jaxreg.uncertainty.levels import LevelHessian, eliminating
 
 

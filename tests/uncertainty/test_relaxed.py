@@ -26,17 +26,17 @@ def faint(family, rows, features, targets=(), seed=0):
     return X, y[family].T
 
 
-def divisors(X, y, family, ridge, member, dispersion=None):
+def divisors(X, y, family, ridge, member):
     """For each feature. `ridge` is λ times its factor."""
     coef, intercept = reference.solve(X, y, 1, family, penalty_factor=ridge)
     slope, curvature = reference.derivatives(family, (X @ coef + intercept).reshape(len(X), -1), y)
     A, classes = np.c_[np.ones(len(X)), X], slope.shape[1]
     loss = np.einsum("ij,iab,ik->jakb", A, curvature, A).reshape(A.shape[1] * classes, -1)
     whole, own = np.r_[0, ridge].repeat(classes), np.r_[-1, member].repeat(classes)
-    level = np.kron(np.diag(np.arange(A.shape[1]) == 0), np.ones((classes, classes)))
+    level = np.kron(np.diag(np.r_[0, ridge] == 0), np.ones((classes, classes)))
     bread = np.linalg.inv(loss + np.diag(whole) + level * (classes > 1))
-    share, freedom, lost = bread @ loss, np.trace(bread @ loss), 1
-    if family == "linear" and dispersion is None:
+    share, freedom, lost, dispersion = bread @ loss, np.trace(bread @ loss), 1, 1
+    if family == "linear":
         dispersion = np.sum(slope**2) / (len(X) - 2 * freedom + np.trace(share @ share))
     if family in ("logistic", "softmax"):
         held_out = freedom / (1 - freedom / len(X) / max(classes - 1, 1))
@@ -44,7 +44,7 @@ def divisors(X, y, family, ridge, member, dispersion=None):
     found = np.ones(len(ridge))
     for k in np.unique(member[ridge > 0]):
         block = share[np.ix_(*[(own == k) & (whole > 0)] * 2)]
-        size = np.sum(ridge * (member == k) * coef.T**2) / (dispersion or 1)
+        size = np.sum(ridge * (member == k) * coef.T**2) / dispersion
         squares = np.trace(block @ block)
         upper = lost * (1 + max(size - np.trace(block), 0) / squares + (8 / squares) ** 0.5)
         found[member == k] = 2 ** int(np.log2(upper))
@@ -129,7 +129,7 @@ def test_eliminated_levels_give_the_same(family, monkeypatch):
     tuned = jaxreg.tune_penalties(X, y, [0, 1] + [2] * 50, family=family, cv="reml")
     whole = jaxreg.standard_errors(tuned, X, y)
     monkeypatch.setattr(module, "KEPT", 0)
-    monkeypatch.setattr(module, "Hessians", None)
+    monkeypatch.delattr("jaxreg.uncertainty.gathering.Hessians")
     found = jaxreg.standard_errors(tuned, X, y)
     assert_allclose(np.r_[found.coef, found.intercept], np.r_[whole.coef, whole.intercept], 1e-4)
 
