@@ -5,20 +5,18 @@ signal is weak, or a group has few columns, the estimate can be far too small, o
 errors are taken at the upper end of its own interval.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
-from jaxreg.assembly import SweepBuilder
-from jaxreg.design.folds import all_rows
 from jaxreg.design.spectral import Axes
 from jaxreg.engine.hessian import Hessian
 from jaxreg.engine.problem import Problem
-from jaxreg.engine.solvers import solve_lanes
 from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import batches
+from jaxreg.tuning.marginal import Marginal
+from jaxreg.tuning.outcome import fits_at
 from jaxreg.uncertainty.covariance import blocks
+from jaxreg.uncertainty.levels import eliminating
 
 # The upper end is so many standard errors away, as for a 95% interval.
 SIGMAS = 2
@@ -84,14 +82,33 @@ def _by_group(problem: Problem, axes: Axes, index: Host, member: Host) -> dict[i
 
 
 def relaxed(problem: Problem, fit: Fit, divisors: Host) -> tuple[Problem, Fit]:
-    """The problem and its fit, with each group's λ divided by these (targets, groups)."""
+    """The problem with each group's λ divided by these (targets, groups), and its new fits."""
     setup, common = fit._setup, divisors.min(axis=1)
     problem = problem.starting_from(fit.coef, fit.intercept, fit.converged)
     if np.any(common != divisors.T):
         multiplier = (common / divisors.T)[setup.searched]
         factor = np.asarray(setup.penalty_factor).reshape(len(multiplier), -1) * multiplier
         problem, setup = problem.with_factors(multiplier), setup._replace(penalty_factor=factor)
-    lam, builder = fit.lam / common, SweepBuilder(problem, 1, scored=False)
-    for piece in solve_lanes(problem, all_rows(problem.rows), lam[None], False):
-        builder.add(piece)
-    return problem, replace(builder.build(np.ones(1), np.zeros(1, int))[0], lam=lam, _setup=setup)
+    lam, waiting = fit.lam / common, (divisors > 1).any(axis=1)
+    theta = fit.theta.reshape(-1, problem.targets, len(problem.present))
+    converged = np.zeros(problem.targets, bool)
+    for some, own in problem.alike():
+        if len(some := some[waiting[some]]):
+            found, converged[some] = _minima(own.only(some), lam[some])
+            theta[:, some[:, None], np.flatnonzero(problem.present)] = np.moveaxis(found, 2, 0)
+    theta = theta.reshape(-1, *np.shape(fit.intercept))
+    return problem, Fit(theta[1:].astype(fit.coef.dtype), theta[0], lam, converged, 0, setup)
+
+
+def _minima(problem: Problem, lams: Host) -> tuple[Host, Host]:
+    """θ in the caller's units, (targets, classes, 1 + features), and which have converged."""
+    if not (model := eliminating(problem, lams)):
+        found = fits_at(problem, lams, np.full(len(lams), np.nan))
+        return np.dstack([found.intercept, found.coef]), found.verified
+    thetas = np.full((len(lams), 1, 1 + problem.X.shape[1]), np.nan)
+    for t, unit in enumerate(problem.coef_unit):
+        marginal = Marginal(model, t)
+        if (at := marginal.at(lams[[t]])) and (theta := marginal.polished(at)) is not None:
+            coef, intercept = problem.design.in_user_units(theta * unit)
+            thetas[t] = np.append(intercept, coef)
+    return thetas, ~np.isnan(thetas[:, 0, 0])

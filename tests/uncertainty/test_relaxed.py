@@ -163,3 +163,14 @@ def test_so_do_the_searches_of_older_files(version):
     tuned, searched = (jaxreg.load(saved / f"{x}.npz") for x in ("tuning", "cross_validation"))
     assert tuned.best._setup.searched.tolist() == tuned.membership.tolist()
     assert searched.best._setup.searched == searched.sweep._setup.searched == 0
+
+
+def test_where_the_weaker_fit_fails_the_errors_say_that_they_take_lam_as_known(monkeypatch):
+    X, y = faint("logistic", 60, 5)
+    best = jaxreg.cross_validate(X, y, family="logistic").best
+    failure = np.full((1, 1, 6), np.nan), np.zeros(1, bool)
+    monkeypatch.setattr("jaxreg.uncertainty.relaxed._minima", lambda *_: failure)
+    with pytest.warns(jaxreg.ConvergenceWarning, match="take λ as known"):
+        errors = jaxreg.standard_errors(best, X, y)
+    known = jaxreg.standard_errors(jaxreg.fit(X, y, best.lam, family="logistic"), X, y)
+    assert_allclose(errors.coef, known.coef, rtol=1e-5)
