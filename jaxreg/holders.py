@@ -30,4 +30,6 @@ def holder_hint(result: Any) -> str:
         return " Pass one of its fits, as sweep[i]."
     if hasattr(result, "fit") and isinstance(result.fit, Fit):
         return " Pass its .fit."
-    return " Pass an estimator's result_." * hasattr(result, "get_params")
+    return " Pass an estimator's result_, or after a search its result_.best." * hasattr(
+        result, "get_params"
+    )

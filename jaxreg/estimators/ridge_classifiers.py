@@ -15,11 +15,12 @@ from jaxreg.engine.problem import Response
 from jaxreg.estimators.base import ByHeldOutLoss, OneLambda
 from jaxreg.estimators.classifiers import Classifier
 from jaxreg.inputs import checks
-from jaxreg.inputs.frames import is_in_time, warn_reordered
+from jaxreg.inputs.frames import warn_reordered
 from jaxreg.inputs.gaps import as_weights
 from jaxreg.inputs.options import whole_number
 from jaxreg.inputs.response import encode
 from jaxreg.inputs.setup import Setup
+from jaxreg.inputs.times import is_in_time
 from jaxreg.model.families import resolve
 from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host

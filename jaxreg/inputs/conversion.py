@@ -15,6 +15,7 @@ from jaxreg.inputs import checks, frames
 from jaxreg.inputs.frames import FrameRows, Names, is_frame
 from jaxreg.inputs.tables.encoding import Encoding
 from jaxreg.inputs.tables.learning import encoded
+from jaxreg.inputs.times import is_in_time
 from jaxreg.runtime.arrays import Host
 
 # The bytes of an entry at the peak of getting to CSR from a format that is not CSC.
@@ -36,7 +37,7 @@ def converted(
     """From the arguments of a fitting function."""
     if isinstance(X := arguments["X"], Split):  # The processes have done this together.
         return Converted(X, X.names, X.encoding, X.memory, X.in_time)
-    in_time = frames.is_in_time(X) or frames.is_in_time(arguments.get("y"))
+    in_time = is_in_time(X) or is_in_time(arguments.get("y"))
     for name in ("y", "offset"):
         size = _dense_size(name, arguments.get(name))
         memory = memory.less(size, f"Converting {name}", "or pass a NumPy array")

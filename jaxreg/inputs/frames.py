@@ -27,13 +27,10 @@ from jaxreg.runtime.sizes import at_a_time, batches
 Names = list[Any] | None
 # What float32 holds exactly, as NumPy promotes.
 SINGLE = {"Float32", "Boolean", "Int8", "Int16", "UInt8", "UInt16"}
+BEYOND_NUMPY = {"Int128", "UInt128"}
 # What pandas, polars, Arrow and R call the row labels in a file. The others may be meant.
 SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 MAYBE_INDEX = {"", "index", "level_0", "rownames", "...1"}
-# Times are in order if, of n steps, those one way outnumber the others by this share, or by so many
-# times √n. In a shuffled order the difference has a standard deviation of √(n/3).
-IN_ORDER, BEYOND_CHANCE = 0.8, 3
-TIMES = ("datetime64", "datetime", "date", "period", "timedelta64", "timedelta")
 PLAIN = np.ndarray, list, tuple, float, int, type(None), sparse.sparray, sparse.spmatrix
 
 
@@ -199,28 +196,6 @@ def _numbers_rows(frame: Any, name: str) -> bool:
     return column.dtype.is_integer() and column.n_unique() == len(column) >= 10
 
 
-def is_in_time(value: Any) -> bool:
-    """Whether its index, or a level of that, holds times in order.
-
-    Some steps may go back, as where the clocks change or a panel's next series begins. Where the
-    levels before it show the series, the steps between those do not count.
-    """
-    if not (is_pandas_dataframe(value) or is_pandas_series(value)):
-        return False
-    for level, index in enumerate(map(value.index.get_level_values, range(value.index.nlevels))):
-        if index.dtype.kind in "mM" or index.inferred_type in TIMES:
-            steps = np.sign(np.diff(index.dropna().factorize(sort=True)[0]))
-            if level:
-                restarts = np.diff(np.array(value.index.codes[:level])[:, index.notna()]).any(
-                    axis=0
-                )
-                steps = steps[~restarts] if 2 * restarts.sum() <= len(steps) else steps
-            count = np.count_nonzero(steps)
-            if abs(steps.sum()) > min(IN_ORDER * count, BEYOND_CHANCE * count**0.5):
-                return True
-    return False
-
-
 def warn_reordered(**by_row: Any) -> None:
     """Of pandas indexes that hold the same labels in another order."""
     if len(given := {name: value for name, value in by_row.items() if value is not None}) < 2:
@@ -244,7 +219,7 @@ def values_of(name: str, column: nw.Series[Any], place: str = "", first: int = 0
     if column.null_count():
         row = first + column.is_null().to_numpy().argmax()
         raise ValueError(describe_non_finite(name, np.nan, f"row {row}{place}"))
-    return column.to_numpy()
+    return (column.cast(nw.Float64) if str(column.dtype) in BEYOND_NUMPY else column).to_numpy()
 
 
 def is_number(value: Any) -> bool:
@@ -280,6 +255,8 @@ class FrameRows:
                     f"{self.name}'s column {column!r} holds {kind.__name__} values, not numbers. "
                     "Encode it as numbers, such as a date's year, or drop it."
                 )
+        if distinct.keys() & BEYOND_NUMPY:
+            self.frame = nw.from_native(self.frame).select(nw.all().cast(nw.Float64)).to_native()
         return F32 if "Float32" in distinct and distinct.keys() <= SINGLE else F64
 
     def __getitem__(self, rows: slice) -> Host:

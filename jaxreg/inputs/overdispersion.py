@@ -22,15 +22,18 @@ from jaxreg.runtime.sizes import row_blocks
 LEAST, MOST = 1e-6, 1e6
 # α and θ are found in turn, until α changes by less than this share. They are nearly orthogonal.
 SETTLED, MOST_ROUNDS = 1e-6, 50
-# A fit that spends more degrees of freedom than this share of the rows would hide the noise.
-SPENT = 1 / 5
+# A fit that spends more degrees of freedom than the first share of the rows may hide the noise. It
+# may spend up to the second, where the marginal likelihood shows that the signal needs them.
+SPENT, MOST_SPENT = 1 / 5, 2 / 3
+# λ is lowered while its next estimate is at most this share of it.
+LOWER = 0.8
 # With more rows and features than this, the leverages come from a probe, and not from the Hessian.
 FACTORISED = 500
 # The probe moves η by so much. It needs the fits to a small share of that.
 NUDGE = 1e-2
 
 
-def _loose(problem: Problem, lams: Host) -> Host:
+def _loose(problem: Problem, lams: Host, share: float = SPENT) -> Host:
     """Which λ may leave too little noise, by a bound from the Hessian's diagonal."""
     design = problem.design
     curvature = (
@@ -38,20 +41,22 @@ def _loose(problem: Problem, lams: Host) -> Host:
     )
     ridge = lams[:, None] * problem.factor(problem.weight)
     spent = np.divide(curvature, curvature + ridge, out=0 * ridge, where=curvature > 0).sum(axis=1)
-    return spent > SPENT * problem.counted
+    return spent > share * problem.counted
 
 
-def pilot(problem: Problem, lams: Host) -> float:
-    """The least of these λ that leaves enough noise, or else the largest."""
-    return np.sort(lams)[min(int(_loose(problem, lams).sum()), len(lams) - 1)]
+def pilots(problem: Problem, lams: Host) -> Host:
+    """(2, 1): the least of these λ that surely leaves enough noise, and the least that may."""
+    loose = [_loose(problem, lams, share).sum() for share in (SPENT, MOST_SPENT)]
+    return np.sort(lams)[np.minimum(loose, len(lams) - 1), None]
 
 
-def estimate(problem: Problem, lams: Host) -> Host:
-    """(targets,): each one's α, jointly with its θ at its λ."""
+def estimate(problem: Problem, first: Host, least: Host) -> Host:
+    """(targets,): each one's α, jointly with its θ, at a λ between these."""
     problem = replace(problem, tol=min(problem.tol, SETTLED / 100), dtype=F64)
     _ = problem.design  # The targets share it.
-    pairs = enumerate(np.broadcast_to(lams, problem.targets))
-    alpha, settled, absorbed = np.transpose([_alpha(problem.only([t]), lam) for t, lam in pairs])
+    ends = enumerate(np.broadcast(first, least, np.zeros(problem.targets)))
+    found = [_lowering(problem.only([t]), lam, low) for t, (lam, low, _) in ends]
+    alpha, settled, absorbed = np.transpose(found)
     if not settled.all():
         warn(
             "NegativeBinomial's alpha did not settle. Give one, or use a larger λ."
@@ -66,9 +71,21 @@ def estimate(problem: Problem, lams: Host) -> Host:
     return alpha
 
 
-@np.errstate(invalid="ignore")
-def _alpha(problem: Problem, lam: float) -> tuple[float, bool, bool]:
-    """That of a single target, whether it settled, and whether the fit may have hidden it.
+def _lowering(problem: Problem, lam: float, least: float) -> tuple[float, bool, bool]:
+    """Signal that too large a λ leaves in the residuals would count as noise."""
+    found, share = _alpha(problem, lam)
+    while lam > least and 0 < share < LOWER:
+        lower, share = _alpha(problem, lam := max(lam * share, least))
+        if lower[2] or not lower[1]:
+            break
+        found = lower
+    return found
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def _alpha(problem: Problem, lam: float) -> tuple[tuple[float, bool, bool], float]:
+    """That of a single target, whether it settled, and whether the fit may have hidden it. Then
+    the marginal likelihood's next λ as a share of this: the effective parameters over λ·θᵀPθ.
 
     It maximises Cox and Reid's adjusted likelihood, l(α) − ½·log det H(α). The second term allows
     for the noise that θ has fitted, as n − p does in a variance.
@@ -96,8 +113,12 @@ def _alpha(problem: Problem, lam: float) -> tuple[float, bool, bool]:
         alpha, before = float(found), alpha
         if abs(alpha - before) <= SETTLED * alpha:
             hidden = not inside and alpha < 1 and _loose(problem, np.array([lam]))[0]
-            return alpha, True, bool(hidden)
-    return alpha, False, False
+            # At the minimum, the penalty's gradient balances the loss's.
+            moved = (eta - np.asarray(twin.offset)[:, 0])[kept]
+            size = hosts.sum(weight * (y - mean) / (1 + alpha * mean) @ moved)
+            free = problem.fit_intercept + np.count_nonzero(problem.penalty_factor == 0)
+            return (alpha, True, bool(hidden)), (hosts.total(leverage) - free) / size
+    return (alpha, False, False), np.nan
 
 
 def _predictor(problem: Problem, lam: float) -> Host:

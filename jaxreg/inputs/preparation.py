@@ -231,6 +231,8 @@ def _precision(dtype: Any, of_X: np.dtype) -> np.dtype:
 def _estimated(problem: Problem, lam: Any, lams: Any) -> Problem:
     if lam is None:
         grid = default_grid(problem) if lams is None else checks.as_lams("lams", lams)
-        lam = overdispersion.pilot(problem, np.atleast_1d(grid))
-    alpha = overdispersion.estimate(problem, as_lam(problem, lam))
+        first, least = overdispersion.pilots(problem, np.atleast_1d(grid))
+    else:
+        first = least = as_lam(problem, lam)
+    alpha = overdispersion.estimate(problem, first, least)
     return problem.in_family(NegativeBinomial(alpha if problem.response.many else float(alpha[0])))

@@ -15,6 +15,8 @@ from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import listed
 
 FORMS = "one label per feature, or a dict from each group's label to its columns"
+# Columns whose variances differ by more than this are taken to be in different units.
+UNLIKE = 100.0
 
 
 def read_groups(feature_groups: Any, setup: Setup) -> tuple[Host, Host]:
@@ -99,6 +101,23 @@ def _labels(members: Mapping[Any, Any], n: int, names: checks.Names) -> list[Any
     return labels
 
 
+def unit_ranks(problem: Problem, membership: Host, encoding: Encoding | None) -> Host:
+    """For each feature, 0 if its unit is like the largest in its group, 1 for the next, and so on.
+
+    Only plain columns have a unit. That of levels and terms is 1, as is a z-score's.
+    """
+    variance = problem.design.variance / problem.variance_units(problem.design.variance)
+    plain = (encoding.scaled() if encoding else True) & (problem.rotation is None)
+    variance = np.where(plain, variance, 1)
+    left, ranks = variance * problem.penalty_factor > 0, np.zeros(len(variance), int)
+    while left.any():
+        largest = np.zeros(membership.max() + 1)
+        np.maximum.at(largest, membership[left], variance[left])
+        left &= UNLIKE * variance < largest[membership]
+        ranks += left
+    return ranks
+
+
 class Bands:
     """The groups, as sets of the design's columns. The intercept, being free, may be in any."""
 
@@ -143,9 +162,10 @@ class Bands:
         """Which groups have anything to penalise."""
         return self.total(self.strength) > 0
 
-    def scale(self) -> Host:
-        """The `strength` of a movable group's average column."""
-        return self.total(self.strength) / self.total((self.strength > 0) * 1.0).clip(1)
+    def scale(self, among: Any = True) -> Host:
+        """The `strength` of a movable group's average column, of those in this mask."""
+        strength = self.strength * among
+        return self.total(strength) / self.total((strength > 0) * 1.0).clip(1)
 
     def span(self) -> tuple[Host, Host]:
         """The range of each movable λ: from no restraint, to a group that is shut off."""

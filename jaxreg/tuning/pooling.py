@@ -19,7 +19,7 @@ from jaxreg.engine.problem import Problem
 from jaxreg.engine.spectra import Spectra
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import row_blocks
-from jaxreg.tuning.groups import Bands
+from jaxreg.tuning.groups import UNLIKE, Bands
 from jaxreg.tuning.marginal import Marginal
 from jaxreg.tuning.model import GroupedModel
 from jaxreg.tuning.search import Criterion, Found, search
@@ -38,8 +38,6 @@ LEVEL = 0.05
 MANY_TARGETS = 48
 # The degrees of freedom of the prior, which is Student's.
 TAILS = 4.0
-# Groups whose columns' variances differ by more than this are taken to be in different units.
-UNLIKE = 100.0
 
 
 class Single(NamedTuple):

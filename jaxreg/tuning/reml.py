@@ -10,7 +10,7 @@ from jaxreg.engine.solvers import warn_deficient
 from jaxreg.engine.status import Status
 from jaxreg.runtime.arrays import EPS, Host
 from jaxreg.runtime.feedback import warn
-from jaxreg.tuning.groups import Bands
+from jaxreg.tuning.groups import Bands, unit_ranks
 from jaxreg.tuning.marginal import Expansion, Marginal
 from jaxreg.tuning.model import FOLDS, GroupedModel, obstacle
 from jaxreg.tuning.outcome import Outcome, fits_at
@@ -47,8 +47,9 @@ def by_reml(problem: Problem, membership: Host, keep_predictions: bool) -> Outco
     if not model.kept.all():
         warn_deficient()
     outcome = Outcome.blank(problem, len(model.bands), keep_predictions)
+    starts = _starts(model, membership)
     for t in range(problem.targets):
-        _tune(Marginal(model, t), t, outcome)
+        _tune(Marginal(model, t), starts, t, outcome)
         if not outcome.final.verified[t]:
             own = problem.only([t]).with_factors(outcome.lams[t, membership])
             outcome.final.store([t], fits_at(own, np.ones(1), outcome.final.loss[[t]]))
@@ -63,14 +64,29 @@ def by_reml(problem: Problem, membership: Host, keep_predictions: bool) -> Outco
     return outcome
 
 
-def _tune(marginal: Marginal, t: int, outcome: Outcome) -> None:
-    model, problem = marginal.model, marginal.model.problem
-    bands, movable = model.bands, model.bands.movable
+def _starts(model: GroupedModel, membership: Host) -> Host:
+    """(starts, groups). Where a group's columns have unlike units, each may have a maximum."""
+    problem, bands = model.problem, model.bands
+    ranks = problem.design.widen(unit_ranks(problem, membership, problem.setup.encoding))
+    crowding = np.maximum(bands.total((bands.strength > 0) * 1.0) / problem.counted, 1)
+    scales = np.array([bands.scale(ranks >= rank) for rank in np.unique(ranks)])
+    return MILD * crowding * np.where(scales > 0, scales, scales[0])
+
+
+def _tune(marginal: Marginal, starts: Host, t: int, outcome: Outcome) -> None:
+    bands, movable = marginal.model.bands, marginal.model.bands.movable
     low, high = np.where(movable, bands.span(), 1)
-    columns = bands.total((bands.strength > 0) * 1.0)
-    start = MILD * bands.scale() * np.maximum(columns / problem.counted, 1)
-    start = np.where(movable, start, 1).clip(low, high)
+    start, *others = np.where(movable, starts, 1).clip(low, high)
     found = _minimum(marginal, start, low, high)
+    # A group at a time, since the groups' best starts need not be of the same rank.
+    for other, k in ((own, k) for own in others for k in np.flatnonzero(own != start)):
+        dispersion, trial = marginal.dispersion, found.lams[0].copy()
+        trial[k] = other[k]
+        rival = _minimum(marginal, trial, low, high)
+        if _value(marginal, rival.lams[0]) < _value(marginal, found.lams[0]):
+            found = rival._replace(n_iter=rival.n_iter + found.n_iter)
+        else:
+            marginal.dispersion = dispersion
     at, value = marginal.at(found.lams[0]), _value(marginal, found.lams[0])
     lam = np.exp(np.log(at.lams[movable]).mean()) if at and movable.any() else 1.0
 

@@ -21,7 +21,7 @@ from jaxreg.uncertainty import covariance
 from jaxreg.uncertainty.covariance import Terms, Unseen
 from jaxreg.uncertainty.levels import LevelHessian, eliminating
 from jaxreg.uncertainty.predicted import level_priors
-from jaxreg.uncertainty.relaxed import attenuation, halvings, relaxed, shares_along
+from jaxreg.uncertainty.relaxed import attenuation, divisors, doubted_groups, relaxed, shares_along
 from jaxreg.uncertainty.stationarity import AtFit, evaluate
 from jaxreg.uncertainty.units import as_units
 
@@ -63,11 +63,12 @@ class Gathered:
             np.full((targets, len(encoding.parts)), np.nan) if encoding and self.shrinkage else None
         )
         self.deficient, self.grouped = False, self.labels is not None
-        searched = self.fit._setup.searched
-        self.doubts_lam = searched is not None and self.shrinkage and self.kind != "model"
-        # (targets, groups): by how much each λ may be too large.
-        self.divisors = np.ones((targets, 1 + np.max(searched if self.doubts_lam else 0)))
-        self.doubted = self.doubts_lam
+        setup = self.fit._setup
+        self.doubted = setup.searched is not None and self.shrinkage and self.kind != "model"
+        self.member = doubted_groups(self.problem, setup) if self.doubted else np.zeros(1, int)
+        # The targets whose λ is yet to be judged, and (targets, groups) what to divide it by.
+        self.judged = np.full(targets, self.doubted)
+        self.steps = np.ones((targets, self.member.max() + 1))
 
     def gather(self, problem: Problem, fit: Fit, chosen: Host) -> None:
         """For the targets in this mask."""
@@ -86,41 +87,58 @@ class Gathered:
 
     def _postpones(self, targets: Host, at: AtFit, shares: Callable[[Host], Host]) -> bool:
         """Note how far these targets' λ may be off, and say whether all must wait for `relax`."""
-        if not self.doubts_lam:
-            return False
-        problem, groups = self.problem, self.divisors.shape[1]
-        member = problem.design.widen(self.fit._setup.searched + np.zeros(len(self.fit.coef)))
-        member = member.astype(int)
-        size = np.array([np.bincount(member, own, groups) for own in at.penalty])
-        lost = attenuation(problem, self.freedom[targets[0]], self.copies.sum(), at.curvature)
-        with np.errstate(invalid="ignore"):  # A perfect fit has no dispersion.
-            size = size / self.dispersion[targets, None]
-        self.divisors[targets] = halvings(size, shares(member), lost)
-        return bool((self.divisors[targets] > 1).any(axis=1).all())
+        problem, dispersion = self.problem, self.dispersion[targets]
+        if (judged := self.judged[targets]).any():
+            member = problem.design.widen(self.member).astype(int)
+            size = np.array([np.bincount(member, own) for own in at.penalty])
+            with np.errstate(all="ignore"):  # A perfect fit has no dispersion.
+                size, curvature = size / dispersion[:, None], at.curvature / dispersion
+            lost = attenuation(problem, self.freedom[targets[0]], self.copies.sum(), curvature)
+            self.steps[targets[judged]] = divisors(size, shares(member), lost)[judged]
+        if (self.steps[targets] != 1).any(axis=1).all():
+            return True
+        if np.isinf(dispersion).any():
+            raise ValueError(
+                "The fit passes through every row, so its residuals say nothing of the noise. "
+                "Use a larger λ or fewer features."
+                + " With frequency_weights, sample_weight must be counts."
+                * bool(np.any(self.copies % 1))
+            )
+        return False
 
     def relax(self) -> None:
-        """Where λ may be too large: the errors of the fit at the least, and the way to that fit."""
-        waiting, self.doubts_lam = (self.divisors > 1).any(axis=1), False
-        if not waiting.any():
-            return
-        problem, fit = relaxed(self.problem, self.fit, self.divisors)
-        freedom, sound = self.freedom.copy(), waiting & np.ravel(fit.converged)
-        self.gather(problem, fit, sound)
-        self.gather(self.problem, self.fit, waiting & ~sound)
+        """Where λ is in doubt: the errors of the fit at another λ, and the step to that fit."""
+        total, freedom = np.ones_like(self.steps), self.freedom.copy()
+        while (waiting := np.not_equal(self.steps, 1).max(axis=1)).any():
+            total, self.judged = total * self.steps, self.steps.min(axis=1) < 1
+            self.steps = np.ones_like(total)
+            problem, fit = relaxed(self.problem, self.fit, self.member, total, waiting)
+            self.gather(problem, fit, fit.converged)
+            for t in np.flatnonzero(fit.converged & (self.steps == 1).all(axis=1)).tolist():
+                self._add_step(t, fit)
+            if (failed := waiting & ~fit.converged).any():
+                self.judged[failed] = False
+                self.gather(self.problem, self.fit, failed)
+                warn(
+                    f"The data does not rule out another λ{self.naming(np.flatnonzero(failed))}, "
+                    "at which the fit did not converge. So the errors take λ as known, and may be "
+                    "too small.",
+                    ConvergenceWarning,
+                )
         self.freedom = freedom
-        shift = (fit.theta - self.fit.theta).reshape(-1, problem.targets, len(problem.present))
-        for t in np.flatnonzero(sound):
-            own = shift[:, t, problem.present].ravel() / problem.coef_unit[t]
-            if self.whole:
-                self.spread[t] = np.linalg.qr(np.vstack([self.spread[t], own]), mode="r")
-            else:
-                self.spread[t] += own**2
-        if len(failed := np.flatnonzero(waiting & ~sound)):
-            warn(
-                f"The data does not rule out a smaller λ{self.naming(failed)}, at which the fit "
-                "did not converge. So the errors take λ as known, and may be too small.",
-                ConvergenceWarning,
-            )
+
+    def _add_step(self, t: int, fit: Fit) -> None:
+        problem = self.problem
+        shape = -1, problem.targets, len(problem.present)
+        new, old = (
+            np.vstack([np.reshape(x, shape)[:, t] for x in (own.intercept, own.coef)], dtype=float)
+            for own in (fit, self.fit)
+        )
+        step = (new - old)[:, problem.present].ravel() / problem.coef_unit[t]
+        if self.whole:
+            self.spread[t] = np.linalg.qr(np.vstack([self.spread[t], step]), mode="r")
+        else:
+            self.spread[t] += step**2
 
     def batches(self, some: Host) -> Iterator[tuple[Host, float]]:
         """Of these targets, with their λ. Linear ones with the same λ have the same Hessian."""
@@ -228,22 +246,26 @@ class Gathered:
         return covariance.row_terms(problem, axes, root, amounts, np.flatnonzero(self.copies))
 
     def _dispersion(self, problem: Problem, targets: Host, at: AtFit, left: float) -> Host:
-        """`left` is the residuals' degrees of freedom."""
-        if not self.problem.likelihood.dispersed:
-            self._own_dispersion(problem, targets, at, left)
+        """`left` is the residuals' degrees of freedom. Without any, an estimate is infinite."""
+
+        def pearson() -> Host:
+            variance = curvatures(problem, at.eta[:, 0], targets[0], expected=True)[0]
+            squares = at.slope[0] ** 2 @ _reciprocal(variance)
+            return squares / left if left >= 1e-9 else np.full(len(targets), np.inf)
+
+        likelihood = problem.likelihood
+        if likelihood.dispersed:
+            self.dispersion[targets], self.left[targets] = pearson(), left
+            if self.given is not None and self.taken_at is self.fit and left >= 1e-9:
+                self.dispersion[targets] = (self.given / problem.coef_unit**2)[targets]
             return self.dispersion[targets]
-        if left < 1e-9:
-            raise ValueError(
-                "The fit passes through every row, so its residuals say nothing of the noise. "
-                "Use a larger λ or fewer features."
-                + " With frequency_weights, sample_weight must be counts."
-                * bool(np.any(self.copies % 1))
-            )
-        variance = curvatures(problem, at.eta[:, 0], targets[0], expected=True)[0]
-        pearson = at.slope[0] ** 2 @ _reciprocal(variance) / left
-        self.dispersion[targets], self.left[targets] = pearson, left
-        if self.given is not None:
-            self.dispersion[targets] = (self.given / self.problem.coef_unit**2)[targets]
+        self._own_dispersion(problem, targets, at, left)
+        unit = np.average(problem.weight, weights=problem.weight)
+        if self.doubted and likelihood.rate and not self.counted and unit != 1:
+            # Weights that count trials or exposure leave φ at 1. Those of a sample have a unit,
+            # which a search carries into λ. The residuals tell which these are.
+            seen = unit if likelihood.classifies else pearson()
+            self.dispersion[targets] = np.where((seen > unit**0.5) == (unit > 1), unit, 1)
         return self.dispersion[targets]
 
     def _own_dispersion(self, problem: Problem, targets: Host, at: AtFit, left: float) -> None:

@@ -58,7 +58,7 @@ class LevelHessian:
         return len(self.ridge) - float(sum(squares))
 
     def shares(self, member: Host) -> Host:
-        """(2, groups): the `shares` of `halvings`. `member` is the group of each design column."""
+        """(2, groups): the `shares` of `divisors`. `member` is the group of each design column."""
         own, root = member[self.model.held.columns], np.sqrt(self.ridge)
         found = np.zeros((2, member.max() + 1))
         for some, units in self._units():

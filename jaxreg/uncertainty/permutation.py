@@ -125,7 +125,11 @@ def _warn_ties(ties: int, count: int, permute: str) -> None:
         warn(
             f"{ties} of {count} permutations give the very score of the data, so the test has "
             "little power. If X is constant within groups, pass one row for each."
-            + " If y repeats in a cycle and the rows are independent, pass permute='rows'."
+            + (
+                " A y that repeats in a cycle has few shifts, and so has a panel of few times. If "
+                "the rows are independent, pass permute='rows'. If the panel's series are, pass "
+                "them as groups."
+            )
             * (permute == "shifts")
         )
 

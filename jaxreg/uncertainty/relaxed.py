@@ -1,8 +1,9 @@
 """The weakest penalty that the data does not rule out, for a fit whose λ the data chose.
 
 The errors read λ as a prior of variance φ / λ. A search estimates that variance, and where the
-signal is weak, or a group has few columns, the estimate can be far too small, or even 0. So the
-errors are taken at the upper end of its own interval.
+signal is weak, or a group has few columns, the estimate can be far too small, or even 0. Where the
+held-out loss is flat towards λ = 0, it can be absurdly large. So the errors are taken at the upper
+end of the variance's own interval.
 """
 
 import numpy as np
@@ -10,9 +11,11 @@ import numpy as np
 from jaxreg.design.spectral import Axes
 from jaxreg.engine.hessian import Hessian
 from jaxreg.engine.problem import Problem
+from jaxreg.inputs.setup import Setup
 from jaxreg.results import Fit
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.sizes import batches
+from jaxreg.tuning.groups import unit_ranks
 from jaxreg.tuning.marginal import Marginal
 from jaxreg.tuning.outcome import fits_at
 from jaxreg.uncertainty.covariance import blocks
@@ -20,22 +23,37 @@ from jaxreg.uncertainty.levels import eliminating
 
 # The upper end is so many standard errors away, as for a 95% interval.
 SIGMAS = 2
+# λ rises by at most this factor before it is judged again.
+LONGEST_STEP = 2**10
 
 
-def halvings(size: Host, shares: Host, attenuation: Host) -> Host:
-    """(targets, groups): the power of 2 by which λ may be too large.
+def doubted_groups(problem: Problem, setup: Setup) -> Host:
+    """Each feature's group. Columns in unlike units may share a λ, but not a prior's variance."""
+    groups = setup.searched + np.zeros(len(problem.penalty_factor), int)
+    ranks = unit_ranks(problem, groups, setup.encoding)
+    return np.unique(groups * (ranks.max() + 1) + ranks, return_inverse=True)[1]
+
+
+@np.errstate(all="ignore")
+def divisors(size: Host, shares: Host, attenuation: Host) -> Host:
+    """(targets, groups): the power of 2 by which to divide λ.
 
     `size` is each group's λ·θᵀPθ / φ. Its block of I − R^½·H⁻¹·R^½, where R = λP, is the share of
     the group that the data determines, and `shares` has that block's trace and sum of squares. If
     the true variance is c times the assumed, `size` has the mean trace + (c − 1)·squares, and near
     c = 1 the variance 2·squares. Whole powers leave a well-known λ as it is, and let targets share
     a Hessian.
+
+    A target with a λ that the data rules out as too small only has that one raised, to its
+    estimate, and must be judged again.
     """
-    trace, squares = shares
-    with np.errstate(all="ignore"):
-        upper = 1 + np.maximum(size - trace, 0) / squares + SIGMAS * np.sqrt(2 / squares)
-        upper *= attenuation[:, None]
-    return 2 ** np.floor(np.log2(np.where(np.isfinite(upper), upper, 1)))
+    (trace, squares), attenuation = shares, attenuation[:, None]
+    margin, ratio = SIGMAS * np.sqrt(2 / squares), attenuation * size / trace
+    upper = attenuation * (1 + np.maximum(size - trace, 0) / squares + margin)
+    loose = (ratio * (1 + margin) < 1 / 2) & (squares > 1 / 2)
+    raised = np.where(loose, np.maximum(ratio, 1 / LONGEST_STEP), 1)
+    found = np.where(loose.any(axis=1, keepdims=True), raised, upper)
+    return 2 ** np.floor(np.log2(np.where(np.isfinite(found), found, 1)))
 
 
 def attenuation(problem: Problem, freedom: float, rows: float, curvature: Host) -> Host:
@@ -43,6 +61,7 @@ def attenuation(problem: Problem, freedom: float, rows: float, curvature: Host) 
 
     Log-odds that are uncertain by a variance v predict best when divided by √(1 + π·v/8) (MacKay,
     1992), and a search does that by raising λ. v is the held-out rows' mean, from their leverage.
+    `curvature` is their sum, over φ.
     """
     if not problem.likelihood.classifies:
         return np.ones(len(curvature))
@@ -52,7 +71,7 @@ def attenuation(problem: Problem, freedom: float, rows: float, curvature: Host) 
 
 
 def shares_along(problem: Problem, axes: Axes, hessian: Hessian, member: Host) -> Host:
-    """(2, groups): the `shares` of `halvings`. `member` is the group of each design column."""
+    """(2, groups): the `shares` of `divisors`. `member` is the group of each design column."""
     width, classes = len(axes.penalty), problem.columns
     # Rounding may leave a trace of penalty on a free axis.
     count = min(np.count_nonzero(hessian.ridge), np.count_nonzero(axes.factor))
@@ -81,15 +100,17 @@ def _by_group(problem: Problem, axes: Axes, index: Host, member: Host) -> dict[i
     return found
 
 
-def relaxed(problem: Problem, fit: Fit, divisors: Host) -> tuple[Problem, Fit]:
-    """The problem with each group's λ divided by these (targets, groups), and its new fits."""
+def relaxed(
+    problem: Problem, fit: Fit, groups: Host, divisors: Host, waiting: Host
+) -> tuple[Problem, Fit]:
+    """The problem with each group's λ divided by these, and the fits of the `waiting` targets."""
     setup, common = fit._setup, divisors.min(axis=1)
     problem = problem.starting_from(fit.coef, fit.intercept, fit.converged)
     if np.any(common != divisors.T):
-        multiplier = (common / divisors.T)[setup.searched]
+        multiplier = (common / divisors.T)[groups]
         factor = np.asarray(setup.penalty_factor).reshape(len(multiplier), -1) * multiplier
         problem, setup = problem.with_factors(multiplier), setup._replace(penalty_factor=factor)
-    lam, waiting = fit.lam / common, (divisors > 1).any(axis=1)
+    lam = fit.lam / common
     theta = fit.theta.reshape(-1, problem.targets, len(problem.present))
     converged = np.zeros(problem.targets, bool)
     for some, own in problem.alike():

@@ -15,6 +15,7 @@ import numpy as np
 from jaxreg.engine.problem import Problem
 from jaxreg.inputs.metrics.scorers import Scorer
 from jaxreg.inputs.response import weighted_by_class
+from jaxreg.inputs.times import panel_of
 from jaxreg.runtime.arrays import Host
 from jaxreg.runtime.feedback import warn
 from jaxreg.selection.validation import Validation
@@ -73,6 +74,10 @@ class Shuffles:
         self.split_again = False
         if not self.observed.by_rows:
             self._respect_folds(splits)
+        self.panel = None
+        if self.permute == "shifts" and not self.block.any() and hosts.has_all_rows:
+            panels = (own for own in map(panel_of, problem.given[:2]) if own is not None)
+            self.panel = next((own[:, self.present] for own in panels), None)
         if self._constant_within(self.block[self.unit]):
             raise ValueError(
                 "No permutation can change y: it is constant among the rows that may be exchanged, "
@@ -130,7 +135,9 @@ class Shuffles:
     def source(self, number: int) -> Host:
         """The row from which each row takes its y."""
         rows = np.arange(len(self.y))
-        if number:
+        if number and self.panel is not None:
+            rows[self.present] = self.present[_turned(*self.panel, generator(self.seed, number))]
+        elif number:
             random, by_block = generator(self.seed, number), np.argsort(self.block, kind="stable")
             if self.permute == "shifts":
                 turned = self._places + random.integers(self._sizes)[self.block]
@@ -195,6 +202,22 @@ class Shuffles:
             return Validation(shuffled, self.cv, self.groups, self.seed, scorer)
         except ValueError as error:
             raise ValueError(f"cv does not suit every permutation of y. {error}") from error
+
+
+def _turned(series: Host, times: Host, random: np.random.Generator) -> Host:
+    """Each row's donor, when all of a panel's series turn by the same number of times.
+
+    That keeps both what a series' rows share and what a time's do. Rows whose donor is a gap take
+    those of their series that are left.
+    """
+    times = np.unique(times, return_inverse=True)[1]
+    count = times.max() + 1
+    cells, wanted = (series * count + (times + k) % count for k in (0, random.integers(count)))
+    _, takers, givers = np.intersect1d(wanted, cells, assume_unique=True, return_indices=True)
+    donor, order = np.empty_like(cells), np.argsort(cells)
+    donor[takers] = givers
+    donor[order[~np.isin(order, takers)]] = order[~np.isin(order, givers)]
+    return donor
 
 
 def _cross(a: Host, b: Host) -> Host:

@@ -94,3 +94,12 @@ def test_the_wrong_number_of_alphas_is_refused():
         jaxreg.fit(X, Y, family=NegativeBinomial([1, 2, 3]))
     with pytest.raises(ValueError, match="one alpha for all targets"):
         jaxreg.solve(X, Y, 1, family=NegativeBinomial(ALPHA))
+
+
+def test_a_search_does_not_take_a_strong_signal_in_many_columns_for_noise():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, 50))
+    mean = np.exp(2 + X @ rng.normal(size=(50, 5)) / 5)
+    y = rng.negative_binomial(5, 1 / (1 + mean / 5))
+    alpha = jaxreg.sweep(X, y, np.logspace(0, 4, 9), family=NegativeBinomial()).family.alpha
+    assert np.median(alpha) == pytest.approx(0.2, rel=0.3)

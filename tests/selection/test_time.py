@@ -11,8 +11,8 @@ from together import on_hosts
 
 import jaxreg
 from jaxreg import estimators
-from jaxreg.inputs.frames import is_in_time
 from jaxreg.inputs.preparation import prepare
+from jaxreg.inputs.times import is_in_time
 from jaxreg.selection.splits import make_folds
 from jaxreg.uncertainty.shuffles import Shuffles
 
@@ -36,6 +36,7 @@ def wandering(rng, rows, columns, memory):
     [DAYS, DAYS[::-1], DAYS.tz_localize("UTC"), DAYS.to_period(), DAYS - DAYS[0], DAYS.date]
     + [DAYS[:60].repeat(2), pd.MultiIndex.from_product([DAYS[:60], ["a", "b"]])]
     + [DAYS.where(np.arange(M) != 7), pd.MultiIndex.from_product([["a", "b"], DAYS[:60]])]
+    + [DAYS.astype(str), DAYS.strftime("%Y-%m-%dT%H:%M:%SZ").astype(object), DAYS.strftime("%Y-%m")]
     + [pd.Index(DAYS, dtype="timestamp[us][pyarrow]")],
     ids=lambda index: type(index).__name__,
 )
@@ -47,7 +48,8 @@ def test_times_in_order_give_consecutive_folds(index):
 
 
 def test_other_indexes_and_groups_are_shuffled():
-    for index in DAYS[RNG.permutation(M)], np.arange(M), DAYS[:1].repeat(M):
+    codes = [f"2020-{k:02}" for k in range(1, M + 1)]
+    for index in DAYS[RNG.permutation(M)], np.arange(M), DAYS[:1].repeat(M), codes:
         assert_allclose(loss(pd.DataFrame(X, index), Y), loss(X, Y))
     groups = np.arange(M) // 6
     assert_allclose(loss(pd.DataFrame(X, DAYS), Y, groups=groups), loss(X, Y, groups=groups))
@@ -174,3 +176,31 @@ def test_blocks_are_cut_from_the_rows_with_weight(family):
         results(slice(None), sample_weight=kept), results(kept), strict=True
     ):
         assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shared", ["series", "time"])
+@pytest.mark.parametrize("levels", [[0, 1], [1, 0]])
+def test_a_panel_with_gaps_keeps_what_its_series_and_its_times_share(shared, levels):
+    rng, p = np.random.default_rng(0), []
+    index = pd.MultiIndex.from_product([DAYS[:40], range(10)])
+    codes = index.codes[shared == "series"]
+    for _ in range(8):
+        X, y = (2 * rng.normal(size=(40, k))[codes] + rng.normal(size=(400, k)) for k in (3, 60))
+        y[:, 0] += X[:, 0] * 2
+        kept = rng.random(400) > 0.05
+        table = pd.DataFrame(X, index.reorder_levels(levels))[kept]
+        p += [jaxreg.permutation_test(table, y[kept], LAMS, permutations=59).p_value]
+    assert np.mean(np.less_equal(p, 0.05)[:, 1:]) < 0.08 and np.median(p, axis=0)[0] <= 0.05
+
+
+def test_a_panels_series_all_turn_by_the_same_time():
+    index = pd.MultiIndex.from_product([DAYS[:30], range(4)])
+    weight = np.arange(M) % 17 > 0
+    problem = prepare(pd.DataFrame(X, index), Y, {"sample_weight": weight})
+    for number in range(1, 6):
+        source = Shuffles(problem, 3, None, 0, None).source(number)
+        assert_array_equal(np.sort(source), np.arange(M))
+        assert_array_equal(source % 4, np.arange(M) % 4)
+        assert_array_equal(source[~weight], np.flatnonzero(~weight))
+        turns = (source - np.arange(M))[weight] // 4 % 30
+        assert np.bincount(turns).max() >= M - 2 * np.sum(~weight)

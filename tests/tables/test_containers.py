@@ -176,3 +176,11 @@ def test_classes_that_are_spelled_in_two_ways_are_named():
 def test_two_features_cannot_share_a_name(other):
     with pytest.raises(ValueError, match=r"two features named 'zone\[a\]'"):
         jaxreg.fit(pd.DataFrame({"zone": ZONE, "zone[a]": other}), Y)
+
+
+def test_integers_that_numpy_lacks_are_numbers():
+    table = pl.DataFrame({"x": [1, 2, 3, 5], "g": list("abab"), "y": [1, 2, 4, 4]})
+    huge = table.cast({"x": pl.Int128, "y": pl.Int128})
+    for columns in ["x"], ["x", "g"]:
+        found, expected = (jaxreg.fit(t[columns], t["y"]).predict(t) for t in (huge, table))
+        assert_allclose(found, expected)

@@ -369,3 +369,13 @@ def test_centred_contributions_of_groups_sum_to_the_departure_from_the_mean():
     tuned = reml(X, X[:, 0] + rng.normal(size=60), [0, 0, 1, 1])
     eta = tuned.best.predict(X)
     assert sum(tuned.contributions(X, centre=True).values()) == pytest.approx(eta - eta.mean())
+
+
+@pytest.mark.parametrize("family", ["linear", "gamma", "poisson"])
+def test_a_column_in_a_large_unit_does_not_hide_the_maximum_of_one_in_a_small_unit(family):
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(5e4, 2e4, 1000), rng.integers(2, size=1000), rng.normal(size=(1000, 3))]
+    y = response(family, X @ [2e-5, 2, 0.1, 0, 0.1] - 2, rng)
+    tuned = reml(X, y, [0, 0, 1, 1, 1], family=family)
+    free = jaxreg.fit(X, y, 0, family=family)
+    assert tuned.converged and tuned.best.coef[:2] == pytest.approx(free.coef[:2], rel=0.03)

@@ -41,14 +41,17 @@ def divisors(X, y, family, ridge, member):
     if family in ("logistic", "softmax"):
         held_out = freedom / (1 - freedom / len(X) / max(classes - 1, 1))
         lost = 1 + np.pi / 8 * min(classes, 2) * held_out / np.einsum("iaa", curvature).sum()
-    found = np.ones(len(ridge))
+    found, raised = np.ones((2, len(ridge)))
     for k in np.unique(member[ridge > 0]):
         block = share[np.ix_(*[(own == k) & (whole > 0)] * 2)]
         size = np.sum(ridge * (member == k) * coef.T**2) / dispersion
         squares = np.trace(block @ block)
         upper = lost * (1 + max(size - np.trace(block), 0) / squares + (8 / squares) ** 0.5)
         found[member == k] = 2 ** int(np.log2(upper))
-    return found
+        ratio = lost * size / np.trace(block)
+        if squares > 0.5 and ratio * (1 + (8 / squares) ** 0.5) < 0.5:
+            raised[member == k] = 2 ** np.floor(np.log2(max(ratio, 1 / 1024)))
+    return raised * divisors(X, y, family, ridge / raised, member) if raised.min() < 1 else found
 
 
 def expected(X, y, family, ridge, member):
@@ -174,3 +177,48 @@ def test_where_the_weaker_fit_fails_the_errors_say_that_they_take_lam_as_known(m
         errors = jaxreg.standard_errors(best, X, y)
     known = jaxreg.standard_errors(jaxreg.fit(X, y, best.lam, family="logistic"), X, y)
     assert_allclose(errors.coef, known.coef, rtol=1e-5)
+
+
+@pytest.mark.parametrize("lam", [1e-2, 1e-6])
+def test_a_lam_that_is_far_too_small_gives_no_absurd_prior(lam):
+    rng = np.random.default_rng(0)
+    X, truth = rng.normal(size=(40, 100)), 0.3 * rng.normal(size=100)
+    y = X @ truth + rng.normal(size=40)
+    best = jaxreg.cross_validate(X, y, [lam, lam / 2]).best
+    errors = jaxreg.standard_errors(best, X, y)
+    assert 0.8 < np.median(errors.coef) / np.std(best.coef - truth) < 1.5
+    if lam > 1e-3:
+        assert_errors(errors, expected(X, y, "linear", np.full(100, best.lam), np.zeros(100))[0])
+
+
+@pytest.mark.parametrize("family", ["linear", "logistic", "softmax", "poisson"])
+@pytest.mark.parametrize("unit", [1 / 128, 1024])
+def test_the_unit_of_a_samples_weights_changes_nothing(family, unit):
+    X, y = faint(family, 80, 6)
+
+    def errors(unit):
+        options = {"sample_weight": np.full(80, unit)}
+        result = jaxreg.cross_validate(X, y, unit * np.r_[30, 300], family=family, **options)
+        return jaxreg.standard_errors(result.best, X, y, **options).coef
+
+    assert_allclose(errors(unit), errors(1.0), rtol=1e-4)
+
+
+def test_weights_that_are_exposures_give_the_errors_of_an_offset():
+    X, exposure = faint("poisson", 80, 6)[0], np.full(80, 50.0)
+    y = np.random.default_rng(1).poisson(exposure * np.exp(X[:, 0] / 50 - 3))
+    found = []
+    for own, data in (y / exposure, {"sample_weight": exposure}), (y, {"offset": np.log(exposure)}):
+        best = jaxreg.cross_validate(X, own, [1e3, 1e4], family="poisson", **data).best
+        found.append(jaxreg.standard_errors(best, X, own, **data).coef)
+    assert_allclose(*found, rtol=1e-4)
+
+
+def test_a_column_in_a_small_unit_is_doubted_apart_from_those_in_large_ones():
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(5e4, 2e4, 300), rng.integers(2, size=300)]
+    y = X @ [2e-5, 0.3] + rng.normal(size=300)
+    best = jaxreg.cross_validate(X, y, [1e8, 1e9]).best
+    errors = jaxreg.standard_errors(best, X, y)
+    assert_errors(errors, expected(X, y, "linear", np.full(2, best.lam), np.arange(2))[0])
+    assert abs(best.coef[1]) < 1e-4 and errors.interval()[1, 1] > 0.3
