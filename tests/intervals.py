@@ -55,6 +55,17 @@ def strong(family, rng, **options):
     return shrunk(family, rng, 150, 30, 3 if family == "logistic" else 1.5, **options)
 
 
+def interpolating(family, rng, **options):
+    return shrunk(family, rng, 60, 150, 1.5 if family == "poisson" else 4, **options)
+
+
+def units(family, rng, **options):
+    """An income, an age and a treatment, as they are."""
+    X = np.c_[rng.normal(5e4, 2e4, 500), rng.normal(45, 12, 500), rng.integers(2, size=500)]
+    y = drawn(family, (X - X.mean(axis=0)) @ (truth := np.r_[2e-5, 0.005, 0.2]), rng)
+    return of_coefficients(jaxreg.cross_validate(X, y, family=family).best, X, y, truth, **options)
+
+
 def smooth(family, rng, origin=0, **options):
     x = rng.uniform(0, 6, 400)
     X, y = origin + x[:, None], drawn(family, np.sin(x), rng)
@@ -117,6 +128,8 @@ CASES = {
     "200 coefficients, 150 rows": wide,
     "5 faint coefficients, 100 rows": weak,
     "30 strong coefficients, 150 rows": strong,
+    "150 strong coefficients, 60 rows": interpolating,
+    "3 columns in unlike units, 500 rows": units,
     "A smooth, 400 rows": smooth,
     "The same, 1.7 × 10⁹ from 0": timestamps,
     "Group effects of 20 rows, tuned": levels,

@@ -136,7 +136,7 @@ class Shuffles:
         """The row from which each row takes its y."""
         rows = np.arange(len(self.y))
         if number and self.panel is not None:
-            rows[self.present] = self.present[_turned(*self.panel, generator(self.seed, number))]
+            rows[self.present] = self.present[_turned(self.panel, generator(self.seed, number))]
         elif number:
             random, by_block = generator(self.seed, number), np.argsort(self.block, kind="stable")
             if self.permute == "shifts":
@@ -204,13 +204,13 @@ class Shuffles:
             raise ValueError(f"cv does not suit every permutation of y. {error}") from error
 
 
-def _turned(series: Host, times: Host, random: np.random.Generator) -> Host:
+def _turned(panel: Host, random: np.random.Generator) -> Host:
     """Each row's donor, when all of a panel's series turn by the same number of times.
 
     That keeps both what a series' rows share and what a time's do. Rows whose donor is a gap take
     those of their series that are left.
     """
-    times = np.unique(times, return_inverse=True)[1]
+    series, times = panel[0], np.unique(panel[1], return_inverse=True)[1]
     count = times.max() + 1
     cells, wanted = (series * count + (times + k) % count for k in (0, random.integers(count)))
     _, takers, givers = np.intersect1d(wanted, cells, assume_unique=True, return_indices=True)
