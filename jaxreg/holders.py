@@ -25,7 +25,7 @@ def model_of(result: Any) -> Any:
 def holder_hint(result: Any) -> str:
     """Where the fit is, in something that was given in its place."""
     if isinstance(result, HasBest):
-        return " Pass its .best, or for every λ its .sweep, where a Sweep will do."
+        return " Pass its .best."
     if isinstance(result, Sweep):
         return " Pass one of its fits, as sweep[i]."
     if hasattr(result, "fit") and isinstance(result.fit, Fit):

@@ -66,6 +66,14 @@ def units(family, rng, **options):
     return of_coefficients(jaxreg.cross_validate(X, y, family=family).best, X, y, truth, **options)
 
 
+def scales(family, rng, **options):
+    """Standard deviations from 10,000 down to 0.6, and each column as telling as the others."""
+    X = rng.normal(size=(300, 12)) * (spread := np.geomspace(1e4, 0.6, 12))
+    y = drawn(family, X @ (truth := 0.2 / spread), rng)
+    tuned = jaxreg.tune_penalties(X, y, family=family, cv="reml")
+    return of_coefficients(tuned, X, y, truth, **options)
+
+
 def smooth(family, rng, origin=0, **options):
     x = rng.uniform(0, 6, 400)
     X, y = origin + x[:, None], drawn(family, np.sin(x), rng)
@@ -130,6 +138,7 @@ CASES = {
     "30 strong coefficients, 150 rows": strong,
     "150 strong coefficients, 60 rows": interpolating,
     "3 columns in unlike units, 500 rows": units,
+    "12 columns in unlike units, by REML": scales,
     "A smooth, 400 rows": smooth,
     "The same, 1.7 × 10⁹ from 0": timestamps,
     "Group effects of 20 rows, tuned": levels,

@@ -97,11 +97,14 @@ def _alpha(problem: Problem, lam: float) -> tuple[tuple[float, bool, bool], floa
     level = hosts.sum(y @ weight) / problem.total
     ends, alpha = np.log([LEAST / max(level, 1), MOST]), 1.0
     leverages = _leverages(problem)
+    # Weights count rows, unless they average under 1. Then a row is still one observation.
+    unit = min(hosts.total(problem.weight) / problem.counted, 1)
     for _ in range(MOST_ROUNDS):
         # In its own unit of y, a new α is no new program.
         twin = problem.in_family(NegativeBinomial((alpha,)))
         eta = _predictor(twin, lam)
         mean, leverage = twin.likelihood.means(eta[kept]) / alpha, leverages(twin, eta, lam)[kept]
+        leverage = unit * leverage
 
         def slope(log_alpha: float, mean: Host = mean, leverage: Host = leverage) -> float:
             own = np.exp(log_alpha)
@@ -117,7 +120,7 @@ def _alpha(problem: Problem, lam: float) -> tuple[tuple[float, bool, bool], floa
             moved = (eta - np.asarray(twin.offset)[:, 0])[kept]
             size = hosts.sum(weight * (y - mean) / (1 + alpha * mean) @ moved)
             free = problem.fit_intercept + np.count_nonzero(problem.penalty_factor == 0)
-            return (alpha, True, bool(hidden)), (hosts.total(leverage) - free) / size
+            return (alpha, True, bool(hidden)), (hosts.total(leverage) - unit * free) / size
     return (alpha, False, False), np.nan
 
 

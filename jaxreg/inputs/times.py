@@ -11,6 +11,8 @@ from jaxreg.runtime.arrays import Host
 # Times are in order if, of n steps, those one way outnumber the others by this share, or by so many
 # times √n. In a shuffled order the difference has a standard deviation of √(n/3).
 IN_ORDER, BEYOND_CHANCE = 0.8, 3
+# Series of so many rows have enough shifts of their own for a p-value well under 0.05.
+LONG = 30
 TIMES = ("datetime64", "datetime", "date", "period", "timedelta64", "timedelta")
 # What `read_csv` leaves of a month, date or time. Such text sorts in the order of time.
 ISO_8601 = re.compile(r"\d{4}-(0[1-9]|1[0-2])(-[0-3]\d([ T]\d\d:.*)?)?")
@@ -51,14 +53,16 @@ def is_in_time(value: Any) -> bool:
 def panel_of(value: Any) -> Host | None:
     """(2, rows): the numbers of each row's series and time, if the index is a time and a series.
 
-    That is a panel whose rows go time by time, in which no series has two rows at one time.
+    No series may have two rows at one time. Short series that follow each other are not taken for
+    a panel, since they are shifted better as one long series.
     """
     if not is_in_time(value) or value.index.nlevels == 1 or not value.index.is_unique:
         return None
     for level in range(value.index.nlevels):
-        ranks = _ranks(value.index.get_level_values(level))
-        if ranks is not None and 0 < np.count_nonzero(np.diff(ranks)) < len(ranks) / 2:
+        if (ranks := _ranks(value.index.get_level_values(level))) is not None:
             series = value.index.droplevel(level).factorize()[0]
+            by_time = np.count_nonzero(np.diff(ranks)) < np.count_nonzero(np.diff(series))
             # Where the other levels name each row, they show no series.
-            return np.array([series, ranks]) if 2 * series.max() < len(series) else None
+            if len(series) >= (2 if by_time else LONG) * (series.max() + 1):
+                return np.array([series, ranks])
     return None

@@ -101,10 +101,13 @@ def _labels(members: Mapping[Any, Any], n: int, names: checks.Names) -> list[Any
     return labels
 
 
-def unit_ranks(problem: Problem, membership: Host, encoding: Encoding | None) -> Host:
+def unit_ranks(
+    problem: Problem, membership: Host, encoding: Encoding | None, ratio: float = UNLIKE
+) -> Host:
     """For each feature, 0 if its unit is like the largest in its group, 1 for the next, and so on.
 
-    Only plain columns have a unit. That of levels and terms is 1, as is a z-score's.
+    Like columns have variances within this `ratio`. Only plain columns have a unit.
+    That of levels and terms is 1, as is a z-score's.
     """
     variance = problem.design.variance / problem.variance_units(problem.design.variance)
     plain = (encoding.scaled() if encoding else True) & (problem.rotation is None)
@@ -113,7 +116,7 @@ def unit_ranks(problem: Problem, membership: Host, encoding: Encoding | None) ->
     while left.any():
         largest = np.zeros(membership.max() + 1)
         np.maximum.at(largest, membership[left], variance[left])
-        left &= UNLIKE * variance < largest[membership]
+        left &= ratio * variance < largest[membership]
         ranks += left
     return ranks
 

@@ -44,6 +44,11 @@ def by_reml(problem: Problem, membership: Host, keep_predictions: bool) -> Outco
             f"cv='reml' needs more rows than unpenalised columns, but there are only {rows}. "
             "Penalise more columns."
         )
+    if not problem.likelihood.dispersed and problem.total < 2:
+        raise ValueError(
+            f"For this family, cv='reml' takes a weight as a number of rows, but sample_weight "
+            f"sums to {problem.total:.3g}. Divide it by its mean, or {FOLDS}."
+        )
     if not model.kept.all():
         warn_deficient()
     outcome = Outcome.blank(problem, len(model.bands), keep_predictions)

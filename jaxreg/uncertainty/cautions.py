@@ -48,7 +48,7 @@ def warn_shut_off(found: Gathered, tuning: Tuning | None) -> None:
     by_group = tuning.df_of if tuning and tuning.degrees_of_freedom is not None else {}
     if shut := [label for label, freedom in by_group.items() if np.any(freedom < SHUT_OFF)]:
         what = f"Tuning has shrunk the columns of {listed(shut)}"
-    elif found.shrinkage and constant.any():
+    elif found.shrinkage and (constant := constant & (found.dispersion > 0)).any():
         which = found.naming(np.flatnonzero(constant))
         what = f"The penalty has shrunk the columns{which}" + "," * bool(which)
     else:

@@ -23,6 +23,9 @@ from jaxreg.uncertainty.levels import eliminating
 
 # The upper end is so many standard errors away, as for a 95% interval.
 SIGMAS = 2
+# Where units differ, only columns whose variances are within this ratio are judged together. The
+# evidence of a column goes as the square of its variance, so the larger would drown the others.
+ALIKE = 4.0
 # λ rises by at most this factor before it is judged again.
 LONGEST_STEP = 2**10
 
@@ -30,7 +33,8 @@ LONGEST_STEP = 2**10
 def doubted_groups(problem: Problem, setup: Setup) -> Host:
     """Each feature's group. Columns in unlike units may share a λ, but not a prior's variance."""
     groups = setup.searched + np.zeros(len(problem.penalty_factor), int)
-    ranks = unit_ranks(problem, groups, setup.encoding)
+    mixed = np.bincount(groups, unit_ranks(problem, groups, setup.encoding)) > 0
+    ranks = unit_ranks(problem, groups, setup.encoding, ALIKE) * mixed[groups]
     return np.unique(groups * (ranks.max() + 1) + ranks, return_inverse=True)[1]
 
 

@@ -208,16 +208,14 @@ def _turned(panel: Host, random: np.random.Generator) -> Host:
     """Each row's donor, when all of a panel's series turn by the same number of times.
 
     That keeps both what a series' rows share and what a time's do. Rows whose donor is a gap take
-    those of their series that are left.
+    those of their series that are left, turned alike.
     """
     series, times = panel[0], np.unique(panel[1], return_inverse=True)[1]
     count = times.max() + 1
-    cells, wanted = (series * count + (times + k) % count for k in (0, random.integers(count)))
-    _, takers, givers = np.intersect1d(wanted, cells, assume_unique=True, return_indices=True)
-    donor, order = np.empty_like(cells), np.argsort(cells)
-    donor[takers] = givers
-    donor[order[~np.isin(order, takers)]] = order[~np.isin(order, givers)]
-    return donor
+    cells, moved = (series * count + (times - k) % count for k in (0, random.integers(count)))
+    # In both orders the rows with a match come first, and then the rest series by series.
+    takers, givers = (np.lexsort([a, ~np.isin(a, b)]) for a, b in ((cells, moved), (moved, cells)))
+    return givers[np.argsort(takers)]
 
 
 def _cross(a: Host, b: Host) -> Host:

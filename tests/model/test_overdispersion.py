@@ -103,3 +103,11 @@ def test_a_search_does_not_take_a_strong_signal_in_many_columns_for_noise():
     y = rng.negative_binomial(5, 1 / (1 + mean / 5))
     alpha = jaxreg.sweep(X, y, np.logspace(0, 4, 9), family=NegativeBinomial()).family.alpha
     assert np.median(alpha) == pytest.approx(0.2, rel=0.3)
+
+
+def test_weights_that_sum_to_one_give_the_alpha_of_one_observation_a_row():
+    def alpha(unit):
+        options = {"family": NegativeBinomial(), "sample_weight": WEIGHT / WEIGHT.mean() * unit}
+        return jaxreg.sweep(X, Y, unit * np.array(LAMS), **options).family.alpha
+
+    assert_allclose(alpha(1 / 300), alpha(1), rtol=1e-4)

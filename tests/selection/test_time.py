@@ -180,15 +180,18 @@ def test_blocks_are_cut_from_the_rows_with_weight(family):
 
 @pytest.mark.parametrize("shared", ["series", "time"])
 @pytest.mark.parametrize("levels", [[0, 1], [1, 0]])
-def test_a_panel_with_gaps_keeps_what_its_series_and_its_times_share(shared, levels):
+@pytest.mark.parametrize("by_series", [False, True])
+def test_a_panel_with_gaps_keeps_what_its_series_and_its_times_share(shared, levels, by_series):
     rng, p = np.random.default_rng(0), []
     index = pd.MultiIndex.from_product([DAYS[:40], range(10)])
     codes = index.codes[shared == "series"]
+    # The manual gives the excess where folds of whole series meet both gaps and shared times.
+    gaps = 0 if by_series and shared == "time" else 0.1
     for _ in range(8):
         X, y = (2 * rng.normal(size=(40, k))[codes] + rng.normal(size=(400, k)) for k in (3, 60))
         y[:, 0] += X[:, 0] * 2
-        kept = rng.random(400) > 0.05
-        table = pd.DataFrame(X, index.reorder_levels(levels))[kept]
+        kept = np.argsort(index.codes[by_series], kind="stable")[rng.random(400) >= gaps]
+        table = pd.DataFrame(X, index.reorder_levels(levels)).iloc[kept]
         p += [jaxreg.permutation_test(table, y[kept], LAMS, permutations=59).p_value]
     assert np.mean(np.less_equal(p, 0.05)[:, 1:]) < 0.08 and np.median(p, axis=0)[0] <= 0.05
 
@@ -204,3 +207,9 @@ def test_a_panels_series_all_turn_by_the_same_time():
         assert_array_equal(source[~weight], np.flatnonzero(~weight))
         turns = (source - np.arange(M))[weight] // 4 % 30
         assert np.bincount(turns).max() >= M - 2 * np.sum(~weight)
+
+
+def test_series_that_share_no_times_are_still_turned():
+    index = pd.MultiIndex.from_arrays([DAYS, RNG.integers(6, size=M)])
+    test = jaxreg.permutation_test(pd.DataFrame(X, index), Y, LAMS, permutations=59)
+    assert test.p_value <= 0.1 and np.median(test.null_scores) < 1.5 * test.score

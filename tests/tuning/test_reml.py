@@ -379,3 +379,13 @@ def test_a_column_in_a_large_unit_does_not_hide_the_maximum_of_one_in_a_small_un
     tuned = reml(X, y, [0, 0, 1, 1, 1], family=family)
     free = jaxreg.fit(X, y, 0, family=family)
     assert tuned.converged and tuned.best.coef[:2] == pytest.approx(free.coef[:2], rel=0.03)
+
+
+def test_weights_that_sum_to_one_are_refused_where_they_would_count_as_one_row():
+    rng = np.random.default_rng(0)
+    X, weight = rng.normal(size=(200, 3)), np.full(200, 1 / 200)
+    y = response("logistic", X[:, 0], rng)
+    with pytest.raises(ValueError, match="sums to 1. Divide it by its mean"):
+        reml(X, y, family="logistic", sample_weight=weight)
+    found = reml(X, y, family="logistic", sample_weight=weight / weight.mean())
+    assert found.lams == pytest.approx(reml(X, y, family="logistic").lams)

@@ -26,6 +26,7 @@ def test_they_do_where_the_prior_decides_and_would_not_without_it(case):
         (intervals.weak, "linear", 80),
         (intervals.wide, "logistic", 20),
         (intervals.units, "logistic", 50),
+        (intervals.scales, "linear", 30),
         (intervals.few_levels, "linear", 60),
     ],
 )
