@@ -141,11 +141,9 @@ class RidgeClassifierCV(BySquares, ByHeldOutLoss):
         cv, groups = "loo" if self.cv is None else self.cv, arguments["groups"]
         if isinstance(cv, numbers.Real):
             hosts, seed = Hosts([len(arguments["y"])]), whole_number("seed", self.seed, 0)
-            in_time = None
-            if is_in_time(arguments["X"]) or is_in_time(y):
-                weight = arguments.get("sample_weight")
-                in_time = checks.row_weights(1 if weight is None else weight, hosts.rows).max(1) > 0
-            cv, groups = k_splits(cv, hosts, codes, groups, seed, in_time), None
+            in_time, given = is_in_time(arguments["X"]) or is_in_time(y), arguments["sample_weight"]
+            weight = checks.row_weights(1 if given is None else given, hosts.rows).max(axis=1)
+            cv, groups = k_splits(cv, hosts, codes, groups, seed, in_time, weight), None
         elif hasattr(cv, "split") and not isinstance(cv, str):
             cv = _ByLabels(cv, y)
         return {"cv": cv, "groups": groups, "per_target": False}

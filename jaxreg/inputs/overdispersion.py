@@ -54,8 +54,8 @@ def estimate(problem: Problem, first: Host, least: Host) -> Host:
     """(targets,): each one's α, jointly with its θ, at a λ between these."""
     problem = replace(problem, tol=min(problem.tol, SETTLED / 100), dtype=F64)
     _ = problem.design  # The targets share it.
-    ends = enumerate(np.broadcast(first, least, np.zeros(problem.targets)))
-    found = [_lowering(problem.only([t]), lam, low) for t, (lam, low, _) in ends]
+    first, least = (np.broadcast_to(lam, problem.targets) for lam in (first, least))
+    found = [_lowering(problem.only([t]), first[t], least[t]) for t in range(problem.targets)]
     alpha, settled, absorbed = np.transpose(found)
     if not settled.all():
         warn(
@@ -72,13 +72,13 @@ def estimate(problem: Problem, first: Host, least: Host) -> Host:
 
 
 def _lowering(problem: Problem, lam: float, least: float) -> tuple[float, bool, bool]:
-    """Signal that too large a λ leaves in the residuals would count as noise."""
+    """Estimate α at falling λ, since signal that a large λ leaves unfitted counts as noise."""
     found, share = _alpha(problem, lam)
     while lam > least and 0 < share < LOWER:
-        lower, share = _alpha(problem, lam := max(lam * share, least))
-        if lower[2] or not lower[1]:
+        (alpha, settled, hidden), share = _alpha(problem, lam := max(lam * share, least))
+        if hidden or not settled:
             break
-        found = lower
+        found = alpha, settled, hidden
     return found
 
 
@@ -98,7 +98,7 @@ def _alpha(problem: Problem, lam: float) -> tuple[tuple[float, bool, bool], floa
     ends, alpha = np.log([LEAST / max(level, 1), MOST]), 1.0
     leverages = _leverages(problem)
     # Weights count rows, unless they average under 1. Then a row is still one observation.
-    unit = min(hosts.total(problem.weight) / problem.counted, 1)
+    unit = min(problem.total / problem.counted, 1)
     for _ in range(MOST_ROUNDS):
         # In its own unit of y, a new α is no new program.
         twin = problem.in_family(NegativeBinomial((alpha,)))

@@ -55,8 +55,7 @@ def folds_within(problem: Problem, cv: Any, groups: Any, seed: int, rows: Host) 
     if isinstance(cv, numbers.Real):
         classes = problem.hosts.gather(problem.response.values[:, 0])[index]
         own = Hosts([len(index)]), classes if problem.labelled else None, groups, seed
-        in_time = problem.hosts.gather(problem.weight > 0)[index] if problem.in_time else None
-        pairs = k_splits(cv, *own, in_time)
+        pairs = k_splits(cv, *own, problem.in_time, problem.hosts.gather(problem.weight)[index])
     else:
         pairs = cv.split(take(X, index), take(y, index), groups)
     found = (
@@ -73,8 +72,8 @@ def make_folds(problem: Problem, cv: Any, groups: Any, seed: int) -> Folds:
     hosts, seed = problem.hosts, whole_number("seed", seed, 0)
     if isinstance(cv, numbers.Real):
         classes = problem.response.values[:, 0] if problem.labelled else None
-        in_time = problem.weight > 0 if problem.in_time else None
-        folds = _from_pairs(k_splits(cv, hosts, classes, groups, seed, in_time), problem)
+        pairs = k_splits(cv, hosts, classes, groups, seed, problem.in_time, problem.weight)
+        folds = _from_pairs(pairs, problem)
     elif isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         hint = " Leave it out for 5 folds." * (cv is None)
         hint += " tune_penalties also takes 'reml', in lower case." * (str(cv).lower() == "reml")
@@ -201,24 +200,19 @@ def is_consecutive(in_time: bool, cv: Any, groups: Any) -> bool:
 
 
 def k_splits(
-    cv: Any, hosts: Hosts, classes: Host | None, groups: Any, seed: int, in_time: Host | None
+    cv: Any, hosts: Hosts, classes: Host | None, groups: Any, seed: int, in_time: bool, weight: Host
 ) -> Iterator[tuple[Host, Host]]:
     """For a number of folds. They are stratified by `classes`, if each row's number is given.
 
-    Where the rows are in the order of time, `in_time` says which have weight. Blocks are cut from
-    those, as rows without weight often come in long runs.
+    Blocks in time are cut from the rows with weight, as the others often come in long runs.
     """
     from sklearn import model_selection as selection
 
     count = whole_number("cv", cv, 2)
     if groups is not None:
         groups = hosts.gather(checks.as_labels("groups", groups, hosts.count, hosts)[1])
-    consecutive, counted = (
-        is_consecutive(in_time is not None, cv, groups),
-        np.ones(hosts.rows, bool),
-    )
-    if consecutive and in_time is not None:
-        counted = hosts.gather(in_time)
+    consecutive = is_consecutive(in_time, cv, groups)
+    counted = hosts.gather(weight > 0) if consecutive else np.ones(hosts.rows, bool)
     units, available = ("rows", counted.sum()) if groups is None else ("groups", groups.max() + 1)
     if count > available:
         raise ValueError(f"cv={count} asks for more folds than there are {units} ({available}).")

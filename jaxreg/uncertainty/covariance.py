@@ -67,13 +67,13 @@ def group_terms(
     gradient's variance, so the square is divided by 1 − h. Near h = 1 that is one noisy number, so
     h times the model's variance is added, on the scale that all the units show. For a small h, the
     two together are the jackknife's 1 / (1 − h)². What a unit's rows share may vary on a far larger
-    scale than the rest, which `_Shared` allows for.
+    scale than the rest, which `_RandomIntercepts` allows for.
     """
     order = np.argsort(units, kind="stable")[np.count_nonzero(units < 0) :]
     sizes = np.bincount(units[order])
     starts, width = np.cumsum(sizes) - sizes, len(root)
     (own, model), seen, expected = np.zeros((2, width, width)), 0.0, 0.0
-    shared = _Shared(slope, curvature, width)
+    shared = _RandomIntercepts(slope, curvature, width)
     for size in np.unique(sizes).tolist():
         members = order[starts[sizes == size, None] + np.arange(size)]
         for rows in (members[x] for x in blocks(problem, len(members), size * len(slope))):
@@ -102,7 +102,7 @@ def group_terms(
     yield square_root(own + scale * model + shared.beyond(scale)), np.ones((1, width))
 
 
-class _Shared:
+class _RandomIntercepts:
     """The model's variance where each group's η has a shift of its own, as a random intercept.
 
     A group's summed slope then has a variance of its summed curvature times a + b·d, where d is the

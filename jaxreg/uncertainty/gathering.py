@@ -64,6 +64,7 @@ class Gathered:
         )
         self.deficient, self.grouped = False, self.labels is not None
         setup = self.fit._setup
+        # Whether the errors allow for λ's uncertainty, and each feature's group in doing so.
         self.doubted = setup.searched is not None and self.shrinkage and self.kind != "model"
         self.member = doubted_groups(self.problem, setup) if self.doubted else np.zeros(1, int)
         # The targets whose λ is yet to be judged, and (targets, groups) what to divide it by.
